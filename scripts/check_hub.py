@@ -17,7 +17,7 @@ from unittest.mock import patch
 from huggingface_hub import constants
 
 from tdahub import Benchmark
-from tdahub.benchmarks.publishing import published_benchmarks
+from tdahub.benchmarks.publish.publishing import published_benchmarks
 from tdahub.errors import HubError, TdahubError
 from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo

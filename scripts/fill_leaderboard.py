@@ -19,7 +19,7 @@ from tdahub.config.builtin import builtin_cards
 from tdahub.config.documents import read_yaml
 from tdahub.errors import ExplainerError, TdahubError
 from tdahub.leaderboard import Leaderboard
-from tdahub.leaderboard.place import names_a_repo
+from tdahub.leaderboard.storage.base import names_a_repo
 
 EXPLAINERS = [
     "Similarity", "GradDot", "GradCos", "TracIn", "Influence", "EKFAC", "KernelTRAK",

@@ -14,10 +14,10 @@ from pathlib import Path
 import typer
 
 import tdahub
-from tdahub.benchmarks.queries import Queries
+from tdahub.benchmarks.core.queries import Queries
 from tdahub.cli import app
-from tdahub.leaderboard.review import Verdict
-from tdahub.leaderboard.submission import Receipt
+from tdahub.leaderboard.review.reviewing import Verdict
+from tdahub.leaderboard.submit.submission import Receipt
 
 LISTING = Path(__file__).with_name("public_api.txt")
 RETURNED = (Queries, Receipt, Verdict)  # users get these, and never import them

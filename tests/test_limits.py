@@ -16,7 +16,7 @@ from huggingface_hub import HfApi
 from tdahub import Benchmark, BenchmarkResult, Comparison
 from tdahub.config.dataset import DatasetSpec
 from tdahub.config.documents import parse_json, parse_yaml, read_json, read_yaml
-from tdahub.data.sources import read_source
+from tdahub.data.sources.reading import read_source
 from tdahub.data.table import read_table
 from tdahub.errors import CacheError, ConfigError, DataError, HubError, IntegrityError, MetricError
 from tdahub.explainers import GradDot

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tdahub import Benchmark, BenchmarkResult, Comparison
-from tdahub.benchmarks.attribution import Method, attribute
+from tdahub.benchmarks.explain.attribution import Method, attribute
 from tdahub.config.documents import read_yaml
 from tdahub.leaderboard import Leaderboard
 from tests.fixtures.runs import QUERIES, RUNS

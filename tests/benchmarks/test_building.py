@@ -151,7 +151,8 @@ def test_a_bundle_holds_no_local_path_and_its_readme_shows_text_as_text(make_car
 def test_a_killed_build_does_not_load_and_resumes_without_training_again(make_card, tmp_path):
     killed_at_the_manifest = (
         "import json, os, sys\n"
-        "from tdahub.benchmarks import Benchmark, building\n"
+        "from tdahub.benchmarks import Benchmark\n"
+        "from tdahub.benchmarks.build import building\n"
         "building.finish_bundle = lambda *_: os.kill(os.getpid(), 9)\n"
         "Benchmark.train(json.loads(sys.argv[1]))"
     )

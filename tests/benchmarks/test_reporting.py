@@ -7,7 +7,8 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 
-from tdahub.benchmarks import Comparison, comparison_table, pictures, reporting
+from tdahub.benchmarks import Comparison, comparison_table
+from tdahub.benchmarks.results import pictures, reporting
 from tdahub.errors import ConfigError, ExplainerError, IntegrityError
 from tdahub.explainers import GradDot, SameLabel, Similarity
 from tests.browser import HOSTILE, browser, visit  # noqa: F401

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tdahub import Benchmark
-from tdahub.benchmarks.tasks.linear_datamodeling_jobs import estimate_build
+from tdahub.benchmarks.build.retraining_jobs import estimate_build
 from tdahub.config.card import load_card
 from tdahub.data.table import Table
-from tdahub.data.tokenizing import tokenize
+from tdahub.data.text.tokenizing import tokenize
 from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.explainers import GradCos, GradDot, Random
 from tdahub.models.generation import answer_log_probs

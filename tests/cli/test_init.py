@@ -12,10 +12,10 @@ from jsonschema import Draft202012Validator
 from sklearn.datasets import load_digits, load_iris
 
 from tdahub import Benchmark
-from tdahub.benchmarks.card_schema import card_schema
 from tdahub.cli import main
 from tdahub.config.card import load_card
 from tdahub.config.documents import read_yaml
+from tdahub.scaffold.card_schema import card_schema
 from tests.tiny_models import reviews, tiny_bert
 
 SCHEMA = Draft202012Validator(card_schema())

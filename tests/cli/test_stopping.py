@@ -1,4 +1,4 @@
-"""Real processes and signals. scripts/interruptions.py tries every command with every fault."""
+"""Real processes and signals. scripts/measure/interruptions.py tries every command and fault."""
 
 import os
 import resource

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdahub.benchmarks.registry import task_for
+from tdahub.benchmarks.core.registry import task_for
 from tdahub.config.builtin import builtin_cards
 from tdahub.config.card import load_card
 from tdahub.config.documents import read_yaml, to_yaml

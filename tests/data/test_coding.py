@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from tdahub.data import coding
+from tdahub.data.tabular import coding
 from tdahub.errors import DataError
 
 

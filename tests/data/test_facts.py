@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from tdahub.data import facts
-from tdahub.data.facts import invent_facts, sentence_spans
-from tdahub.data.facts_wording import RELATIONS
+from tdahub.data.text import facts
+from tdahub.data.text.facts import invent_facts, sentence_spans
+from tdahub.data.text.facts_wording import RELATIONS
 
 
 def read(row):

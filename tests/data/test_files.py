@@ -8,8 +8,8 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from tdahub.data import files
-from tdahub.data.delimited import read_delimited
+from tdahub.data.sources import files
+from tdahub.data.sources.delimited import read_delimited
 from tdahub.errors import DataError
 
 CLEAN = """\

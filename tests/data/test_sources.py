@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data import table as tables
 from tdahub.data.examples import Examples
-from tdahub.data.sources import read_source
+from tdahub.data.sources.reading import read_source
 from tdahub.data.transforms import prepare
 from tdahub.errors import DataError
 

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def script():
-    return runpy.run_path(str(Path(__file__).parents[2] / "scripts/llama_server_agreement.py"))
+    return runpy.run_path(
+        str(Path(__file__).parents[2] / "scripts/measure/llama_server_agreement.py")
+    )
 
 
 @pytest.fixture(scope="module")

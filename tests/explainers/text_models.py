@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 from tdahub._randomness import seeded
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
 
 VOCABULARY = 37
 _SIZES = {

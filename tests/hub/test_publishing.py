@@ -14,7 +14,7 @@ import huggingface_hub as hf
 import pytest
 
 from tdahub import Benchmark, cli
-from tdahub.benchmarks.publishing import published_benchmarks
+from tdahub.benchmarks.publish.publishing import published_benchmarks
 from tdahub.errors import ConfigError, HubError, IntegrityError
 from tdahub.explainers import GradDot
 from tdahub.hub import transport

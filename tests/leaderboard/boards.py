@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save
 
 from tdahub import Benchmark
-from tdahub.leaderboard import Leaderboard, folder_place
+from tdahub.leaderboard import Leaderboard
+from tdahub.leaderboard.storage import folder as folder_place
 
 CARD = {
     "model": {"name": "linear", "args": {"in_features": 64, "num_outputs": 10}},

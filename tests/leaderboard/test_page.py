@@ -6,7 +6,8 @@ import pytest
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo
-from tdahub.leaderboard import Leaderboard, page
+from tdahub.leaderboard import Leaderboard
+from tdahub.leaderboard.display import page
 from tests.browser import HOSTILE, browser, visit  # noqa: F401
 from tests.leaderboard.boards import QUERIES, built, fitted, noise
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from tdahub.benchmarks.comparison import Comparison
-from tdahub.leaderboard import scoring
+from tdahub.benchmarks.results.comparison import Comparison
 from tdahub.leaderboard.pinning import pin_of
-from tdahub.leaderboard.ranking import rank
-from tdahub.leaderboard.scoring import Judge, Score, Scores
+from tdahub.leaderboard.review import scoring
+from tdahub.leaderboard.review.ranking import rank
+from tdahub.leaderboard.review.scoring import Judge, Score, Scores
 from tdahub.metrics import MetricSuite, SubsetTruth
 from tdahub.metrics.intervals import mean_interval
 from tests.leaderboard.boards import QUERIES, built, fitted

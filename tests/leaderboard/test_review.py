@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 from tdahub.errors import HubError, IntegrityError
 from tdahub.explainers import GradDot
 from tdahub.hub import pulls
-from tdahub.leaderboard.panel import Panel
+from tdahub.leaderboard.review.scorekeeper import Panel
 from tdahub.metrics import QueryMetric, register_metric, unregister_metric
 from tests.hub.faults import PASSING_FAULTS, inject
 from tests.leaderboard.boards import QUERIES, ROWS, built, fitted, noise

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from scripts import interval_coverage as simulation
+from scripts.measure import interval_coverage as simulation
 from tdahub.metrics import RelevanceTruth, SubsetTruth
 from tdahub.metrics.intervals import mean_interval, paired_interval
 
@@ -63,7 +63,7 @@ def test_the_mislabeling_interval_is_that_of_resampling_the_rows():
     assert simulation.interval(run["score"]) == pytest.approx((low, high), abs=(high - low) / 10)
 
 
-# Few trials, so loose bounds. scripts/interval_coverage.py measures coverage to half a percent.
+# Few trials, so loose bounds. scripts/measure/interval_coverage.py measures to half a percent.
 def test_intervals_over_queries_cover_the_truth():
     assert 0.93 < np.mean([share for _, share in simulation.over_queries(120, 200)]) < 0.97
 

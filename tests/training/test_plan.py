@@ -13,11 +13,11 @@ from torch import nn
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
 from tdahub.models.mlp import MLP
-from tdahub.training import local_workers
 from tdahub.training.estimate import estimate
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Subsets
 from tdahub.training.single import train_model
+from tdahub.training.workers import local as local_workers
 from tests.training.problems import MLP_ARGS, logits, plan
 
 ROOT = Path(__file__).parents[2]
@@ -158,7 +158,7 @@ def test_a_killed_helper_costs_nothing_but_time(tmp_path, monkeypatch):
 def test_a_script_with_no_main_guard_runs_once_and_its_model_reaches_a_helper(tmp_path):
     script = """
         import os, pathlib, time, torch
-        from tdahub.training import local_workers
+        from tdahub.training.workers import local as local_workers
         from tests.training.problems import logits, plan
 
         print("started")

@@ -4,8 +4,8 @@ import torch
 from tdahub.data.examples import Examples
 from tdahub.models.registry import build_model
 from tdahub.training.single import train_model
-from tdahub.training.stacked import train_stack
-from tdahub.training.stacks import stack_size
+from tdahub.training.stacked.models import stack_size
+from tdahub.training.stacked.training import train_stack
 from tests.training.problems import DEVICES, MLP_ARGS, examples, recipe, weights
 
 MODELS = {

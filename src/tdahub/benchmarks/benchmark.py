@@ -8,31 +8,34 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import nn
 
-from tdahub.benchmarks import comparison, evaluation, explanations, publishing, tuning
-from tdahub.benchmarks.architecture import ModelFactory
-from tdahub.benchmarks.attribution import RANDOM_CHECKPOINT
-from tdahub.benchmarks.building import build_bundle
-from tdahub.benchmarks.devices import usable_device
-from tdahub.benchmarks.evidence import check_model, freeze_as_built, measure_evidence
-from tdahub.benchmarks.loading import open_benchmark
-from tdahub.benchmarks.locating import Located, PathLike, locate_built, save_folder
-from tdahub.benchmarks.own import Own, as_factory
-from tdahub.benchmarks.planting import load_built
-from tdahub.benchmarks.queries import Queries
-from tdahub.benchmarks.query_pool import draw_queries
-from tdahub.benchmarks.registry import benchmark_classes, class_for
-from tdahub.benchmarks.result import BenchmarkResult
-from tdahub.benchmarks.tasks.base import Task
+from tdahub.benchmarks.build.building import build_bundle
+from tdahub.benchmarks.core.architecture import ModelFactory
+from tdahub.benchmarks.core.devices import usable_device
+from tdahub.benchmarks.core.planting import load_built
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.query_pool import draw_queries
+from tdahub.benchmarks.core.registry import benchmark_classes, class_for
+from tdahub.benchmarks.core.sanity_checks import check_model, freeze_as_built, measure_evidence
+from tdahub.benchmarks.core.task import Task
+from tdahub.benchmarks.core.user_objects import Own, as_factory
+from tdahub.benchmarks.evaluate import evaluation, tuning
+from tdahub.benchmarks.explain import explanations
+from tdahub.benchmarks.explain.attribution import RANDOM_CHECKPOINT
+from tdahub.benchmarks.load.loading import open_benchmark
+from tdahub.benchmarks.load.locating import Located, PathLike, locate_built, save_folder
+from tdahub.benchmarks.publish import publishing
+from tdahub.benchmarks.results import comparison
+from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.config.card import Card, CardLike, load_card
 from tdahub.data.examples import PlantedExamples
-from tdahub.data.references import class_names
+from tdahub.data.sources.references import class_names
 from tdahub.errors import ConfigError
 from tdahub.metrics.reducers import Reducer
 from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
 from tdahub.store.bundle import CHECKPOINTS, MODEL
 from tdahub.store.tensors import load_checkpoint
-from tdahub.training.own_function import TrainFn
+from tdahub.training.train_fn import TrainFn
 
 Device = str | torch.device
 Kwargs = Mapping[str, Any] | None

@@ -47,9 +47,9 @@ def build(
             "For a cluster, give its number of cores as --workers, without --shard or --ray."
         )
     from tdahub._progress import notice
-    from tdahub.benchmarks.building import build_bundle, built_bundle
-    from tdahub.benchmarks.locating import build_target
-    from tdahub.benchmarks.tasks.linear_datamodeling_jobs import build_shard, estimate_build
+    from tdahub.benchmarks.build.building import build_bundle, built_bundle
+    from tdahub.benchmarks.build.retraining_jobs import build_shard, estimate_build
+    from tdahub.benchmarks.load.locating import build_target
     from tdahub.metrics import TaskType
 
     card, destination = build_target(card_or_id, out)

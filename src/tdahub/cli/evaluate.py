@@ -17,7 +17,7 @@ from tdahub.cli.methods import Settings, parse_methods
 from tdahub.errors import ConfigError, ExplainerError, TdahubError
 
 if TYPE_CHECKING:
-    from tdahub.benchmarks.comparison import Comparison
+    from tdahub.benchmarks.results.comparison import Comparison
 
 _OUTPUT, _SAMPLE, _CACHE = "Output", "Queries and repeats", "Cached attributions"
 
@@ -82,7 +82,7 @@ def evaluate(
     with redirect_stdout(sys.stderr):
         methods = parse_methods(explainers, settings)
         from tdahub import Benchmark
-        from tdahub.benchmarks import reporting
+        from tdahub.benchmarks.results import reporting
 
         # All are loaded first, so that a wrong id costs no evaluation.
         benches = {
@@ -124,8 +124,8 @@ def evaluate(
 @contextmanager
 def _showing_finished(comparisons: Mapping[str, "Comparison"]) -> Iterator[None]:
     """If a run stops, show what was finished before it, on stderr: it is not the whole result."""
-    from tdahub.benchmarks import reporting
-    from tdahub.benchmarks.comparison import UnfinishedComparison
+    from tdahub.benchmarks.results import reporting
+    from tdahub.benchmarks.results.comparison import UnfinishedComparison
 
     try:
         yield

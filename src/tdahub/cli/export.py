@@ -15,7 +15,7 @@ def export(
     eval_seed: Annotated[int | None, Option(help="Seeds their choice; by default 42.")] = None,
 ) -> None:
     """Write queries, training rows and weights, to compute attributions in any framework."""
-    from tdahub.leaderboard.exporting import export_any
+    from tdahub.leaderboard.submit.exporting import export_any
 
     for folder in export_any(source, out, max_eval_n, eval_seed):
         print(folder)

@@ -20,7 +20,7 @@ def info(
 
 
 def _facts(bench_id: str) -> dict[str, Any]:
-    from tdahub.benchmarks.locating import locate
+    from tdahub.benchmarks.load.locating import locate
     from tdahub.config import settings
     from tdahub.config.builtin import builtin_cards, is_built
     from tdahub.config.card import load_card

@@ -46,7 +46,7 @@ def init(
 ) -> None:
     """Write a commented card for your own data, and print its path."""
     from tdahub._progress import notice
-    from tdahub.benchmarks.drafting import Wishes, write_card
+    from tdahub.scaffold.drafting import Wishes, write_card
 
     columns = (label, inputs or [], ignore or [], categorical or [], decimal)
     card = write_card(Wishes(data, eval_data, held_out, *columns, task, pretrained, card_id), out)
@@ -60,6 +60,6 @@ def init(
 
 def schema() -> None:
     """Print the JSON Schema of cards, for an editor to check and complete them."""
-    from tdahub.benchmarks.card_schema import card_schema
+    from tdahub.scaffold.card_schema import card_schema
 
     print(json.dumps(card_schema(), indent=1))

@@ -77,7 +77,7 @@ def show(
     """Print the table of each benchmark, and of the suite."""
     from tdahub.leaderboard import Leaderboard
     from tdahub.leaderboard.board import file_errors
-    from tdahub.leaderboard.layout import text_table, views
+    from tdahub.leaderboard.display.layout import text_table, views
     from tdahub.report.terminal import to_text
 
     opened = Leaderboard(board)

@@ -63,7 +63,7 @@ def _metrics() -> Rows:
 
 
 def _hub() -> Rows:
-    from tdahub.benchmarks.publishing import published_benchmarks
+    from tdahub.benchmarks.publish.publishing import published_benchmarks
     from tdahub.config import settings
 
     found = published_benchmarks(settings.namespace())

@@ -20,6 +20,6 @@ def push(
 
     The token is HF_TOKEN, or the one that `hf auth login` stored.
     """
-    from tdahub.benchmarks.publishing import push_bundle
+    from tdahub.benchmarks.publish.publishing import push_bundle
 
     print(push_bundle(folder.expanduser(), repo_id, version=version, private=private or None))

@@ -11,7 +11,7 @@ BenchId = Annotated[
 
 def verify(bench_id: BenchId) -> None:
     """Check every file against the manifest, and the data against its content hash."""
-    from tdahub.benchmarks.loading import open_benchmark
+    from tdahub.benchmarks.load.loading import open_benchmark
 
     bench = open_benchmark(bench_id, build=False)
     print(f"{bench.config.id} is intact. Fingerprint: {bench.fingerprint}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from tdahub.data.examples import Examples
-from tdahub.data.padding import collate
+from tdahub.data.text.padding import collate
 
 Inputs = Tensor | Mapping[str, Tensor]
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from tdahub.data.padding import IGNORE
+from tdahub.data.text.padding import IGNORE
 from tdahub.errors import EvaluatorError, ExplainerError
 from tdahub.evaluators.base import Case, ModelEvaluator, announce, scores
 from tdahub.evaluators.template import Row, Template

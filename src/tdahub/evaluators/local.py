@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tdahub.data.padding import IGNORE
+from tdahub.data.text.padding import IGNORE
 from tdahub.errors import EvaluatorError
 from tdahub.evaluators.generative_model import Continuation, GenerativeModel, Tokens, joined_error
 from tdahub.evaluators.running import evaluating

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, batches, take
 from tdahub.data.examples import Examples
-from tdahub.data.padding import IGNORE, collate, right_padded
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
+from tdahub.data.text.padding import IGNORE, collate, right_padded
 from tdahub.errors import ExplainerError
 
 Collate = Callable[[list[Any]], Any]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.data.padding import IGNORE
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
+from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ExplainerError
 from tdahub.explainers.network import Network, class_targets, count_rows, require_finite, rows_of
 from tdahub.explainers.rows import Text, TextRows, real_tokens, sizes, spans, text_rows, tidy

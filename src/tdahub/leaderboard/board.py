@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tdahub.errors import ConfigError
-from tdahub.leaderboard import page
-from tdahub.leaderboard.folder_place import FolderPlace
-from tdahub.leaderboard.hub_place import HubPlace
-from tdahub.leaderboard.place import PathLike, Place, names_a_repo
-from tdahub.leaderboard.standings import standings
-from tdahub.leaderboard.state import read_state
+from tdahub.leaderboard.display import page
+from tdahub.leaderboard.display.standings import standings
+from tdahub.leaderboard.storage.base import PathLike, Place, names_a_repo
+from tdahub.leaderboard.storage.folder import FolderPlace
+from tdahub.leaderboard.storage.hub import HubPlace
+from tdahub.leaderboard.storage.state import read_state
 from tdahub.store.atomic import write_text
 
 if TYPE_CHECKING:
     import torch
 
     from tdahub.benchmarks.benchmark import Benchmark
-    from tdahub.benchmarks.queries import Queries
-    from tdahub.leaderboard.review import Verdict
-    from tdahub.leaderboard.submission import Receipt
+    from tdahub.benchmarks.core.queries import Queries
+    from tdahub.leaderboard.review.reviewing import Verdict
+    from tdahub.leaderboard.submit.submission import Receipt
 
 
 class Leaderboard:
@@ -76,8 +76,8 @@ class Leaderboard:
 
     def export(self, out: PathLike) -> list[Path]:
         """Write each benchmark's queries, training rows and weights to ``<out>/<id>``."""
-        from tdahub.leaderboard.exporting import export
         from tdahub.leaderboard.pinning import load_pinned
+        from tdahub.leaderboard.submit.exporting import export
 
         with file_errors():
             return [
@@ -120,8 +120,8 @@ class Leaderboard:
             Shown as self-reported. With an explainer, most are measured if left out.
             `seconds` is for each benchmark: one number, or a mapping by id.
         """
-        from tdahub.benchmarks.evaluation import as_method
-        from tdahub.leaderboard.submission import Source, submit
+        from tdahub.benchmarks.evaluate.evaluation import as_method
+        from tdahub.leaderboard.submit.submission import Source, submit
 
         if (explainer_cls is None) == (not attributions):
             raise ConfigError("Submit either an explainer (-e) or attributions (--attributions).")
@@ -146,7 +146,7 @@ class Leaderboard:
         `sealed` names the folders or private repos that hold the sealed truth. For a local build
         it is by default looked for where the build put it.
         """
-        from tdahub.leaderboard.review import review
+        from tdahub.leaderboard.review.reviewing import review
 
         with file_errors():
             return review(self._place, _listed(sealed), self._token)

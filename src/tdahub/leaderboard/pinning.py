@@ -8,15 +8,15 @@ import torch
 
 from tdahub._progress import notice
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.loading import open_benchmark
-from tdahub.benchmarks.locating import Located
-from tdahub.benchmarks.queries import Queries
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.load.loading import open_benchmark
+from tdahub.benchmarks.load.locating import Located
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.hub.repo import Content
-from tdahub.leaderboard.formats import BOARD, MAX_BENCHMARKS, Board, Pin
-from tdahub.leaderboard.page import board_readme
-from tdahub.leaderboard.place import PathLike, Place
+from tdahub.leaderboard.display.page import board_readme
+from tdahub.leaderboard.storage.base import PathLike, Place
+from tdahub.leaderboard.storage.formats import BOARD, MAX_BENCHMARKS, Board, Pin
 from tdahub.metrics import TaskType
 from tdahub.models.registry import is_registered
 from tdahub.store.manifest import MANIFEST

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.data.padding import IGNORE
+from tdahub.data.text.padding import IGNORE
 from tdahub.errors import DataError
 from tdahub.models.measurement import logits_of
 

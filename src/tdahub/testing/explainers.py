@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tdahub._randomness import seeded
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
-from tdahub.data.padding import IGNORE, collate
+from tdahub.data.text.padding import IGNORE, collate
 from tdahub.errors import ConfigError
 from tdahub.explainers.construct import make_explainer
 from tdahub.explainers.rows import real_tokens

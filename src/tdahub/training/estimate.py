@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
 from tdahub.training.plan import Plan
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Job, Retraining

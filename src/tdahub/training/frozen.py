@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tdahub._progress import progress
 from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
 from tdahub.models.layers import blocks_of, embedding_layers
 from tdahub.training.repeatable import repeatable
 

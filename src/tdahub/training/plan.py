@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tdahub._progress import notice, progress
 from tdahub.errors import ConfigError, IntegrityError
-from tdahub.training.local_workers import run_locally, usable_cores
-from tdahub.training.ray_workers import run_on_ray
 from tdahub.training.retraining import Job, Outcome, Retraining, Subsets
 from tdahub.training.subset_cache import SubsetCache
+from tdahub.training.workers.local import run_locally, usable_cores
+from tdahub.training.workers.ray_cluster import run_on_ray
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.models.generation import answer_logits, answer_tokens, summed_log_probs
 from tdahub.models.measurement import logits_of

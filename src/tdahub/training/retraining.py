@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
 from tdahub.models.measurement import logits_of
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.frozen import FrozenLayers
-from tdahub.training.own_function import TrainFn, train_by
 from tdahub.training.predict import predict
 from tdahub.training.repeatable import repeatable
 from tdahub.training.single import DivergenceError, train_model
-from tdahub.training.stacked import train_stack
-from tdahub.training.stacks import stack_size
+from tdahub.training.stacked.models import stack_size
+from tdahub.training.stacked.training import train_stack
+from tdahub.training.train_fn import TrainFn, train_by
 
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from tdahub._randomness import derive_seed, generator, permutation, seeded
 from tdahub.config.training import Training
 from tdahub.data.batches import to_device
 from tdahub.data.examples import Examples
-from tdahub.data.text import TextExamples
+from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError, DataError
 from tdahub.models.generation import answer_log_probs
 from tdahub.models.lenet import LeNet

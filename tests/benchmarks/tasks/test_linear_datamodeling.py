@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 from tdahub import Benchmark
-from tdahub.benchmarks.registry import task_for
+from tdahub.benchmarks.core.registry import task_for
 from tdahub.config.builtin import builtin_cards
 from tdahub.config.card import load_card
 from tdahub.errors import ConfigError, IntegrityError

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import PositiveInt
 
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.queries import Queries
-from tdahub.benchmarks.tasks.base import Built, Task
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.task import Built, Task
 from tdahub.config.strict import Strict
 from tdahub.metrics import RelevanceTruth, TaskType
 

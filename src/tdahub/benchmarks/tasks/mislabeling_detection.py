@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from tdahub._randomness import permutation
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.queries import Queries
-from tdahub.benchmarks.tasks.base import (
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.task import (
     TUNE_SHARE,
     Built,
     Task,

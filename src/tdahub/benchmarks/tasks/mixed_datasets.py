@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tdahub._randomness import permutation
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.queries import Queries
-from tdahub.benchmarks.tasks.base import Built, FilterArgs, Task, TaskData, Tensors, planted_truth
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.task import Built, FilterArgs, Task, TaskData, Tensors, planted_truth
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.table import Table, allocate
 from tdahub.errors import ConfigError

@@ -1,9 +1,9 @@
 """Model randomization: do attributions depend on what the model learnt?"""
 
 from tdahub._randomness import derive_seed
-from tdahub.benchmarks.attribution import RANDOM_CHECKPOINT
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.tasks.base import Build, NoArgs, Task
+from tdahub.benchmarks.core.task import Build, NoArgs, Task
+from tdahub.benchmarks.explain.attribution import RANDOM_CHECKPOINT
 from tdahub.metrics import TaskType
 from tdahub.store.tensors import save_checkpoint
 

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.queries import Queries
-from tdahub.benchmarks.tasks.base import (
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.task import (
     Built,
     FilterArgs,
     Task,
@@ -19,7 +19,7 @@ from tdahub.benchmarks.tasks.base import (
     share,
 )
 from tdahub.config.card import Card
-from tdahub.data.patches import paint_box
+from tdahub.data.images.patches import paint_box
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import RelevanceTruth, TaskType

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tdahub._randomness import permutation
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.queries import Queries
-from tdahub.benchmarks.tasks.base import Built, FilterArgs, Task, TaskData, Tensors, share
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.task import Built, FilterArgs, Task, TaskData, Tensors, share
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import RelevanceTruth, TaskType

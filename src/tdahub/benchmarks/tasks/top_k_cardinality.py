@@ -1,7 +1,7 @@
 """Top-k cardinality: do different queries get different training examples?"""
 
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.tasks.base import NoArgs, Task
+from tdahub.benchmarks.core.task import NoArgs, Task
 from tdahub.metrics import TaskType
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tdahub.data.padding import IGNORE
+from tdahub.data.text.padding import IGNORE
 from tdahub.explainers.gradients.backward import Pass
 from tdahub.explainers.gradients.blocks import Block, Outer
 from tdahub.explainers.gradients.rules import RULES, TRANSFORMER_RULES, Arguments, Rule

@@ -1,0 +1,144 @@
+"""From a card to a bundle.
+
+Work happens in a hidden folder beside the destination, under a lock, and a rename finishes it.
+So a killed build leaves nothing that loads, and the next one resumes from what was finished.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tdahub._progress import notice
+from tdahub._randomness import derive_seed, seeded
+from tdahub.benchmarks.build.hub_card import hub_card
+from tdahub.benchmarks.build.main_model import WORKING_FILES, claim, train_main
+from tdahub.benchmarks.build.preparing import changed_ingredients, gather
+from tdahub.benchmarks.core.devices import usable_device
+from tdahub.benchmarks.core.query_pool import fix_queries
+from tdahub.benchmarks.core.registry import recipe_differences, task_for
+from tdahub.benchmarks.core.sanity_checks import measure_evidence
+from tdahub.benchmarks.core.task import Build, Task
+from tdahub.benchmarks.core.user_objects import Own
+from tdahub.config.card import Card
+from tdahub.config.documents import to_yaml
+from tdahub.data.sources.references import store_table
+from tdahub.errors import ConfigError
+from tdahub.store import bundle as layout
+from tdahub.store.atomic import leftovers, write_text
+from tdahub.store.bundle import Bundle, finish_bundle, open_bundle, write_json
+from tdahub.store.locks import exclusive
+from tdahub.store.manifest import MANIFEST, hash_json
+from tdahub.store.tensors import save_tensors
+
+
+def built_bundle(card: Card, destination: Path, own: Own | None = None) -> Bundle | None:
+    """Return the bundle that `card` built at `destination`, or None if the place is free."""
+    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+        return None
+    advice = "Change id or bench_save_dir, or delete it yourself."
+    if not (destination / MANIFEST).is_file():
+        raise ConfigError(f"{destination} exists and is not a finished bundle. {advice}")
+    bundle = open_bundle(destination)
+    if differences := recipe_differences(card, bundle.card):
+        raise ConfigError(
+            f"{destination} was built from a card that differs in {', '.join(differences)}. "
+            f"{advice}"
+        )
+    if changed := changed_ingredients(task_for(card), bundle, own or Own()):
+        raise ConfigError(
+            f"{destination} was built before {' and '.join(changed)} changed. {advice}"
+        )
+    return bundle
+
+
+def build_bundle(
+    card: Card,
+    destination: Path,
+    *,
+    device: str | torch.device = "cpu",
+    options: Mapping[str, Any] | None = None,
+    own: Own | None = None,
+) -> Bundle:
+    """Build `card` at `destination`, or resume that build, or return its finished bundle."""
+    task, device, own = task_for(card), usable_device(device), own or Own()
+    if bundle := built_bundle(card, destination, own):
+        return bundle
+    folder = destination.with_name(f".{destination.name}.building")
+    lock = destination.with_name(f".{destination.name}.lock")
+    try:
+        with exclusive(lock, f"building {destination.name}"):
+            if bundle := built_bundle(card, destination, own):
+                return bundle
+            notice(f"Building {card.id}")
+            with seeded(derive_seed(card.seed, "build"), device):
+                _fill(folder, destination, task, own, device, options or {})
+            with suppress(FileNotFoundError):
+                destination.rmdir()
+            folder.rename(destination)
+            for name in WORKING_FILES:
+                (destination / name).unlink(missing_ok=True)
+            for leftover in leftovers(destination):
+                leftover.unlink()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot build {card.id} in {destination.parent}: {error}. "
+            "Finished work is kept: once that is mended, run the same command again."
+        ) from error
+    return open_bundle(destination)
+
+
+def _fill(
+    folder: Path,
+    destination: Path,
+    task: Task[Any],
+    own: Own,
+    device: torch.device,
+    options: Mapping[str, Any],
+) -> None:
+    started, card = time.perf_counter(), task.card
+    sources, data, truth, architecture = gather(task, own)
+    model = architecture.fresh(derive_seed(card.seed, "model"))
+    origin = architecture.origin | own.origin
+    hashes = [table.content_hash() for table, _ in sources.values()]
+    claim(folder, hash_json([card.stored().to_dict(), hashes, origin]))
+    build = Build(folder, destination, data, truth, device, options, architecture, model, own)
+    history = train_main(card, build) if task.trains else []
+    truth |= fix_queries(task, build)
+    if task.trains and architecture.is_users:
+        truth["trainable"] = torch.tensor([weight.requires_grad for weight in model.parameters()])
+    task.extend(build)
+    references = {role: store_table(folder, role, *source) for role, source in sources.items()}
+    libraries = ["tdahub", "torch", "numpy"]
+    if architecture.transformer:
+        architecture.transformer.save(folder / layout.MODEL)
+        libraries += ["transformers", "tokenizers"]
+    evidence = {
+        "sanity_check": measure_evidence(task, model, data, truth) if task.trains else {},
+        "rows": {
+            "train": len(data.train),
+            "planted": len(data.train.transform_indices),
+            **_query_counts(task, truth),
+        },
+        "training": history,
+        "origin": origin,
+        "device": device.type,
+        "seconds": round(time.perf_counter() - started, 1),
+        "versions": {name: version(name) for name in libraries},
+        **build.notes,
+    }
+    write_text(folder / layout.CONFIG, to_yaml(card.stored().to_dict()))
+    write_json(folder / layout.DATA, references)
+    write_json(folder / layout.EVIDENCE, evidence)
+    save_tensors(folder / layout.TRUTH, truth)
+    stored = task_for(card.stored())
+    finish_bundle(folder, lambda fingerprint: hub_card(stored, fingerprint, references, evidence))
+
+
+def _query_counts(task: Task[Any], truth: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    splits = () if task.passes == "self_influence" else ("test", "tune")
+    return {f"{split}_queries": len(truth[f"{split}_ids"]) for split in splits}

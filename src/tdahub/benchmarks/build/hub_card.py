@@ -1,0 +1,88 @@
+"""A bundle's README.md, which the Hub shows as its card."""
+
+import re
+from typing import Any
+
+from tdahub.benchmarks.core.task import Task
+from tdahub.config.documents import to_yaml
+
+_MOST_CLASSES = 100  # that a card lists
+
+
+def hub_card(
+    task: Task[Any], fingerprint: str, references: dict[str, Any], evidence: dict[str, Any]
+) -> str:
+    card, specs, explainer = task.card, task.datasets(), task.example_explainer
+    own = ", model=make_model" * ("model" in evidence["origin"])
+    metadata: dict[str, Any] = {
+        "pretty_name": card.id,
+        "tags": ["tdahub", "training-data-attribution", "benchmark", str(task.name)],
+        "viewer": False,
+    }
+    if card.license:
+        metadata["license"] = card.license
+    figures = [(key, f"{value:,}") for key, value in evidence["rows"].items()]
+    figures += [(key, f"{value:.4f}") for key, value in evidence["sanity_check"].items()]
+    data = [
+        (role, _text(str(specs[role])), f"{entry['rows']:,}", entry.get("revision", "embedded"))
+        for role, entry in references.items()
+    ]
+    sections = [
+        f"---\n{to_yaml(metadata)}---",
+        f"# {_text(card.id)}",
+        _text(card.description or ""),
+        f"A tdahub benchmark for training data attribution. Task: `{task.name}`. "
+        f"Model: {_model(task, evidence['origin'])}.",
+        f"Score: {task.summary}",
+        "## Use",
+        "```python\n"
+        "from tdahub import Benchmark\n"
+        f"from tdahub.explainers import {explainer}\n\n"
+        f'bench = Benchmark.load_pretrained("{card.repo_id or card.id}"{own})'
+        "  # this repo's id, or this folder\n"
+        f"result = bench.evaluate({explainer})\n"
+        'print(result["score"], result.ci["score"])\n'
+        "```",
+        f"Two results compare only if both have the fingerprint `{fingerprint}`.",
+        "## Figures",
+        _table(("figure", "value"), figures),
+        "## Data",
+        _table(("role", "source", "rows", "commit"), data),
+        _classes(references["train"].get("coding", {}).get("classes")),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _model(task: Task[Any], origin: dict[str, str]) -> str:
+    card = task.card
+    text = _text(str(card.model.args.get("pretrained", card.model.name)))
+    if "pretrained" in origin:
+        text += f" at `{origin['pretrained']}`"
+    if "model" in origin:
+        text += ", its author's own class, which the `make_model` below must make"
+    if not task.trains:
+        return text
+    how = "the recipe in `config.yaml`" if card.training else "its author's own function"
+    return f"{text}, trained by {how}"
+
+
+def _classes(names: list[str] | None) -> str:
+    if not names or len(names) > _MOST_CLASSES:
+        return ""
+    return "Classes: " + ", ".join(
+        f"{number} is {_text(name)}" for number, name in enumerate(names)
+    )
+
+
+def _text(text: str) -> str:
+    """Return `text` on one line, with nothing that Markdown would read as markup or a link."""
+    entities = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+    return re.sub(
+        r"[\\`*\[\]<>&|#!~$@]|\b_|_\b|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]",
+        lambda match: entities.get(match[0], f"\\{match[0]}"),
+        " ".join(text.split()),
+    )
+
+
+def _table(header: tuple[str, ...], rows: list[Any]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

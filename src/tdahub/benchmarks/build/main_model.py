@@ -1,0 +1,122 @@
+"""Training a benchmark's main model, once: finished work is found again, not redone."""
+
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tdahub._progress import notice
+from tdahub.benchmarks.core.task import Build
+from tdahub.config import settings
+from tdahub.config.card import Card
+from tdahub.errors import IntegrityError
+from tdahub.store.atomic import atomic_path
+from tdahub.store.bundle import CHECKPOINTS, write_json
+from tdahub.store.manifest import hash_json, list_files
+from tdahub.store.tensors import load_checkpoint, save_checkpoint
+from tdahub.training.retraining import describe
+from tdahub.training.single import train_model
+from tdahub.training.train_fn import train_by
+
+History = list[dict[str, float]]
+
+# Hidden files of a build in progress. They are no part of the bundle.
+_RECIPE, _SNAPSHOT, _TRAINED = WORKING_FILES = (".recipe", ".snapshot", ".trained.json")
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, IntegrityError)
+
+
+def claim(folder: Path, recipe: str) -> None:
+    """Empty `folder`, unless the work in it is an earlier attempt at this `recipe`."""
+    with suppress(*_UNREADABLE):
+        if json.loads((folder / _RECIPE).read_bytes()) == recipe:
+            return
+    shutil.rmtree(folder, ignore_errors=True)
+    write_json(folder / _RECIPE, recipe)
+
+
+def train_main(card: Card, build: Build) -> History:
+    """Train ``build.model`` and write its checkpoints, and return the record of each epoch."""
+    checkpoints, shared = build.folder / CHECKPOINTS, _shared_record(card, build)
+    code = _code(build)
+    history = _finished(build.folder / _TRAINED, checkpoints, code)
+    if history is None and shared:
+        history = _copied(shared, checkpoints)
+    if history is None:
+        history = _trained(card, build, checkpoints, code)
+    else:
+        load_checkpoint(build.model.to(build.device).eval(), max(checkpoints.glob("epoch_*")))
+    record = {"history": history, "checkpoints": _hashes(checkpoints)}
+    write_json(build.folder / _TRAINED, record | {"code": code})
+    for snapshot in build.folder.glob(f"{_SNAPSHOT}*"):
+        snapshot.unlink()
+    if shared:
+        write_json(shared, record | {"folder": str(build.destination.absolute() / CHECKPOINTS)})
+    return history
+
+
+def _trained(card: Card, build: Build, checkpoints: Path, code: str) -> History:
+    model, data = build.model, build.data
+
+    def keep(epoch: int, lr: float) -> None:
+        save_checkpoint(checkpoints / f"epoch_{epoch:06}.safetensors", model, lr)
+
+    if build.own.train_fn:
+        train_by(build.own.train_fn, model, data.train.plain(), card.seed, build.device)
+        keep(1, 1.0)
+        return []
+    assert card.training
+    snapshot = build.folder / f"{_SNAPSHOT}.{code[:16]}"
+    for other in set(build.folder.glob(f"{_SNAPSHOT}.*")) - {snapshot}:
+        other.unlink()  # its checkpoints are about to be replaced
+    return train_model(
+        model, data.train, card.training, card.seed, device=build.device, val=data.val,
+        on_checkpoint=keep, snapshot=snapshot,
+    )  # fmt: skip
+
+
+def _code(build: Build) -> str:
+    """Hash the model's layers: a registered name can come to mean other code."""
+    return hash_json([describe(module) for module in build.model.modules()])
+
+
+def _hashes(checkpoints: Path) -> dict[str, str]:
+    return {name: entry.sha256 for name, entry in list_files(checkpoints).items()}
+
+
+def _finished(path: Path, checkpoints: Path, code: str) -> History | None:
+    with suppress(*_UNREADABLE):
+        record = json.loads(path.read_bytes())
+        if record["code"] == code and record["checkpoints"] == _hashes(checkpoints):
+            return record["history"]
+    return None
+
+
+def _shared_record(card: Card, build: Build) -> Path | None:
+    """Return the note of where a fine-tuning of this card's ``explanations_group`` lies."""
+    transformer, data = build.architecture.transformer, build.data
+    if not (card.explanations_group and transformer and card.training):
+        return None
+    recipe: list[Any] = [
+        card.model_dump(mode="json", include={"explanations_group", "seed", "model", "training"}),
+        [build.architecture.origin, transformer.settings, build.device.type, torch.__version__],
+        [rows and rows.content_hash() for rows in (data.train, data.val)],
+    ]
+    return settings.home() / "trained" / f"{hash_json(recipe)[:32]}.json"
+
+
+def _copied(shared: Path, checkpoints: Path) -> History | None:
+    try:
+        record = json.loads(shared.read_bytes())
+        folder = Path(record["folder"])
+        if _hashes(folder) != record["checkpoints"]:
+            return None
+    except _UNREADABLE:
+        return None
+    notice(f"Using the model that was trained for {folder.parent.name}")
+    for name in record["checkpoints"]:
+        with atomic_path(checkpoints / name) as part:
+            shutil.copyfile(folder / name, part)
+    return record["history"]

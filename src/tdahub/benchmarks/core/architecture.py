@@ -1,0 +1,195 @@
+"""How a benchmark's models are made: by a registered name, by the user, or from a transformer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from tdahub._randomness import seeded
+from tdahub.config.card import TRANSFORMERS, ModelSpec
+from tdahub.errors import ConfigError, IntegrityError, TdahubError
+from tdahub.models import transformer as files
+from tdahub.models.pretrained import Pretrained, Source
+from tdahub.models.registry import make_model, model_factory, require_size
+from tdahub.models.transformer import Transformer, TransformerArgs
+from tdahub.store.bundle import MODEL, Bundle
+
+if TYPE_CHECKING:
+    from tdahub.benchmarks.core.task import Task
+
+ModelFactory = Callable[[], nn.Module]
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    """The model that `spec` names or, in its place, the user's `own`."""
+
+    spec: ModelSpec
+    own: ModelFactory | None = None
+
+    @property
+    def transformer(self) -> Transformer | None:
+        return None
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.transformer and self.transformer.tokenizer
+
+    @property
+    def factory(self) -> tuple[Callable[..., nn.Module], Mapping[str, Any]]:
+        """What makes a model to train, and its arguments."""
+        return (self.own, {}) if self.own else (model_factory(self.spec.name), self.spec.args)
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the model's code is outside tdahub, and so may differ where a bundle loads."""
+        module = getattr(self.factory[0], "__module__", "")
+        return self.own is not None or not module.startswith("tdahub.models.")
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """What the card names only loosely, exactly."""
+        return {}
+
+    def for_classes(self, classes: int) -> "Architecture":
+        """Return the architecture for data with this many classes."""
+        return self
+
+    def fresh(self, seed: int) -> nn.Module:
+        """Return a model as it is before training, on the CPU."""
+        return make_model(self.spec.name, *self.factory, seed)
+
+    def random(self, seed: int) -> nn.Module:
+        """Return a model that has learnt nothing, not even in pretraining."""
+        with seeded(seed):
+            if self.transformer:
+                return self.transformer.model()
+            model, other = self.fresh(seed), self.fresh(seed + 1)
+            if _undrawn(model, other):  # It starts from trained weights.
+                for module in model.modules():
+                    for name in ("reset_parameters", "_reset_parameters"):
+                        getattr(module, name, lambda: None)()
+        if names := _undrawn(model, other):
+            raise ConfigError(
+                f"The weights {', '.join(names[:3])} are the same under every seed, so the model "
+                "cannot be randomized. Give their modules a reset_parameters method."
+            )
+        return model
+
+    def blank(self, checkpoint: Path) -> nn.Module:
+        """Return a model for `checkpoint` to fill. A card cannot make it larger than that."""
+        factory, args = self.factory
+        if args:
+            require_size(self.spec.name, factory, args, checkpoint)
+        return self.fresh(0)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _FineTuned(Architecture):
+    """A transformer while it is built, when its pretrained weights are at hand."""
+
+    source: Source
+
+    @property
+    def transformer(self) -> Transformer:
+        return self.source.transformer
+
+    @property
+    def factory(self) -> tuple[Pretrained, Mapping[str, Any]]:
+        return self._start, {}
+
+    @property
+    def origin(self) -> dict[str, str]:
+        return {"pretrained": self.source.version}
+
+    def for_classes(self, classes: int) -> Architecture:
+        return _FineTuned(self.spec, source=self.source.with_classes(classes))
+
+    @cached_property
+    def _start(self) -> Pretrained:
+        return self.source.start()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Stored(Architecture):
+    """A transformer as its bundle describes it. The pretrained model is never asked for."""
+
+    bundle: Bundle
+
+    @cached_property
+    def transformer(self) -> Transformer:
+        def make() -> Transformer:
+            described = Transformer(
+                TransformerArgs.parse(self.spec.args, "model.args"),
+                self.bundle.read_json(f"{MODEL}/{files.CONFIG}"),
+                self.bundle.read_text(f"{MODEL}/{files.TOKENIZER}", files.MAX_TOKENIZER_BYTES),
+                self.bundle.read_json(f"{MODEL}/{files.TOKENIZER_CONFIG}"),
+            )
+            _ = described.tokenizer
+            return described
+
+        return self._readable(make)
+
+    def blank(self, checkpoint: Path) -> nn.Module:
+        def make() -> nn.Module:
+            require_size(self.spec.name, self.transformer.model, {}, checkpoint)
+            with torch.random.fork_rng(devices=[]):
+                return self.transformer.model(initialised=False)
+
+        return self._readable(make)
+
+    def _readable(self, make: Callable[[], Any]) -> Any:
+        try:
+            return make()
+        except TdahubError:
+            raise
+        except Exception as error:  # transformers and tokenizers raise errors of every kind
+            raise IntegrityError(
+                f"Cannot make the model that {self.bundle.card.id} describes in {MODEL}/: {error}"
+            ) from error
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _NoModel(Architecture):
+    """Of a task that trains nothing, and has its own way with text."""
+
+    task: "Task[Any]"
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.task.tokenizer()
+
+    def fresh(self, seed: int) -> nn.Module:
+        return nn.Module()
+
+
+def _undrawn(model: nn.Module, other: nn.Module) -> list[str]:
+    """Name the matrices that two seeds leave equal, other than constant ones."""
+    pairs = zip(model.named_parameters(), other.parameters(), strict=True)
+    return [
+        name
+        for (name, mine), theirs in pairs
+        if mine.ndim > 1 and torch.equal(mine, theirs) and len(mine.unique()) > 2
+    ]
+
+
+def architecture_to_build(task: "Task[Any]", own: ModelFactory | None = None) -> Architecture:
+    spec = task.card.model
+    if not task.trains:
+        return _NoModel(spec, task=task)
+    if spec.name == TRANSFORMERS:
+        return _FineTuned(spec, source=Source.of(spec))
+    return Architecture(spec, own)
+
+
+def architecture_of(task: "Task[Any]", bundle: Bundle, own: ModelFactory | None) -> Architecture:
+    spec = task.card.model
+    if task.trains and spec.name == TRANSFORMERS:
+        if own:
+            raise ConfigError(f"{task.card.id} holds its own architecture. Leave out model=.")
+        return _Stored(spec, bundle=bundle)
+    return architecture_to_build(task, own)

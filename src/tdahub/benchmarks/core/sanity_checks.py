@@ -1,0 +1,76 @@
+"""Whether a model is the benchmark's, and whether it learnt its task and what was planted."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from tdahub.benchmarks.core.task import Built, Task, TaskData, Tensors, share
+from tdahub.data.examples import Examples
+from tdahub.data.text.examples import TextExamples
+from tdahub.data.text.padding import IGNORE
+from tdahub.errors import IntegrityError
+from tdahub.training.predict import accuracy, predict
+
+_PROBES = 32
+_PERPLEXITY_ROWS = 256
+_TOLERANCE = 1e-3  # of the largest logit: far above rounding on another processor
+
+
+def check_model(model: nn.Module, built: Built) -> None:
+    """Refuse a model that does not give the stored logits. No fingerprint covers its code."""
+    stored = built.truth["logits"][:_PROBES]
+    logits = predict(model, built.data.pool.subset(torch.arange(len(stored))))
+    limit = max(_TOLERANCE, 4 * torch.finfo(stored.dtype).eps) * stored.abs().max()
+    if logits.shape != stored.shape or not (logits - stored).abs().max() <= limit:
+        card = built.bundle.card
+        raise IntegrityError(
+            f"The model {card.model.name!r} does not give the logits that {card.id} was built "
+            "with. Register the code that built it, or pass that as model=; it must not be random "
+            "in eval mode. Or build the card again under another id."
+        )
+
+
+def freeze_as_built(model: nn.Module, built: Built) -> None:
+    """Freeze what the build had frozen: it decides the gradients, and no logit shows it."""
+    if (flags := built.truth.get("trainable")) is None:
+        return
+    weights = list(model.parameters())
+    if flags.shape != (len(weights),):
+        raise IntegrityError(
+            f"The model has {len(weights)} parameters, and {built.bundle.card.id} was built with "
+            f"{flags.numel()}. It must tie the same weights."
+        )
+    for weight, trainable in zip(weights, flags.tolist(), strict=True):
+        weight.requires_grad_(bool(trainable))
+
+
+def measure_evidence(
+    task: Task[Any], model: nn.Module, data: TaskData, truth: Tensors
+) -> dict[str, float]:
+    sets = {"train": data.train, "val": data.val, "eval": data.held_out}
+    figures = {}
+    for name, rows in sets.items():
+        if rows and rows.generates:
+            figures[f"{name}_perplexity"] = _perplexity(model, rows)
+        elif rows:
+            figures[f"{name}_accuracy"] = accuracy(model, rows)
+    return figures | _truncation(data) | task.evidence(model, data, truth)
+
+
+def _truncation(data: TaskData) -> dict[str, float]:
+    """Return the shares of text rows that are longer than the model reads."""
+    sets = {"train": data.train, "eval": data.pool}
+    return {
+        f"{name}_truncated": share(rows.truncated)
+        for name, rows in sets.items()
+        if isinstance(rows, TextExamples)
+    }
+
+
+def _perplexity(model: nn.Module, rows: Examples) -> float:
+    """Of the answers' tokens, in evenly spaced rows: a vocabulary head makes all of them slow."""
+    sample = rows.subset(torch.arange(0, len(rows), math.ceil(len(rows) / _PERPLEXITY_ROWS)))
+    tokens = sum(int((targets != IGNORE).sum()) for _, targets in sample)
+    return math.exp(min(-predict(model, sample).double().sum().item() / tokens, 700))

@@ -1,0 +1,105 @@
+"""A user's own model, data sets and training function, in place of a card's."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from torch import nn
+
+from tdahub.benchmarks.core.architecture import ModelFactory
+from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, load_card
+from tdahub.data.sources.torch_dataset import table_of
+from tdahub.data.table import Table
+from tdahub.errors import ConfigError
+from tdahub.models.registry import is_registered, make_model
+from tdahub.store.code_hash import hash_code
+from tdahub.training.train_fn import TrainFn
+
+
+@dataclass(frozen=True, eq=False)
+class Own:
+    """What `Benchmark.train` was given beside its card; `datasets` are by role."""
+
+    model: ModelFactory | None = None
+    datasets: Mapping[str, Any] = field(default_factory=dict)
+    train_fn: TrainFn | None = None
+
+    def __post_init__(self) -> None:
+        if self.model is not None:
+            _check_factory(self.model)
+        if self.train_fn is not None:
+            try:
+                inspect.signature(self.train_fn).bind(None, None, None)
+            except TypeError as error:
+                raise ConfigError(
+                    f"train_fn must be a function of (model, dataset, seed): {error}."
+                ) from None
+
+    def card(self, config: CardLike) -> Card:
+        """Return the card in which these objects have replaced what they stand for."""
+        replaced: dict[str, Any] = {
+            f"{role}_dataset": {"source": f"{LOCAL_PREFIX}{role}_dataset"} for role in self.datasets
+        }
+        if self.train_fn:
+            replaced["training"] = None
+        if not (replaced or self.model):
+            return load_card(config)
+        defaults = {}
+        if self.model:
+            defaults["model"] = {"name": type(make_model("model=", self.model, {}, 0)).__name__}
+        card = load_card(config, defaults=defaults, replaced=replaced)
+        if self.model and card.model.name == TRANSFORMERS:
+            raise ConfigError(
+                "model= and the card's transformers model exclude each other. To fine-tune your "
+                "own transformer, save_pretrained it and give that folder as model.args.pretrained."
+            )
+        if self.model and is_registered(card.model.name):
+            # The name would promise another architecture than the one that was trained.
+            return load_card(config, replaced=replaced | defaults)
+        return card
+
+    def tables(self, kind: str) -> dict[str, Table]:
+        if kind not in self._tables:
+            self._tables[kind] = {
+                role: table_of(dataset, f"{role}_dataset", kind)
+                for role, dataset in self.datasets.items()
+            }
+        return self._tables[kind]
+
+    @cached_property
+    def _tables(self) -> dict[str, dict[str, Table]]:
+        return {}
+
+    @cached_property
+    def origin(self) -> dict[str, str]:
+        """Hashes of the code, by which a later call knows whether it is given the same."""
+        given: dict[str, Callable[..., Any] | None] = {
+            "model": self.model,
+            "train_fn": self.train_fn,
+        }
+        return {name: hash_code(code) for name, code in given.items() if code is not None}
+
+
+def _check_factory(model: Any) -> None:
+    """Every retraining starts from a new module. One that is shared would go on learning."""
+    advice = "Pass the class, or a function such as `lambda: Net(10)`."
+    if isinstance(model, nn.Module) or not callable(model):
+        raise ConfigError(f"model= must make a new, untrained module at each call. {advice}")
+    first, second = (make_model("model=", model, {}, 0) for _ in range(2))
+    if {weight for weight in first.parameters() if weight.requires_grad} & {*second.parameters()}:
+        raise ConfigError(
+            f"model= gives the same module, or shares its weights, from call to call. {advice} "
+            "To start from trained weights, return a copy.deepcopy of them."
+        )
+
+
+def as_factory(model: nn.Module | ModelFactory | None) -> ModelFactory | None:
+    """For loading, a module does as well as what makes one: its weights are replaced."""
+    if isinstance(model, nn.Module):
+        return partial(copy.deepcopy, copy.deepcopy(model).cpu())
+    if model is not None and not callable(model):
+        raise ConfigError(f"model= must be a module, or make one. It is {model!r:.60}.")
+    return model

@@ -1,0 +1,210 @@
+"""What an explainer costs. These metrics run it themselves, apart from the scoring pass."""
+
+import gc
+import tempfile
+import time
+import tracemalloc
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tdahub._randomness import seeded
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.explain.attribution import DEFAULT_BATCH_SIZE, Method, new_explainer
+from tdahub.data.batches import Inputs, to_device
+from tdahub.metrics import IsolatedMetric, register_metric
+from tdahub.metrics.outputs import Output, whole_run
+from tdahub.metrics.registry import name_of
+
+if TYPE_CHECKING:
+    from tdahub.benchmarks.benchmark import Benchmark
+
+Maker = Callable[[], Any]
+Batches = Iterable[tuple[Any, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Loader:
+    queries: Queries
+    batch_size: int
+    device: torch.device
+
+    def __len__(self) -> int:
+        return -(-len(self.queries) // self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        for start in range(0, len(self.queries), self.batch_size):
+            batch = self.queries[start : start + self.batch_size]
+            inputs = to_device(batch.inputs, self.device, copy=True)
+            yield inputs, batch.targets.to(self.device, copy=True)
+
+
+def run_isolated(
+    metric: IsolatedMetric, bench: "Benchmark", method: Method, queries: Queries, seed: int
+) -> dict[str, Output]:
+    """Run `metric` on explainers that start cold: a ``cache_dir`` of theirs is a new folder."""
+    if bench._task.passes == "self_influence":
+        queries = queries[:0]
+    loader = _Loader(
+        queries, int(method.batch_size or DEFAULT_BATCH_SIZE), torch.device(bench.device)
+    )
+    folders = []
+
+    def make_explainer() -> Any:
+        cold = method
+        if method.kwargs and method.kwargs.get("cache_dir") is not None:
+            folders.append(
+                tempfile.TemporaryDirectory(prefix="tdahub-", ignore_cleanup_errors=True)
+            )
+            cold = replace(method, kwargs={**method.kwargs, "cache_dir": folders[-1].name})
+        return new_explainer(bench, cold, seed)
+
+    try:
+        with seeded(seed, bench.device), torch.inference_mode(False), torch.enable_grad():
+            returned = metric.compute(make_explainer, loader)
+    finally:
+        for folder in folders:
+            folder.cleanup()
+    return whole_run(returned, name_of(metric), metric.higher_is_better)
+
+
+def _work(explainer: Any, dataloader: Batches) -> Iterator[int]:
+    """Explain each batch, or with no queries each training row, and yield how many were done."""
+    idle = True
+    for inputs, targets in dataloader:
+        idle = False
+        yield len(explainer.explain(inputs, targets))
+    if idle:
+        size = getattr(dataloader, "batch_size", DEFAULT_BATCH_SIZE)
+        yield len(explainer.self_influence(batch_size=size))
+
+
+def _clock() -> float:
+    """Return the time once the accelerator, if one is in use, has finished its work."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
+    return time.perf_counter()
+
+
+@register_metric()
+class SetupTime(IsolatedMetric):
+    """Seconds to construct the explainer."""
+
+    name = "setup_time"
+    higher_is_better = False
+
+    def compute(self, make_explainer: Maker, dataloader: Batches) -> float:
+        start = _clock()
+        explainer = make_explainer()  # noqa: F841 (kept, so that its teardown is not timed)
+        return _clock() - start
+
+
+@register_metric()
+class Latency(IsolatedMetric):
+    """Seconds a query after set-up, or a training row for mislabeling detection."""
+
+    name = "latency"
+    higher_is_better = False
+
+    def compute(self, make_explainer: Maker, dataloader: Batches) -> float:
+        explainer = make_explainer()
+        start = _clock()
+        count = sum(_work(explainer, dataloader))
+        return (_clock() - start) / count
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the bytes of live tensors, and of Python and NumPy objects, from now on.
+
+    The resident size of the process would not do: it hides whatever fits into memory that an
+    earlier explainer freed, and leaves out accelerators.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: dict[int, int] = {}
+        self._tensors = self.peak = 0
+        self._python_before = tracemalloc.get_traced_memory()[0]
+        tracemalloc.reset_peak()
+
+    def note_peak(self) -> None:
+        python = tracemalloc.get_traced_memory()[1] - self._python_before
+        tracemalloc.reset_peak()
+        self.peak = max(self.peak, self._tensors + python)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        self.note_peak()
+        old = {id(storage) for storage in _storages((args, kwargs))}
+        for storage in _storages(output):
+            key = id(storage)
+            if key not in self._live:
+                if key in old:
+                    continue
+                weakref.finalize(storage, self._resize, key, None)
+            self._resize(key, storage.nbytes())
+        self.note_peak()
+        return output
+
+    def _resize(self, key: int, size: int | None) -> None:
+        self._tensors += (size or 0) - self._live.pop(key, 0)
+        if size is not None:
+            self._live[key] = size
+
+
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
+    return [t.untyped_storage() for t in tensors if t.layout == torch.strided and not t.is_meta]
+
+
+@register_metric()
+class PeakMemory(IsolatedMetric):
+    """Most bytes of tensors, arrays and objects that the explainer holds at once, on any device."""
+
+    name = "peak_memory"
+    higher_is_better = False
+
+    def compute(self, make_explainer: Maker, dataloader: Batches) -> float:
+        with _Allocations():  # the first use imports much of torch, which must not be counted
+            torch.zeros(1)
+        gc.collect()
+        tracing = tracemalloc.is_tracing()
+        tracemalloc.start()
+        try:
+            with _Allocations() as allocations:
+                sum(_work(make_explainer(), dataloader))
+            allocations.note_peak()
+        finally:
+            if not tracing:
+                tracemalloc.stop()
+        return allocations.peak
+
+
+@register_metric()
+class DiskUse(IsolatedMetric):
+    """Most bytes in the explainer's ``cache_dir`` and temporary files, after set-up or a batch."""
+
+    name = "disk_use"
+    higher_is_better = False
+
+    def compute(self, make_explainer: Maker, dataloader: Batches) -> float:
+        with tempfile.TemporaryDirectory(prefix="tdahub-", ignore_cleanup_errors=True) as folder:
+            before, tempfile.tempdir = tempfile.tempdir, folder
+            try:
+                explainer = make_explainer()
+                return max(_size(folder), *(_size(folder) for _ in _work(explainer, dataloader)))
+            finally:
+                tempfile.tempdir = before
+
+
+def _size(folder: str) -> int:
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())

@@ -1,0 +1,116 @@
+"""One run: blocks of attributions in, a result out."""
+
+import time
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tdahub import __version__
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.results.provenance import described
+from tdahub.benchmarks.results.result import BenchmarkResult
+from tdahub.benchmarks.results.result_file import KeyRecord, NoiseRecord, ResultRecord
+from tdahub.errors import MetricError
+from tdahub.metrics.outputs import Output
+from tdahub.metrics.reducers import Reducer, reducer_name
+from tdahub.metrics.suite import Metrics, MetricSuite
+from tdahub.metrics.summary import summarise
+
+if TYPE_CHECKING:
+    from tdahub.benchmarks.benchmark import Benchmark
+
+_SAMPLE = 8
+
+
+class Scoring:
+    """Scores any number of repeats of the same queries, and holds one block at a time."""
+
+    def __init__(self, bench: "Benchmark", queries: Queries, metrics: Metrics) -> None:
+        if not len(queries):
+            raise MetricError(f"{bench.config.id} has no queries in its {queries.split} split.")
+        self.bench, self.queries = bench, queries
+        self.suite = MetricSuite(bench.task, metrics, official_args=bench._task.metric_args())
+        passes = (2,) if bench._task.passes == "randomized" else ()
+        self.shape = (*passes, len(queries), len(bench.train_dataset))
+        self.runs = self.suite._runs(*self.shape[-2:])
+        self.repeats: list[dict[str, Output]] = []
+        self._seconds = 0.0
+        self._sample: list[Tensor] = []
+
+    def add_repeat(
+        self, blocks: Iterable[Tensor], references: Iterable[Tensor] | None = None
+    ) -> None:
+        """Score one repeat, whose `blocks` and `references` have the rows of `runs`."""
+        self.suite.reset()
+        others = repeat(None) if references is None else iter(references)
+        for run, block in zip(self.runs, self._timed(blocks), strict=True):
+            queries = self.queries[run]
+            if not self.repeats and run.start < _SAMPLE:
+                first_pass = block[0] if block.ndim == 3 else block
+                self._sample.append(first_pass[: _SAMPLE - run.start].clone())
+            self.suite.update(
+                block,
+                self.bench.ground_truth(queries),
+                inputs=queries.inputs,
+                query_ids=queries.ids.tolist(),
+                reference=next(others),
+            )
+        self.repeats.append(self.suite._outputs())
+
+    def _timed(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        start = time.perf_counter()
+        for block in blocks:
+            self._seconds += time.perf_counter() - start
+            yield block
+            start = time.perf_counter()
+        self._seconds += time.perf_counter() - start
+
+    def result(self, reducer: Reducer = "mean", **method: Any) -> BenchmarkResult:
+        bench, queries = self.bench, self.queries
+        summary = summarise(self.repeats, reducer)
+        outputs = summary.outputs
+        record = ResultRecord(
+            values=summary.values,
+            ci=summary.ci,
+            seconds=self._seconds / len(self.repeats),
+            bench_id=bench.config.id,
+            task=bench.task,
+            ranked=bench._task.ranked,
+            fingerprint=bench.fingerprint,
+            repo_id=bench.repo_id,
+            commit=bench.commit,
+            split=queries.split,
+            max_eval_n=queries.max_eval_n,
+            eval_seed=queries.eval_seed,
+            repeats=len(self.repeats),
+            reducer=reducer_name(reducer),
+            tdahub_version=__version__,
+            query_ids=queries.ids.tolist(),
+            labels=queries.labels.tolist(),
+            # An answer is many tokens, and a result keeps one number a query.
+            targets=(queries.targets if queries.targets.ndim == 1 else queries.labels).tolist(),
+            per_query={key: o.values.tolist() for key, o in outputs.items() if o.per_query},
+            outputs={key: _key_record(output) for key, output in outputs.items()},
+            **method,
+        )
+        result = BenchmarkResult(record)
+        # Indexed by a tensor, which copies: a slice would keep every query's inputs alive.
+        rows = torch.arange(min(_SAMPLE, len(queries)))
+        result._benchmark, result._sample = bench, (queries[rows], torch.cat(self._sample))
+        return result
+
+
+def _key_record(output: Output) -> KeyRecord:
+    noise = None
+    if output.noise is not None:
+        parts = [part.tolist() for part in output.noise.parts]
+        noise = NoiseRecord(kind=output.noise.kind, parts=parts, counts=list(output.noise.counts))
+    return KeyRecord(
+        metric=output.metric,
+        higher_is_better=output.higher_is_better,
+        params=described(output.params),
+        noise=noise,
+    )

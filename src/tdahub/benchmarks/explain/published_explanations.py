@@ -1,0 +1,136 @@
+"""Cache entries on the Hub. A repo of them is laid out like the cache."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from tdahub.benchmarks.explain.cached_pass import checked_blocks, miss
+from tdahub.config import documents
+from tdahub.errors import CacheError, HubError
+from tdahub.hub.repo import Content, Repo, holds_all, own_repo
+from tdahub.hub.snapshots import Snapshot, pinned
+from tdahub.hub.versions import Listing, check_version, publish
+from tdahub.metrics.blocks import reblock
+from tdahub.store.bundle import README
+from tdahub.store.explanation_key import Record
+from tdahub.store.explanations import BLOCK, CONFIG, Entry, most_bytes
+from tdahub.store.locks import scratch_folder
+
+_BLOCK_VALUES = 2**24
+_ENTRIES_TO_COMPARE = 20
+_CARD = """\
+---
+tags: [tdahub-explanations, training-data-attribution]
+viewer: false
+---
+
+# Attributions for tdahub benchmarks
+
+Each folder is one pass of one explainer, described by its `explanations_config.yaml`.
+To score one without computing it, give the arguments that it was made with:
+
+```python
+result = bench.evaluate(explainer_cls, expl_kwargs, explanations_repo="{repo_id}")
+```
+"""
+
+
+def destination(repo_id: str, version: str | None, private: bool | None, token: str | None) -> Repo:
+    """Return a repo that the token may write to, and that is empty or holds explanations."""
+    check_version(version)
+    repo = own_repo(repo_id, token)
+    repo.prepare(private)
+    present = repo.files(repo.resolve()).keys() - {".gitattributes", README}
+    if present and not _entry_names(present):
+        raise HubError(
+            f"{repo.id} holds other things than explanations, such as {min(present)!r}. "
+            "Explanations need a repo of their own."
+        )
+    return repo
+
+
+def push_entries(repo: Repo, entries: list[Entry], version: str | None) -> str:
+    """Add `entries` to the repo in one tagged commit, in place of earlier ones of their keys."""
+    first = entries[0].path
+    with scratch_folder(first.parent, f"push-{first.name}", f"pushing {first.name}") as scratch:
+        copies = [_in_large_blocks(entry, scratch) for entry in entries]
+        files: dict[str, Content] = {
+            f"{copy.name}/{file.name}": file for copy in copies for file in sorted(copy.iterdir())
+        }
+        folders = tuple(f"{copy.name}/" for copy in copies)
+
+        def obsolete(listing: Listing) -> list[str]:
+            return [name for name in listing if name.startswith(folders) and name not in files]
+
+        def is_same(commit: str, listing: Listing) -> bool:
+            return holds_all(listing, files) and not obsolete(listing)
+
+        has_card = README in repo.files(repo.resolve())
+        card = {} if has_card else {README: _CARD.format(repo_id=repo.id).encode()}
+        return publish(repo, {**files, **card}, version, is_same=is_same, obsolete=obsolete)
+
+
+def _in_large_blocks(entry: Entry, folder: Path) -> Path:
+    """Copy an entry in few files, whose bounds do not depend on the batch size."""
+    copy = Entry.create(folder / entry.record.key.folder_name, entry.record)
+    rows, columns = entry.record.shape
+    size = math.ceil(_BLOCK_VALUES / columns)
+    runs = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+    for run, block in zip(runs, reblock(entry.blocks(), runs), strict=True):
+        copy.append(run.start, block)
+    return copy.path
+
+
+def published_pass(record: Record, name: str) -> Iterator[Tensor]:
+    """Return the blocks of the pass in the repo ``org/name[@version]``, downloading them once."""
+    with pinned(name) as snapshot:
+        place = snapshot.folder / record.key.folder_name
+        if not _is_whole(Entry(place)):
+            _download(snapshot, record)
+    return checked_blocks(record, Entry(place))
+
+
+def _is_whole(entry: Entry) -> bool:
+    with suppress(CacheError):
+        return entry.exists and all(len(block) for block in entry.blocks())
+    return False
+
+
+def _download(snapshot: Snapshot, record: Record) -> None:
+    listing, wanted = snapshot.listing, record.key.folder_name
+    names = [
+        name
+        for name in _entry_names(listing)
+        if listing[f"{name}/{CONFIG}"].size <= documents.MAX_BYTES
+    ]
+    if not names:
+        raise HubError(
+            f"{snapshot} holds no explanations. Benchmark.explain_and_push_to_hub adds some."
+        )
+    if wanted not in names:
+        # Folders are named by benchmark, then explainer: the nearest share the longest start.
+        starts = (wanted.rpartition("-")[0], record.key.name)
+        names.sort(key=lambda name: [not name.startswith(f"{start}-") for start in starts])
+        snapshot.fetch(*(f"{name}/{CONFIG}" for name in names[:_ENTRIES_TO_COMPARE]))
+        near = [Entry(snapshot.folder / name) for name in names[:_ENTRIES_TO_COMPARE]]
+        raise miss(record, near, str(snapshot))
+    blocks = [
+        name
+        for name in listing
+        if name.startswith(f"{wanted}/") and BLOCK.fullmatch(name.removeprefix(f"{wanted}/"))
+    ]
+    rows, columns = record.shape
+    if len(blocks) > rows or sum(listing[n].size for n in blocks) > most_bytes(rows, columns):
+        raise CacheError(
+            f"{wanted} in {snapshot} is too large to be {rows:,} × {columns:,} values."
+        )
+    snapshot.fetch(*blocks, f"{wanted}/{CONFIG}")
+
+
+def _entry_names(paths: Iterable[str]) -> list[str]:
+    pattern = re.compile(rf"(\w[\w.-]*)/{re.escape(CONFIG)}", re.ASCII)
+    return sorted(match[1] for path in paths if (match := pattern.fullmatch(path)))

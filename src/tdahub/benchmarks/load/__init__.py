@@ -1,0 +1,1 @@
+"""From an id, a card or a bundle to a loaded benchmark."""

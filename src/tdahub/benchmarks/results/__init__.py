@@ -1,0 +1,1 @@
+"""Results and comparisons, and how they are stored and shown."""

@@ -1,0 +1,203 @@
+"""What pictures show, from the few rows of attributions that each result keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.data.text.examples import TextExamples
+from tdahub.metrics import RelevanceTruth, SubsetTruth, TaskType
+from tdahub.metrics.builtin.detection_auc import detection_curve
+from tdahub.metrics.subset_sums import subset_sums
+from tdahub.metrics.truth import Truth
+from tdahub.report.records import Detection, Example, Scores, Series, Strip
+
+if TYPE_CHECKING:
+    from tdahub.benchmarks.benchmark import Benchmark
+    from tdahub.benchmarks.results.comparison import Comparison
+
+_QUERIES, _EXTREMES = 4, 5
+_MAX_SIDE, _MAX_CHARACTERS = 128, 300
+_CURVE_POINTS = 501
+_RELABELLING = (TaskType.SUBCLASS_DETECTION, TaskType.MISLABELING_DETECTION)
+_FACTS = (TaskType.MRR, TaskType.RECALL_AT_K, TaskType.TAIL_PATCH)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One explainer's attributions ``[B, N]`` for the first queries."""
+
+    name: str
+    baseline: bool
+    bench: "Benchmark"
+    queries: Queries
+    rows: Tensor
+    truth: Truth
+
+
+def samples_of(comparison: "Comparison", scores: Scores) -> list[Sample]:
+    """Return the samples that this process holds, in the order of the table."""
+    samples = []
+    for entry in scores.entries:
+        result = comparison.results.get(entry.name)
+        if result is not None and result._benchmark and result._sample:
+            bench, (queries, rows) = result._benchmark, result._sample
+            truth = bench.ground_truth(queries)
+            samples.append(Sample(entry.name, entry.baseline, bench, queries, rows, truth))
+    return samples
+
+
+def detection(samples: Sequence[Sample]) -> Detection | None:
+    curves, share = [], 0.0
+    for sample in samples:
+        if sample.bench._task.passes == "self_influence" and isinstance(
+            sample.truth, RelevanceTruth
+        ):
+            scored = _scored(sample)
+            flipped = sample.truth.relevant[0, scored].numpy()
+            share = float(flipped.mean())
+            shares = np.linspace(0, 1, min(len(flipped) + 1, _CURVE_POINTS))
+            found = detection_curve(sample.rows[0, scored].double().numpy(), flipped, shares)
+            curves.append(Series(sample.name, shares, found))
+    return Detection(curves, share) if curves else None
+
+
+def scatter(samples: Sequence[Sample]) -> list[Series]:
+    return [
+        Series(
+            sample.name,
+            _standardised(subset_sums(sample.rows, sample.truth.masks)),
+            _standardised(sample.truth.outcomes.double().mean(0).T),
+        )
+        for sample in samples
+        if isinstance(sample.truth, SubsetTruth)
+    ]
+
+
+def _standardised(values: Tensor) -> np.ndarray:
+    """Give each row of ``[B, M]`` mean 0 and deviation 1, so that queries can share a panel."""
+    spread = values.std(1, keepdim=True)
+    # Equal sums differ by rounding, which must not be blown up into a cloud.
+    varies = spread > 1e-12 * values.abs().amax(1, keepdim=True)
+    return torch.where(varies, (values - values.mean(1, keepdim=True)) / spread, 0).numpy().ravel()
+
+
+def galleries(samples: Sequence[Sample]) -> dict[str, list[Strip]]:
+    """Return strips for each explainer. Baselines have them only where nothing else ran."""
+    shown = [sample for sample in samples if not sample.baseline] or samples
+    if not shown:
+        return {}
+    bench = shown[0].bench
+    examples = (_Texts if isinstance(bench.train_dataset, TextExamples) else _Tensors)(bench)
+    return {
+        sample.name: [_strip(examples, sample, row) for row in range(len(sample.rows))[:_QUERIES]]
+        for sample in shown
+    }
+
+
+def _scored(sample: Sample) -> Tensor:
+    """Return the training rows that the score is about."""
+    if isinstance(sample.truth, RelevanceTruth) and sample.truth.scored is not None:
+        return sample.truth.scored.nonzero()[:, 0]
+    return torch.arange(sample.rows.shape[1])
+
+
+def _strip(examples: "_Examples", sample: Sample, query: int) -> Strip:
+    scored = _scored(sample)
+    values = sample.rows[query, scored]
+    ends, tied = [], False
+    for descending in (True, False):
+        ordered, places = values.sort(descending=descending, stable=True)
+        tied |= len(values) > _EXTREMES and bool(ordered[_EXTREMES - 1] == ordered[_EXTREMES])
+        ends.append([examples.train(int(scored[p]), float(values[p])) for p in places[:_EXTREMES]])
+    has_queries = sample.bench._task.passes != "self_influence"
+    shown = examples.query(sample.queries, query) if has_queries else None
+    strip = Strip(shown, ends[0], ends[1][::-1], tied, isinstance(examples, _Texts))
+    if sample.bench.task in _FACTS and isinstance(sample.truth, RelevanceTruth):
+        # Most rows are planted, and only a few of them state this query's fact.
+        evidence = sample.truth.relevant[query].tolist()
+        top, bottom = (
+            [replace(example, planted=evidence[example.row]) for example in end]
+            for end in (strip.top, strip.bottom)
+        )
+        return replace(strip, top=top, bottom=bottom, mark="evidence")
+    return strip
+
+
+class _Examples(ABC):
+    """A benchmark's rows as things to look at."""
+
+    def __init__(self, bench: "Benchmark") -> None:
+        self._sets = {"train": bench.train_dataset, "pool": bench._built.data.pool}
+        # The labels as read line up with the rows only where no row was added.
+        self._classes = bench._built.data.classes if bench.task in _RELABELLING else None
+        # Merging classes changes nearly every label, and plants nothing to be found.
+        merged = bench.task == TaskType.SUBCLASS_DETECTION
+        self._planted = set() if merged else set(bench.train_dataset.transform_indices)
+
+    def train(self, row: int, attribution: float) -> Example:
+        label = self._sets["train"][row][1]
+        caption = _caption(self._classes["train"][row] if self._classes else label, label)
+        return Example(self._content("train", row), row, caption, attribution, row in self._planted)
+
+    def query(self, queries: Queries, place: int) -> Example:
+        row = int(queries.ids[place])
+        original = self._classes["pool"][row] if self._classes else queries.labels[place]
+        return Example(self._content("pool", row), row, _caption(original, queries.targets[place]))
+
+    @abstractmethod
+    def _content(self, role: str, row: int) -> np.ndarray | str: ...
+
+
+class _Texts(_Examples):
+    @cached_property
+    def _texts(self) -> dict[str, tuple[list[tuple[str, ...]], str]]:
+        """For each role, the rows' strings and what goes between two of one row."""
+        return {
+            role: (rows.texts, " → " if rows.generates else " ‖ ")
+            for role, rows in self._sets.items()
+            if isinstance(rows, TextExamples)
+        }
+
+    def _content(self, role: str, row: int) -> str:
+        texts, joint = self._texts[role]
+        return joint.join(_shortened(text) for text in texts[row] if text)
+
+
+def _shortened(text: str) -> str:
+    """Cut the middle out of a long text, as the end of a prompt is what the answer follows."""
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+
+
+class _Tensors(_Examples):
+    def __init__(self, bench: "Benchmark") -> None:
+        super().__init__(bench)
+        train = bench.train_dataset
+        # One range for all images undoes their normalisation and keeps their contrast comparable.
+        some = train.take(torch.linspace(0, len(train) - 1, 256).long())[0]
+        channels = some.transpose(0, 1).reshape(some.shape[1], -1) if some.ndim == 4 else some
+        self._low, self._high = (end.reshape(-1, 1, 1) for end in channels.aminmax(dim=-1))
+
+    def _content(self, role: str, row: int) -> np.ndarray | str:
+        inputs = self._sets[role][row][0]
+        if inputs.ndim != 3 or len(inputs) not in (1, 3):
+            values = [f"{value:.3g}" for value in inputs.flatten()[:12].tolist()]
+            return ", ".join(values) + ", …" * (inputs.numel() > 12)
+        image = ((inputs - self._low) / (self._high - self._low).clamp_min(1e-12)).clamp(0, 1)
+        if (side := max(image.shape[1:])) > _MAX_SIDE:
+            size = [max(1, length * _MAX_SIDE // side) for length in image.shape[1:]]
+            image = torch.nn.functional.interpolate(image[None], size, mode="area")[0]
+        return (255 * image).round().byte().permute(1, 2, 0).squeeze(2).contiguous().numpy()
+
+
+def _caption(original: Tensor | int, used: Tensor | int) -> str:
+    if torch.as_tensor(used).ndim:
+        return ""  # the tokens of an answer, which the text shows
+    return str(int(used)) if original == used else f"{int(original)}→{int(used)}"

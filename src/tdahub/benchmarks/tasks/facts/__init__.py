@@ -1,0 +1,1 @@
+"""Fact tracing: three tasks on the same invented facts."""

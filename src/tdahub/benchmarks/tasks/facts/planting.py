@@ -1,0 +1,142 @@
+"""What the fact tracing tasks share: invented facts among real sentences, and queries for them."""
+
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from tdahub._randomness import derive_seed, permutation
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.task import Build, Built, FilterArgs, Task, TaskData, Tensors, share
+from tdahub.config.card import Card
+from tdahub.config.strict import Strict
+from tdahub.data.table import Table
+from tdahub.data.text import facts
+from tdahub.data.text.facts_wording import RELATIONS
+from tdahub.errors import ConfigError, IntegrityError
+from tdahub.metrics import RelevanceTruth
+from tdahub.training.predict import correct
+
+_NO_FACT = -1
+
+
+class FactArgs(FilterArgs):
+    """The ``task_args`` that decide the data. Cards that agree in them can share a model."""
+
+    subjects: int = Field(40, ge=2, le=facts.MAX_SUBJECTS, description="each has four facts")
+    statements: int = Field(3, ge=1, le=facts.MAX_STATEMENTS, description="evidence for each fact")
+    mentions: int = Field(3, ge=0, le=facts.MAX_MENTIONS, description="distractors for each fact")
+    sentences: NonNegativeInt = Field(400, description="rows taken from train_dataset")
+    max_words: int = Field(12, ge=4, description="of such a sentence")
+
+
+class TopArgs(FactArgs):
+    """Those of a task that scores the top `k` rows."""
+
+    k: PositiveInt = 3
+
+    @model_validator(mode="after")
+    def _check_k(self) -> Self:
+        rows = self.sentences + self.subjects * len(RELATIONS) * (self.statements + self.mentions)
+        if self.k > rows:
+            raise ValueError(f"k ({self.k}) is more than the {rows} training rows")
+        return self
+
+
+_Args = TypeVar("_Args", bound=FactArgs)
+_TopArgs = TypeVar("_TopArgs", bound=TopArgs)
+
+
+class FactTracing(Task[_Args]):
+    """The pool has one query for each fact, so no fact is in both the tune and the test split.
+
+    The truth holds ``spans [S, 3]`` (row, start and end of each real sentence), the text of the
+    ``invented`` rows, ``prompts`` and ``answers``, ``relations [P]``, the ``order [N]`` of the rows
+    (sentences count first), and ``states [N]``: the query whose fact a training row states, or −1.
+    """
+
+    args_type: ClassVar[type[Strict]] = FactArgs
+    takes_tune_dataset = False
+    needs_eval_dataset = False
+    kinds = ("generation",)
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        if card.eval_dataset:
+            raise ConfigError(f"{self.name} invents its own queries. Remove eval_dataset.")
+
+    def choose(self, tables: dict[str, Table]) -> Tensors:
+        args, seed, texts = self.args, self.card.seed, _completions(tables["train"])
+        spans = torch.tensor(facts.sentence_spans(texts, args.max_words), dtype=torch.long)
+        if len(spans) < args.sentences:
+            raise ConfigError(
+                f"task_args.sentences is {args.sentences:,}, and {self.card.train_dataset} has "
+                f"{len(spans):,} sentences of 4 to {args.max_words} words that start with a "
+                "capital. Lower it, raise task_args.max_words, or give more text."
+            )
+        invented = facts.invent_facts(args.subjects, args.statements, args.mentions, seed, texts)
+        states = [_NO_FACT] * args.sentences
+        for index, fact in enumerate(invented):
+            states += [index] * len(fact.statements) + [_NO_FACT] * len(fact.mentions)
+        order = permutation(len(states), seed, "facts", "order")
+        chosen = permutation(len(spans), seed, "facts", "sentences")[: args.sentences]
+        return {
+            "spans": spans.view(-1, 3)[chosen],
+            "invented": _packed([row for f in invented for row in f.statements + f.mentions]),
+            "prompts": _packed([fact.prompt for fact in invented]),
+            "answers": _packed([fact.answer for fact in invented]),
+            "relations": torch.tensor([fact.relation for fact in invented]),
+            "order": order,
+            "states": torch.tensor(states)[order],
+            "planted": (order >= args.sentences).nonzero()[:, 0],
+        }
+
+    def plant(self, tables: dict[str, Table], truth: Tensors) -> None:
+        texts = _completions(tables["train"])
+        try:
+            rows = [texts[row][start:end] for row, start, end in truth["spans"].tolist()]
+            rows += _unpacked(truth["invented"])
+            train = [("", rows[row]) for row in truth["order"].tolist()]
+            asked = list(zip(_unpacked(truth["prompts"]), _unpacked(truth["answers"]), strict=True))
+        except (LookupError, TypeError, ValueError) as error:
+            raise IntegrityError(
+                f"The planted rows of {self.card.id} cannot be read: {error!r}. Build it again."
+            ) from error
+        tables["train"] = Table.of_texts(train, torch.zeros(len(train), dtype=torch.long))
+        tables["eval"] = Table.of_texts(asked, truth["relations"])
+
+    def keeps(self, build: Build) -> Tensor:
+        base = build.architecture.fresh(derive_seed(self.card.seed, "model")).to(build.device)
+        # Stored, as a loaded bundle does not have the pretrained weights.
+        build.truth["base_knows"] = correct(base, build.data.pool)
+        return correct(build.model, build.data.pool) & ~build.truth["base_knows"]
+
+    def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
+        return RelevanceTruth(built.truth["states"] == queries.ids[:, None])
+
+    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+        return {
+            "tuned_fact_rate": share(correct(model, data.pool)),
+            "base_fact_rate": share(truth["base_knows"]),
+        }
+
+
+class TopTracing(FactTracing[_TopArgs]):
+    args_type: ClassVar[type[Strict]] = TopArgs
+
+    def metric_args(self) -> dict[str, Any]:
+        return {"k": self.args.k}
+
+
+def _completions(table: Table) -> list[str]:
+    assert table.texts is not None
+    return table.texts[:, -1].tolist()
+
+
+def _packed(lines: list[str]) -> Tensor:
+    return torch.tensor(list("\n".join(lines).encode()), dtype=torch.uint8)
+
+
+def _unpacked(packed: Tensor) -> list[str]:
+    return packed.numpy().tobytes().decode().split("\n")

@@ -1,0 +1,1 @@
+"""Datamodeling of the examples in a prompt."""

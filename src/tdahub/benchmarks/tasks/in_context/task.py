@@ -1,0 +1,236 @@
+"""In-context datamodeling: do summed attributions predict what a shorter prompt does?"""
+
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from tdahub._progress import notice
+from tdahub.benchmarks.benchmark import Benchmark
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.task import Build, Built, Task, TaskData, Tensors
+from tdahub.benchmarks.tasks.in_context import evaluator as evaluators
+from tdahub.benchmarks.tasks.in_context.outcomes import all_scores
+from tdahub.config.card import Card, Kind
+from tdahub.data.sources.decoding import Decoded
+from tdahub.data.table import Table
+from tdahub.errors import ConfigError, DataError, ExplainerError, IntegrityError
+from tdahub.evaluators import ModelEvaluator, mean_by_group, mean_score, worst_cases
+from tdahub.evaluators.in_context import InContextModel, Prompts, measured
+from tdahub.evaluators.template import Template
+from tdahub.metrics import SubsetTruth, TaskType
+from tdahub.models.byte_tokenizer import byte_tokenizer
+from tdahub.store.manifest import hash_json
+from tdahub.training.retraining import Subsets
+
+# The first two prompts have all examples and none. The subsets follow.
+_ALL, _NONE, _SUBSETS = 0, 1, slice(2, None)
+_MAX_OUTCOMES = 10_000_000
+_MAX_EXAMPLES = 10_000
+# Of a query's standard deviation over subsets: room for a server that rounds differently each time.
+_SLACK = 0.2
+
+
+class _Args(Template):
+    subsets: int = Field(100, ge=2, le=10_000)
+    alpha: float = Field(0.5, gt=0, lt=1)
+    measurement: Literal["score", "log_prob", "margin"] = "score"
+    correlation: Literal["spearman", "kendall"] = "spearman"
+
+
+class InContextRules(Task[_Args]):
+    """The truth holds ``masks [2 + M, N]`` and the evaluator's ``scores [2 + M, P]``."""
+
+    name = TaskType.IN_CONTEXT_DATAMODELING
+    summary = (
+        "The rank correlation, across random subsets of a prompt's examples, of summed "
+        "attributions and the model's output when prompted with those subsets."
+    )
+    args_type = _Args
+    trains = False
+    example_explainer = "BM25"
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        if unused := [key for key in ("training", "val_dataset") if getattr(card, key)]:
+            raise ConfigError(f"{self.name} trains nothing. Remove {unused[0]} from {card.id}.")
+
+    @property
+    def kind(self) -> Kind:
+        return "text" if self.args.labels else "generation"
+
+    @property
+    def measurement(self) -> str:
+        return self.args.measurement
+
+    def tokenizer(self) -> Any:
+        return byte_tokenizer()
+
+    def metric_args(self) -> dict[str, Any]:
+        return {"correlation": self.args.correlation}
+
+    def choose(self, tables: dict[str, Table]) -> Tensors:
+        args, rows = self.args, len(tables["train"])
+        for role, table in tables.items():
+            self._check_rows(role, table)
+        if args.labels and isinstance(train := tables["train"], Decoded) and train.coding.classes:
+            _check_order(args.labels, train.coding.classes)
+        size, queries = round(args.alpha * rows), sum(map(len, tables.values())) - rows
+        if not 0 < size < rows <= _MAX_EXAMPLES:
+            raise ConfigError(
+                f"task_args.alpha {args.alpha} of {rows:,} examples is {size:,}. A subset needs "
+                f"some and not all, and a prompt holds up to {_MAX_EXAMPLES:,}. Change alpha or "
+                "train_dataset.limit."
+            )
+        if args.subsets * queries > _MAX_OUTCOMES:
+            raise ConfigError(
+                f"{args.subsets:,} subsets of {queries:,} queries are over the limit of "
+                f"{_MAX_OUTCOMES:,} outcomes. Lower task_args.subsets or eval_dataset.limit."
+            )
+        subsets = Subsets(rows, size, args.subsets, 1, self.card.seed, "subset")
+        ends = torch.tensor([[True], [False]]).expand(2, rows)
+        return {"masks": torch.cat([ends, subsets.masks(range(args.subsets))])}
+
+    def extend(self, build: Build) -> None:
+        given = build.options.get("evaluator")
+        if given is not None:
+            evaluator = evaluators.as_evaluator(given)
+        elif evaluators.names_a_model(self.card):
+            evaluator = evaluators.card_evaluator(self.card, build.device)
+        else:
+            raise ConfigError(
+                f"{self.card.id} needs model: {{name: transformers}} with head: causal_lm, or else "
+                "your own model, as Benchmark.train(card, evaluator=...)."
+            )
+        prompts = self.prompts(build.data, build.truth)
+        check = partial(measured, measurement=self.measurement)
+        build.truth["scores"] = all_scores(evaluator, prompts, build.folder, check)
+        build.truth["own_evaluator"] = torch.tensor(given is not None)
+        build.notes["sanity_check"] = self.evidence(build.model, build.data, build.truth)
+
+    def prompts(self, data: TaskData, truth: Tensors) -> Prompts:
+        examples, queries = (rows.take(torch.arange(len(rows))) for rows in (data.train, data.pool))
+        return Prompts(self.args, examples, queries, truth["masks"])
+
+    def ground_truth(self, built: Built, queries: Queries) -> SubsetTruth:
+        outcomes = measured(built.truth["scores"][_SUBSETS, queries.ids], self.measurement)
+        return SubsetTruth(built.truth["masks"][_SUBSETS].clone(), outcomes[None])
+
+    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+        scores: Tensor = truth["scores"][:, : len(data.eval)]
+        full = scores[_ALL].tolist()
+        by_label = mean_by_group(full, data.eval.labels) if self.args.labels else {}
+        return {
+            "mean_score": mean_score(full),
+            "mean_score_of_subsets": mean_score(scores[_SUBSETS].mean(0)),
+            "mean_score_without_examples": mean_score(scores[_NONE]),
+            **{f"mean_score_of_label_{label}": by_label[label] for label in sorted(by_label)},
+            "worst_score": worst_cases(full, 1)[0][1],
+            "spread_over_subsets": mean_score(scores[_SUBSETS].std(0)),
+        }
+
+    def _check_rows(self, role: str, table: Table) -> None:
+        labels, texts, where = self.args.labels, table.texts, f"{role}_dataset"
+        if texts is None:
+            raise DataError(f"The rows of {where} must be text, to go in a prompt.")
+        columns = texts.shape[1] if labels else 1
+        if columns != self.args.columns:
+            advice = "Add {text_pair}." if columns > 1 else "Remove {text_pair}."
+            raise ConfigError(
+                f"{where} has {columns} input column{'s' * (columns > 1)}, and task_args.template "
+                f"has {self.args.columns}. {advice}"
+            )
+        if labels and (label := int(table.labels.max())) >= len(labels):
+            raise ConfigError(
+                f"{where} has the class {label}, and task_args.labels has {len(labels)} words. "
+                "Give one for each class, in order."
+            )
+        if not labels and not all(prompt for prompt, _ in texts):
+            raise DataError(
+                f"Row {list(texts[:, 0]).index('')} of {where} has no prompt. Name the columns of "
+                "prompt and completion or, for labelled text, give task_args.labels."
+            )
+
+
+def _check_order(words: list[str], classes: list[str]) -> None:
+    """Classes are numbered by their names, which need not be the order that a user has in mind."""
+    names = [name.casefold() for name in classes]
+    for word, name in zip(words, classes, strict=False):
+        if (spelt := word.strip().casefold()) in names and spelt != name.casefold():
+            raise ConfigError(
+                f"task_args.labels would write the class {name!r} as {word!r}. Give the words in "
+                f"the order of the classes: {classes!r:.200}."
+            )
+    if classes not in (words, [str(index) for index in range(len(classes))]):
+        notice(f"Prompts write the classes {classes!r:.200} as {words!r:.200}.")
+
+
+class InContextDatamodeling(Benchmark, rules=InContextRules):
+    """Compares attributions with what a model does when its prompt has only some examples.
+
+    The bundle holds outcomes and no model. Only explainers that prompt need the `evaluator`.
+    """
+
+    _task: InContextRules
+    _given: ModelEvaluator | None = None
+    _card: Card | None = None
+
+    @cached_property
+    def evaluator(self) -> ModelEvaluator:
+        """The one that was given, else the card's model, once it is seen to give the outcomes."""
+        card, truth = self._card or self.config, self._built.truth
+        evaluator = self._given
+        if evaluator is None:
+            if truth["own_evaluator"] or not evaluators.names_a_model(card):
+                raise ExplainerError(
+                    f"{card.id} holds the outcomes of a model that it does not name. Give that "
+                    "model: Benchmark.load_pretrained(..., evaluator=...)."
+                )
+            evaluator = evaluators.card_evaluator(card, self.device, offline=self._offline)
+        prompts = self._task.prompts(self._built.data, truth)
+        rows, queries = (evaluators.spread(count) for count in prompts.shape)
+        queries = [queries[index % len(queries)] for index in range(len(rows))]
+        cases = [prompts.case(*place) for place in zip(rows, queries, strict=True)]
+        scores, scale = truth["scores"], self._task.measurement
+        slack = _SLACK * measured(scores[_SUBSETS, queries], scale).std(0)
+        if fault := evaluators.disagreement(evaluator, cases, scores[rows, queries], slack, scale):
+            raise IntegrityError(
+                f"The evaluator is not the one that {card.id} was built with: {fault}. Give that "
+                "one, or build the card with this one under another id."
+            )
+        return evaluator
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """What explainers get. ``model.outcomes(masks, inputs, targets)`` prompts the model."""
+        return self._explainer_model()
+
+    def sanity_check(self) -> dict[str, float]:
+        """Summarise the stored scores. No evaluator is needed."""
+        return self._task.evidence(self.model, self._built.data, self._built.truth)
+
+    def _attach(self, evaluator: Any, card: Card | None = None, *, training: bool = False) -> None:
+        self._given = None if evaluator is None else evaluators.as_evaluator(evaluator)
+        self._card = card
+        if not training or card is None:
+            return
+        # The bundle may be from an earlier call, and must not pass for this model's.
+        if self._given is not None or card.model.folder:
+            _ = self.evaluator
+        elif self._built.truth["own_evaluator"] and evaluators.names_a_model(card):
+            raise ConfigError(
+                f"{self.path} was built with an evaluator, and not with the card's model. Give "
+                "that evaluator, change id, or load the folder with load_pretrained."
+            )
+
+    def _explainer_model(self, randomized: bool = False) -> nn.Module:
+        examples = self.train_dataset.take(torch.arange(len(self.train_dataset)))
+        return InContextModel(
+            lambda: self.evaluator, self._task.args, examples, self._task.measurement
+        )
+
+    def _weights_hash(self, randomized: bool = False) -> str:
+        given = None if self._given is None else evaluators.identity(self._given)
+        return hash_json([self.fingerprint, given])

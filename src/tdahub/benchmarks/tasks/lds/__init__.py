@@ -1,0 +1,1 @@
+"""Linear datamodeling, with its sealed truth."""

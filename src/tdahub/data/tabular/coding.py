@@ -1,0 +1,200 @@
+"""How cells become numbers: learnt from the training rows, and applied to all."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+
+from tdahub._progress import notice
+from tdahub.config.strict import Strict
+from tdahub.data.rows import Rows
+from tdahub.data.sizes import check_size
+from tdahub.data.table import allocate
+from tdahub.data.tabular.column_roles import is_mostly_distinct
+from tdahub.data.tabular.text_columns import in_order, whole_number
+from tdahub.errors import DataError
+
+MAX_CATEGORIES = 1_000
+MAX_CLASSES = 25_000
+MAX_WIDTH = 100_000
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
+_MOSTLY = 0.9
+
+
+class ColumnCoding(Strict):
+    """An input column. It is one-hot coded if it has `categories`."""
+
+    name: str
+    categories: list[str] | None = Field(default=None, max_length=MAX_CATEGORIES)
+    mean: float | None = None
+    std: PositiveFloat | None = None
+
+    @property
+    def changes_values(self) -> bool:
+        return self.categories is not None or self.mean is not None
+
+
+class Coding(Strict):
+    """What the training data decides for all the data of a card.
+
+    Without `classes`, labels are class numbers already. `verbatim` is the card's ``categorical``.
+    """
+
+    label: str | None = None
+    classes: list[str] | None = Field(default=None, max_length=MAX_CLASSES)
+    columns: list[ColumnCoding] = Field(default=[], max_length=MAX_WIDTH)
+    verbatim: list[str] = Field(default=[], max_length=MAX_WIDTH)
+    channels: int | None = Field(default=None, ge=1, le=3)
+
+    @property
+    def changes_values(self) -> bool:
+        renumbered = any(name != str(number) for number, name in enumerate(self.classes or ()))
+        return renumbered or any(column.changes_values for column in self.columns)
+
+
+def fit_classes(rows: Rows, name: str, labels: np.ndarray, *, verbatim: bool) -> list[str]:
+    classes = in_order(labels)
+    if not verbatim:
+        _refuse_odd_numbers(rows, name, labels)
+    if len(classes) > MAX_CLASSES or (not verbatim and is_mostly_distinct(len(classes), len(rows))):
+        raise DataError(
+            f"{name!r} has {len(classes):,} values in {len(rows):,} training rows of "
+            f"{rows.origin}, too many for classes. Name another column as the label."
+        )
+    if len(classes) < 2:
+        raise DataError(
+            f"Every training row of {rows.origin} has the label {classes[0]!r:.60}. A benchmark "
+            "needs two classes; if the rows are sorted by class, take `part` and not `limit`."
+        )
+    if all(whole_number(value) is not None for value in classes):
+        _notice_renumbering(name, classes)
+    if len(rows) > 10 * len(classes):
+        numbers = _numbered(labels, classes)
+        if (alone := np.bincount(numbers)[numbers] == 1).any():
+            notice(
+                f"The class {labels[alone][0]!r:.60} has one training row, which may be a slip: "
+                f"{rows.where(int(alone.argmax()))} of {rows.origin}."
+            )
+    return classes
+
+
+def _refuse_odd_numbers(rows: Rows, name: str, labels: np.ndarray) -> None:
+    """Refuse measurements, and a slip among class numbers, which would become a class."""
+    counts = Counter(labels)
+    numbers = sum(n for value, n in counts.items() if _NUMBER.fullmatch(value))
+    odd = next((value for value in counts if whole_number(value) is None), None)
+    if odd is not None and numbers >= _MOSTLY * len(labels):
+        raise DataError(
+            f"Some labels in {name!r} of {rows.origin} are not class numbers: {odd!r:.60} in "
+            f"{rows.where(labels == odd)}. Benchmarks need classes; if these are, list the column "
+            "under `categorical`."
+        )
+
+
+def _notice_renumbering(name: str, classes: list[str]) -> None:
+    if any(value != str(k) for k, value in enumerate(classes)):
+        notice(
+            f"The labels {', '.join(classes[:10])}{', …' * (len(classes) > 10)} of {name!r} become "
+            f"the classes 0 to {len(classes) - 1}. task_args and results use those numbers."
+        )
+
+
+def code_labels(rows: Rows, name: str, labels: np.ndarray, classes: list[str] | None) -> Tensor:
+    if classes is None:
+        return _class_numbers(rows, name, labels)
+    numbers = _numbered(labels, classes)
+    if (numbers < 0).any():
+        unseen = labels[numbers.argmin()]
+        raise DataError(
+            f"The label {unseen!r:.60} in {rows.where(labels == unseen)} of {rows.origin} is in no "
+            f"training row. Those have {', '.join(map(repr, classes[:10]))}"
+            f"{' and more' * (len(classes) > 10)}. Mend or remove the row, or train on that class."
+        )
+    return torch.from_numpy(numbers)
+
+
+def _class_numbers(rows: Rows, name: str, labels: np.ndarray) -> Tensor:
+    truths = {"false": 0, "true": 1}
+    numbers = {value: truths.get(value, whole_number(value)) for value in dict.fromkeys(labels)}
+    for value, number in numbers.items():
+        if number is None:
+            raise DataError(
+                f"The labels in {name!r} of {rows.origin} are not class numbers, as those of the "
+                f"training data are: {value!r:.60} in {rows.where(labels == value)}."
+            )
+        if number < 0:
+            raise DataError(
+                f"{rows.origin} is unlabelled in {rows.where(labels == value)}. Use a split that "
+                f"has labels or, if {value} is a class, list {name!r} under `categorical`."
+            )
+    return torch.tensor([numbers[value] for value in labels])
+
+
+def fit_column(
+    rows: Rows, name: str, values: np.ndarray, *, standardize: bool, verbatim: bool
+) -> ColumnCoding:
+    if values.dtype == object:
+        categories = in_order(values)
+        counted = f"{name!r} has {len(categories):,} values in {len(rows):,} rows of {rows.origin}"
+        if len(categories) > MAX_CATEGORIES:
+            raise DataError(
+                f"{counted}, over the limit of {MAX_CATEGORIES:,} categories. Leave the column "
+                "out; text needs `model: {name: transformers}`."
+            )
+        if not verbatim and is_mostly_distinct(len(categories), len(rows)):
+            raise DataError(
+                f"{counted}, so it is an id or text. Leave it out, use `model: {{name: "
+                "transformers}`, or list it under `categorical` to have it one-hot coded."
+            )
+        return ColumnCoding(name=name, categories=categories)
+    if not standardize or values.ndim > 1:
+        return ColumnCoding(name=name)
+    if values.min() == values.max():
+        return ColumnCoding(name=name, mean=float(values[0]), std=1.0)
+    # Exact sums, so that every processor finds the same content hash.
+    mean = math.fsum(values.tolist()) / len(values)
+    std = math.sqrt(math.fsum(np.square(values - mean).tolist()) / len(values))
+    return ColumnCoding(name=name, mean=mean, std=std or 1.0)
+
+
+def code_columns(
+    rows: Rows, values: Mapping[str, np.ndarray], codings: list[ColumnCoding]
+) -> Tensor:
+    """Return float32 ``[N, width]``. A lone column of arrays keeps their shape."""
+    widths = [
+        column[0].size if coding.categories is None else len(coding.categories)
+        for column, coding in zip(values.values(), codings, strict=True)
+    ]
+    hot = sum(len(coding.categories or ()) for coding in codings)
+    if hot > MAX_WIDTH or len(codings) > MAX_WIDTH:
+        raise DataError(
+            f"Once coded, {rows.origin} has {sum(widths):,} columns, over the limit of "
+            f"{MAX_WIDTH:,}. Name fewer with `input`."
+        )
+    check_size(len(rows), [sum(widths)], 4, rows.origin)
+    inputs = allocate([len(rows), sum(widths)], torch.float32)
+    blocks = np.split(inputs.numpy(), np.cumsum(widths)[:-1], axis=1)
+    for (name, column), coding, block in zip(values.items(), codings, blocks, strict=True):
+        if coding.categories is None:
+            block[:] = ((column - (coding.mean or 0.0)) / (coding.std or 1.0)).reshape(block.shape)
+            continue
+        numbers = _numbered(column, coding.categories)
+        block[:] = numbers[:, None] == np.arange(len(coding.categories))
+        if (unseen := numbers < 0).any():
+            notice(
+                f"Values of {name!r} that no training row has, such as {column[unseen][0]!r:.60}, "
+                f"are coded as all zeros: {rows.where(unseen)} of {rows.origin}."
+            )
+    first = next(iter(values.values()))
+    return inputs.reshape(first.shape) if len(values) == 1 and first.ndim > 1 else inputs
+
+
+def _numbered(values: np.ndarray, known: list[str]) -> np.ndarray:
+    """Return each value's place in `known`, or −1."""
+    places = {value: place for place, value in enumerate(known)}
+    return np.array([places.get(value, -1) for value in values], dtype=np.int64)

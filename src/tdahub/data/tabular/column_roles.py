@@ -1,0 +1,135 @@
+"""Which columns are the label and the inputs, when a card does not say."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from tdahub.data.rows import Rows, plain_name
+from tdahub.data.tabular.number_columns import is_numeric
+from tdahub.data.tabular.text_columns import is_nested, strings
+
+_ID_NAME = re.compile(
+    r"(.* )?(id|uuid|guid)|id .*|idx|index( level \d+)?|unnamed: \d+|row( ?(names?|num(ber)?))?"
+    r"|#|no\.?"
+)
+_TEXT_NAME = re.compile(
+    r"(text|sentence|review|tweet|comment|message|content|question|premise|hypothesis) ?\d?"
+)
+_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([ T]\d.*)?$|^$"
+_FEW_ROWS = 20  # With fewer, any column may well differ in every row.
+_SAMPLE = 20_000
+_AGREEMENT = 0.98
+
+
+class Survey(NamedTuple):
+    """Columns by what they can be. `left_out` gives the reason for each of the others."""
+
+    images: list[str]
+    features: list[str]
+    texts: list[str]
+    distinct: list[str]  # among those left out: short strings that seldom repeat
+    left_out: dict[str, str]
+
+
+def survey(rows: Rows, label: str | None, names: Sequence[str]) -> Survey:
+    found = Survey([], [], [], [], {})
+    rows = rows.take(slice(None, None, -(-len(rows) // _SAMPLE)))
+    classes = _codes(rows, label) if label else None
+    for name in names:
+        if rows.is_image(name):
+            found.images.append(name)
+        elif reason := _unfit(rows, name, classes):
+            found.left_out[name] = reason
+        elif is_numeric(rows, name):
+            found.features.append(name)
+        elif _TEXT_NAME.fullmatch(plain_name(name)) or _is_prose(rows, name):
+            found.texts.append(name)
+        elif is_mostly_distinct(len(strings(rows, name).unique()), len(rows)):
+            found.distinct.append(name)
+            found.left_out[name] = "differs in most rows, as an id or a name does"
+        else:
+            found.features.append(name)
+    return found
+
+
+def is_mostly_distinct(distinct: int, count: int) -> bool:
+    return count >= _FEW_ROWS and 2 * distinct > count
+
+
+def is_mainly_text(rows: Rows, name: str) -> bool:
+    """Tell a sentence to classify from a person's name or an address beside the features."""
+    return bool(_TEXT_NAME.fullmatch(plain_name(name))) or _mean_words(rows, name) >= 8
+
+
+def doubt_about(rows: Rows, name: str, label: str) -> str | None:
+    """Say why an input may be an id or give the label away, where that is not certain."""
+    if is_nested(rows, name) or len(rows) < _FEW_ROWS:
+        return None
+    codes = _codes(rows, name)
+    if codes.max() + 1 == len(rows) and _whole_numbers(rows, name) is not None:
+        return "is another whole number in every row: remove it if it is an id"
+    if 4 * codes.max() < len(rows) and _determines(codes, _codes(rows, label)):
+        return "alone gives the label: remove it if it was made from the label"
+    return None
+
+
+def _unfit(rows: Rows, name: str, classes: np.ndarray | None) -> str | None:
+    if is_nested(rows, name):
+        return None if is_numeric(rows, name) else "is neither numbers, text nor images"
+    # Words in camel case count too: PassengerId, but not humid.
+    if _ID_NAME.fullmatch(plain_name(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))):
+        return "is named like an id"
+    if not pc.max(pc.utf8_length(strings(rows, name))).as_py():
+        return "is empty"
+    if pc.all(pc.match_substring_regex(strings(rows, name), _DATE)).as_py():
+        return "holds dates"
+    codes = _codes(rows, name)
+    repeats = classes is not None and 0 < classes.max() < len(rows) // 2
+    if repeats and classes is not None and _is_copy(codes, classes):
+        return "is a copy of the label"
+    if len(rows) >= _FEW_ROWS and codes.max() + 1 == len(rows):
+        numbers = _whole_numbers(rows, name)
+        if numbers is not None and (np.ptp(numbers) < 2 * len(rows) or all(np.diff(numbers) > 0)):
+            return "numbers the rows"
+    return None
+
+
+def _codes(rows: Rows, name: str) -> np.ndarray:
+    cells = strings(rows, name)
+    return pc.index_in(cells, cells.unique()).to_numpy().astype(np.int64)
+
+
+def _whole_numbers(rows: Rows, name: str) -> np.ndarray | None:
+    cells = strings(rows, name)
+    if pc.all(pc.match_substring_regex(cells, r"^-?\d{1,15}(\.0*)?$")).as_py():
+        return cells.cast("float64").to_numpy()
+    return None
+
+
+def _is_copy(codes: np.ndarray, classes: np.ndarray) -> bool:
+    # Where one class is nearly all rows, a constant agrees with the label nearly everywhere.
+    varied = np.bincount(classes).max() < _AGREEMENT * len(classes)
+    share = _AGREEMENT if varied else 1.0
+    return _determines(codes, classes, share) and _determines(classes, codes, share)
+
+
+def _determines(first: np.ndarray, second: np.ndarray, share: float = 1.0) -> bool:
+    """Say whether `first` predicts `second` in that share of the rows."""
+    size = second.max() + 1
+    pairs, counts = np.unique(first * size + second, return_counts=True)
+    best = np.zeros(first.max() + 1, dtype=np.int64)
+    np.maximum.at(best, pairs // size, counts)
+    return bool(best.sum() >= share * len(first))
+
+
+def _is_prose(rows: Rows, name: str) -> bool:
+    distinct = len(strings(rows, name).unique())
+    words = _mean_words(rows, name)
+    return words >= 8 or (words >= 2.5 and 2 * distinct > len(rows))
+
+
+def _mean_words(rows: Rows, name: str) -> float:
+    return pc.mean(pc.list_value_length(pc.utf8_split_whitespace(strings(rows, name)))).as_py()

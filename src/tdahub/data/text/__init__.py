@@ -1,0 +1,1 @@
+"""Text: tokens, padding and invented facts."""

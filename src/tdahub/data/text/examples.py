@@ -1,0 +1,124 @@
+"""A data set of tokenised text."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdahub.data.examples import Examples, PlantedExamples
+from tdahub.data.text.padding import IGNORE, collate
+from tdahub.store.tensors import hash_tensors
+
+ANSWER = "answer"
+
+
+class TextExamples(Examples):
+    """Rows of tokens. One row comes unpadded; `take` pads on the right, to the longest.
+
+    An input is a dict of ``input_ids``, ``attention_mask`` and what else the model reads. A target
+    is a class or, for generation, the row's tokens with −100 outside the answer.
+
+    Parameters
+    ----------
+    fields : mapping
+        For each name, the values of all rows' tokens, end to end. ``answer`` holds targets.
+    lengths, labels, truncated : Tensor
+        ``[N]`` each. For generation, `labels` only group the rows.
+    texts : array
+        ``[N, K]`` strings: one text, a pair, or a prompt and its completion.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, Tensor],
+        lengths: Tensor,
+        labels: Tensor,
+        truncated: Tensor,
+        texts: np.ndarray,
+        pad_id: int,
+    ) -> None:
+        self._fields = dict(fields)
+        self._starts = lengths.cumsum(0) - lengths
+        self._lengths, self._labels, self._truncated = lengths, labels, truncated
+        self._texts = texts
+        self.pad_id = pad_id
+        self.generates = ANSWER in fields
+
+    def __getitem__(self, index: int) -> tuple[dict[str, Tensor], Any]:
+        inputs, targets = self.take(torch.tensor([range(len(self))[index]]))
+        target = targets[0] if self.generates else int(targets)
+        return {name: tensor[0] for name, tensor in inputs.items()}, target
+
+    @property
+    def texts(self) -> list[tuple[str, ...]]:
+        """Each row's strings, whole even where its tokens were truncated."""
+        return [tuple(row) for row in self._texts]
+
+    @property
+    def lengths(self) -> Tensor:
+        """``[N]`` numbers of tokens."""
+        return self._lengths.clone()
+
+    @property
+    def truncated(self) -> Tensor:
+        """``[N]``: which rows lost tokens to the model's ``max_length``."""
+        return self._truncated.clone()
+
+    def take(self, rows: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        places, real = self._places(rows)
+        inputs = {name: values[places] for name, values in self._fields.items()}
+        for name, tensor in inputs.items():
+            tensor[~real] = {"input_ids": self.pad_id, ANSWER: IGNORE}.get(name, 0)
+        targets = inputs.pop(ANSWER) if self.generates else self._labels[rows]
+        return inputs | {"attention_mask": real.long()}, targets
+
+    def collate(self, items: Sequence[tuple[Any, Any]]) -> tuple[Any, Tensor]:
+        """Pad some of these rows into a batch: the ``collate_fn`` of a `DataLoader`."""
+        return collate(items, self.pad_id)
+
+    def subset(self, rows: Tensor) -> "TextExamples":
+        places, real = self._places(rows)
+        return TextExamples(
+            {name: values[places[real]] for name, values in self._fields.items()},
+            self._lengths[rows],
+            self._labels[rows],
+            self._truncated[rows],
+            self._texts[rows.numpy()],
+            self.pad_id,
+        )
+
+    def by_length(self, rows: Tensor, tokens: int) -> list[Tensor]:
+        """Split `rows` into groups of like length, each of at most `tokens` once padded."""
+        left = rows[self._lengths[rows].argsort(descending=True, stable=True)]
+        groups = []
+        while len(left):
+            size = max(1, tokens // int(self._lengths[left[0]]))
+            groups.append(left[:size])
+            left = left[size:]
+        return groups
+
+    def with_field(self, name: str, values: Tensor) -> Self:
+        """Return these rows with one more input, given token by token in the rows' order."""
+        more = copy.copy(self)
+        more._fields = self._fields | {name: values}
+        return more
+
+    def content_hash(self) -> str:
+        return hash_tensors(self._fields | {"lengths": self._lengths, "labels": self._labels})
+
+    def planted(self, transform_indices: list[int]) -> PlantedExamples:
+        return _PlantedText(self, transform_indices)
+
+    def _places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return where each ``[B, T]`` position is in the fields, and whether it is a token."""
+        lengths = self._lengths[rows]
+        positions = torch.arange(int(lengths.max()) if len(rows) else 0)
+        real = positions < lengths[:, None]
+        return (self._starts[rows, None] + positions) * real, real
+
+
+class _PlantedText(PlantedExamples, TextExamples):
+    pass

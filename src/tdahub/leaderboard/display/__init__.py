@@ -1,0 +1,1 @@
+"""A board as tables and as a page."""

@@ -1,0 +1,1 @@
+"""Checking, scoring and ranking entries."""

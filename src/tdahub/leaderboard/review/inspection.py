@@ -1,0 +1,98 @@
+"""What a submission must be. `submit` asks the same of it as `review` will."""
+
+from pathlib import Path, PurePosixPath
+
+from tdahub.errors import IntegrityError, MetricError
+from tdahub.leaderboard.pinning import other_version
+from tdahub.leaderboard.review.matrices import blocks_of, check_matrix
+from tdahub.leaderboard.review.scoring import Judge, Scores
+from tdahub.leaderboard.storage.base import Proposal
+from tdahub.leaderboard.storage.formats import (
+    ENTRY,
+    SCORES,
+    Description,
+    NewerFormat,
+    Refusal,
+    Submission,
+)
+from tdahub.leaderboard.storage.state import State
+
+_NO_CLAIMS = "Scores are recomputed by review, never claimed."
+
+
+def inspect(proposal: Proposal, author: str, state: State) -> Submission:
+    """Return what a pull request submits. Only its description is read, none of its tensors."""
+    folder, tree = _only_folder(proposal), proposal.tree
+    _check_owner(folder, author, state)
+    if f"{folder}/{ENTRY}" not in tree.sizes:
+        raise Refusal(f"{folder} has no {ENTRY}. Make the pull request with `tdahub submit`.")
+    try:
+        submission = tree.read(f"{folder}/{ENTRY}", Submission)
+    except NewerFormat:
+        raise
+    except IntegrityError as error:
+        claimed = "unknown key 'score" in str(error)
+        raise Refusal(f"{error} {_NO_CLAIMS}" if claimed else str(error)) from None
+    if submission.folder != folder:
+        raise Refusal(f"An entry named {submission.name!r} belongs in {submission.folder}.")
+    check_name(submission, author, state)
+    if strays := sorted((tree.sizes.keys() & proposal.changed) - set(submission.files)):
+        raise Refusal(
+            f"{strays[0]} does not belong in an entry, which holds {ENTRY} and the .safetensors "
+            f"files that it lists. Nothing else is ever loaded. {_NO_CLAIMS}"
+        )
+    for bench_id, part in submission.attributions.items():
+        name, pin = submission.file(bench_id), state.board.pins.get(bench_id)
+        if pin is None:
+            raise Refusal(f"{bench_id} is not on this board.")
+        if part.fingerprint != pin.fingerprint:
+            raise Refusal(other_version(pin, part.fingerprint, name))
+        if name not in tree.sizes:
+            raise Refusal(f"{ENTRY} lists {bench_id}, but {name} is missing.")
+        if tree.sizes[name] > pin.max_bytes:
+            raise Refusal(
+                f"{name} has {tree.sizes[name]:,} bytes, over the limit of {pin.max_bytes:,}."
+            )
+    return submission
+
+
+def _only_folder(proposal: Proposal) -> str:
+    folders = set()
+    for name in sorted(proposal.changed):
+        parts = PurePosixPath(name).parts
+        if parts[0] != "entries" or len(parts) < 3:
+            raise Refusal(
+                f"It changes {name}, and may change only its own folder in entries/."
+                + (f" {_NO_CLAIMS}" if name == SCORES else "")
+            )
+        folders.add("/".join(parts[:2]))
+    if len(folders) > 1:
+        first, second, *_ = sorted(folders)
+        raise Refusal(f"It changes both {first} and {second}, and may change only its own entry.")
+    return folders.pop()
+
+
+def _check_owner(folder: str, author: str, state: State) -> None:
+    if (held := state.entries.get(folder)) and held.author != author:
+        raise Refusal(
+            f"The entry {held.submission.name!r} belongs to {held.author}, not to {author}. "
+            "Submit under another name."
+        )
+
+
+def check_name(entry: Description, author: str, state: State) -> None:
+    """Refuse a name that is another's, or that would replace an entry spelt otherwise."""
+    _check_owner(entry.folder, author, state)
+    if (held := state.entries.get(entry.folder)) and held.submission.name != entry.name:
+        raise Refusal(
+            f"{entry.name!r} is too like your entry {held.submission.name!r}. Use that name to "
+            "replace it, or one that differs in more than case."
+        )
+
+
+def score_file(judge: Judge, path: Path) -> Scores:
+    try:
+        check_matrix(path, judge.pin)
+        return judge.score(blocks_of(judge.pin, path))
+    except (Refusal, MetricError) as error:
+        raise Refusal(f"{path.name}: {error}") from None

@@ -1,0 +1,102 @@
+"""Ranks that tie within noise, on one benchmark and on a suite of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from statistics import fmean
+
+from tdahub.leaderboard.review.scoring import Score, Scores
+from tdahub.leaderboard.storage.formats import BASELINE, Interval, Ranking, Row
+from tdahub.metrics.intervals import paired_interval
+
+# Each further digit of a sealed score would tell a submitter more about the sealed truth.
+SEALED_DIGITS = 3
+# No 95 % interval is as narrow as this many standard errors, so such gaps need no resampling.
+_SURELY_NOISE = 1.4
+
+
+def rank(
+    benchmarks: Sequence[Mapping[str, Scores]],
+    *,
+    ranked: bool = True,
+    hashes: Mapping[str, str] | None = None,
+) -> Ranking:
+    """Rank by the mean score those names that every one of `benchmarks` has."""
+    names = [name for name in benchmarks[0] if all(name in each for each in benchmarks)]
+    results = {name: [each[name] for each in benchmarks] for name in names}
+    scores = {name: [each.ranked for each in results[name]] for name in names}
+    order = sorted(names, key=lambda name: (-_mean(scores[name])[0] if ranked else 0, name))
+    rows: list[Row] = []
+    tier: list[str] = []
+    for name in order:
+        # As in a Comparison: a name shares the current rank unless one that holds it is better.
+        if ranked and any(_beats(scores[better], scores[name]) for better in tier):
+            tier = []
+        place = len(rows) - len(tier) + 1 if ranked else None
+        rows.append(_row(name, place, results[name], (hashes or {}).get(name)))
+        tier.append(name)
+    ceilings = [score.ceiling for name in order[:1] for score in scores[name]]
+    known = [ceiling for ceiling in ceilings if ceiling is not None]
+    ceiling = round(fmean(known), SEALED_DIGITS) if known and known == ceilings else None
+    return Ranking(rows=rows, noise_ceiling=ceiling)
+
+
+def _row(name: str, place: int | None, results: Sequence[Scores], sha256: str | None) -> Row:
+    score, ci = _mean([each.ranked for each in results])
+    public, public_ci = None, None
+    if results[0].sealed:
+        public, public_ci = _mean([each.public for each in results])
+        score = round(score, SEALED_DIGITS)
+        ci = ci and (round(ci[0], SEALED_DIGITS), round(ci[1], SEALED_DIGITS))
+    return Row(
+        name=name,
+        rank=place,
+        score=score,
+        ci=ci,
+        public_score=public,
+        public_ci=public_ci,
+        flagged=any(each.flagged for each in results),
+        baseline=name.endswith(BASELINE),
+        sha256=sha256,
+    )
+
+
+def _mean(scores: Sequence[Score]) -> tuple[float, Interval | None]:
+    return _combine([score.value for score in scores], [score.ci for score in scores])
+
+
+def _combine(
+    values: Sequence[float], intervals: Sequence[Interval | None]
+) -> tuple[float, Interval | None]:
+    """Return the mean of independent estimates, whose margins on each side add in quadrature."""
+    known = [(value, ends) for value, ends in zip(values, intervals, strict=True) if ends]
+    if len(values) == 1 or len(known) < len(values):
+        return fmean(values), intervals[0] if len(values) == 1 else None
+    below, above = (math.hypot(*(ends[side] - value for value, ends in known)) for side in (0, 1))
+    return fmean(values), (fmean(values) - below / len(values), fmean(values) + above / len(values))
+
+
+def _beats(first: Sequence[Score], second: Sequence[Score]) -> bool:
+    pairs = list(zip(first, second, strict=True))
+    if any(a.ci is None or b.ci is None for a, b in pairs):
+        return False
+    gaps = [a.value - b.value for a, b in pairs]
+    if sum(gaps) <= _SURELY_NOISE * math.hypot(*(_least_error(a, b) for a, b in pairs)):
+        return False
+    interval = _combine(gaps, [_gap_interval(a, b) for a, b in pairs])[1]
+    return interval is not None and interval[0] > 0
+
+
+def _least_error(a: Score, b: Score) -> float:
+    """Return the standard error of a paired difference, leaving out any from subsets."""
+    samples = [a.values - b.values]
+    if a.noise and b.noise and a.noise.kind == "rows":
+        samples = list((a.noise - b.noise).parts)
+    return math.sqrt(sum(sample.var() / len(sample) for sample in samples))
+
+
+@lru_cache(maxsize=2**16)
+def _gap_interval(a: Score, b: Score) -> Interval | None:
+    if a.noise and b.noise:
+        return (a.noise - b.noise).interval(a.values - b.values, paired=True)
+    return paired_interval(a.values, b.values)

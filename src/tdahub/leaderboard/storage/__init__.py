@@ -1,0 +1,1 @@
+"""A board's files, in a folder or on the Hub."""

@@ -1,0 +1,1 @@
+"""Help with writing a card: what ``tdahub init`` guesses and writes, and the cards' schema."""

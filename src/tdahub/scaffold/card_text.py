@@ -1,0 +1,129 @@
+"""The commented YAML that ``tdahub init`` writes."""
+
+import re
+import sys
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from tdahub.benchmarks.core.registry import benchmark_classes
+from tdahub.data.sources.decoding import Decoded
+from tdahub.scaffold.guessing import Guess
+from tdahub.scaffold.starting_points import TASKS, Recipe
+
+_SHOWN = 20
+_NOTES = {
+    "categorical": "Categories, exactly as written.",
+    "part": "This stretch of a shuffle of each class. Rows with equal inputs stay together.",
+    "transforms": "Every image is brought to one mode and size.",
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What a card is to say. `sections` are its data sets by role; `held_out` counts rows."""
+
+    card_id: str
+    task: str
+    recipe: Recipe
+    sections: dict[str, dict[str, Any]]
+    found: Guess
+    train: Decoded
+    held_out: int
+
+    def summary(self) -> list[str]:
+        coding = self.train.coding
+        classes = [f"{k} = {_quoted(name)}" for k, name in enumerate(coding.classes or ())]
+        lines = [
+            f"{len(self.train):,} training rows and {self.held_out:,} held out.",
+            f"Classes, from {_quoted(self.found.label)}: {_some(classes)}.",
+        ]
+        columns = {
+            "Standardised": [c for c in coding.columns if c.mean is not None],
+            "One-hot coded": [c for c in coding.columns if c.categories is not None],
+            "Read as it is": [c for c in coding.columns if not c.changes_values],
+        }
+        return lines + [
+            f"{how}: {_some([_quoted(column.name) for column in group])}."
+            for how, group in columns.items()
+            if group and self.found.form != "images"
+        ]
+
+    def remarks(self) -> list[str]:
+        groups = {"Left out": self.found.left_out, "Check this input": self.found.doubts}
+        lines = []
+        for heading, reasons in groups.items():
+            lines += [f"{heading}: {_quoted(k)} {v}." for k, v in list(reasons.items())[:_SHOWN]]
+            lines += [f"{heading}: {len(reasons) - _SHOWN:,} more."] * (len(reasons) > _SHOWN)
+        return lines
+
+
+def card_text(draft: Draft) -> str:
+    others = ", ".join(task for task in TASKS if task != draft.task)
+    model, training = draft.recipe.model, draft.recipe.training
+    lines = [
+        "# A tdahub card: the recipe of a benchmark. `tdahub build` on this file builds it.",
+        f"id: {_flow(draft.card_id)}",
+        "",
+        *_comment(f"Score: {benchmark_classes[draft.task]._rules.summary}"),
+        *_comment(f"`tdahub init --task` also takes {others}."),
+        f"task: {draft.task}",
+        f"task_args: {_flow(draft.recipe.task_args)}",
+        "seed: 42",
+        "",
+        *(line for text in (*draft.summary(), *draft.remarks()) for line in _comment(text)),
+        "# Paths start from this file's folder. The bundle will hold a copy of the rows.",
+        *_block("train_dataset", draft.sections["train"], _NOTES),
+        "",
+        "# Queries come from these rows. They are read and coded as the training rows are.",
+        *_block("eval_dataset", draft.sections["eval"]),
+        "",
+        "# A starting point, not tuned: `tdahub info` on the bundle shows its accuracy.",
+        *_block("model", model),
+        *_block("training", training),
+        "",
+        "# The bundle goes to <bench_save_dir>/<id>, from the working folder.",
+        "bench_save_dir: out",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _block(key: str, values: dict[str, Any], notes: dict[str, str] | None = None) -> list[str]:
+    lines = [f"{key}:"]
+    for name, value in values.items():
+        if notes and name in notes:
+            lines.append(f"  # {notes[name]}")
+        if len(line := f"  {name}: {_flow(value)}") <= 100 or not isinstance(value, list | dict):
+            lines.append(line)
+        elif isinstance(value, list):
+            lines += [f"  {name}:", *(f"    - {_flow(item)}" for item in value)]
+        else:
+            lines += [f"  {line}" for line in _block(name, value)]
+    return lines
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    if not isinstance(value, str):
+        return repr(value)
+    is_word = re.fullmatch(r"[A-Za-z_]\w*", value, re.ASCII) and yaml.safe_load(value) == value
+    return value if is_word else _quoted(value)
+
+
+def _quoted(text: str) -> str:
+    """Return `text` on one line, with nothing that YAML or a terminal would act on."""
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=sys.maxsize).strip()
+
+
+def _comment(text: str) -> list[str]:
+    return [f"# {line}" for line in textwrap.wrap(text, 98, break_on_hyphens=False)]
+
+
+def _some(items: list[str]) -> str:
+    more = f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else ""
+    return ", ".join(item[:200] for item in items[:_SHOWN]) + more

@@ -1,0 +1,1 @@
+"""Training several models of one architecture as one."""

@@ -1,0 +1,52 @@
+"""Training of several models in one pass, each on its own rows and under its own seed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tdahub.config.training import Training
+from tdahub.data.examples import Examples
+from tdahub.training.optimization import Optimization
+from tdahub.training.repeatable import repeatable
+from tdahub.training.single import converged, epoch_order, noise_seed, resident
+from tdahub.training.stacked.models import Stack
+
+
+def train_stack(
+    models: Sequence[nn.Module],
+    data: Examples,
+    rows: Tensor,
+    recipe: Training,
+    seeds: Sequence[int],
+    *,
+    device: str | torch.device = "cpu",
+) -> list[bool]:
+    """Train `models` in place, and return for each whether it converged.
+
+    Model ``k`` takes the steps of ``train_model`` on the examples ``rows[k]`` under ``seeds[k]``.
+    The optimizers work element by element, so one optimizer serves the whole stack.
+    """
+    device = torch.device(device)
+    size, count = rows.shape
+    generators = [torch.Generator(device).manual_seed(noise_seed(seed)) for seed in seeds]
+    stack = Stack([model.to(device).eval() for model in models], generators)
+    data = resident(data, device)
+    with repeatable(device), torch.enable_grad():
+        optimization = Optimization(stack.parameters(), recipe, count)
+        untrained = None
+        for epoch in range(1, recipe.epochs + 1):
+            orders = torch.stack([epoch_order(count, seed, epoch) for seed in seeds])
+            totals = torch.zeros(size, device=device)
+            for batch in rows.gather(1, orders).to(device).split(recipe.batch_size, dim=1):
+                inputs, labels = data.take(batch.flatten())
+                logits = stack(inputs.unflatten(0, batch.shape))
+                # Classes go on the middle axis, where softmax is vectorised across examples.
+                losses = -logits.mT.log_softmax(1).gather(1, labels.view(size, 1, -1)).mean((1, 2))
+                untrained = losses.detach() if untrained is None else untrained
+                optimization.step(losses.sum())
+                totals.add_(losses.detach(), alpha=batch.shape[1] / count)
+            optimization.end_epoch()
+    stack.write_back()
+    assert untrained is not None
+    return list(map(converged, models, totals.tolist(), untrained.tolist()))

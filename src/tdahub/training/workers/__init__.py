@@ -1,0 +1,1 @@
+"""Who runs the jobs: local processes, or a Ray cluster."""

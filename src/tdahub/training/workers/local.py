@@ -1,0 +1,159 @@
+"""Jobs on this machine's cores: this process works, and helper processes join it.
+
+A helper is a fresh interpreter that is sent its work. Unlike a `multiprocessing` child, it never
+imports the caller's script, so that needs no ``__main__`` guard; and it ends when its parent does.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import cloudpickle
+
+from tdahub._progress import notice
+from tdahub.training.retraining import Job, Outcome, Retraining
+
+Finish = Callable[[Job, Outcome], None]
+
+# A helper takes seconds to import torch, which work that ends this soon would not repay.
+HELP_AFTER_SECONDS = 4.0
+# It watches its parent from the start, and so does not outlive one that is killed meanwhile.
+_HELPER = """
+import os, pickle, sys, threading, time
+def leave_with(parent):
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+threading.Thread(target=leave_with, args=[os.getppid()], daemon=True).start()
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from tdahub.training.workers.local import serve
+serve()
+"""
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def run_locally(retraining: Retraining, jobs: Sequence[Job], finish: Finish, workers: int) -> None:
+    """Call `finish` with each job's outcome, from `workers` processes, this one included.
+
+    The job of a helper that fails goes back in the queue. If the fault is the job's own, it so
+    comes to this process in the end, and is raised here.
+    """
+    team = _Team(retraining, jobs, finish)
+    threads = [
+        threading.Thread(target=team.help, daemon=True) for _ in range(min(workers, len(jobs)) - 1)
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        while job := team.next_job(wait=True):
+            team.deliver(job, retraining.run(job))
+    finally:
+        team.dismiss()
+        for thread in threads:
+            thread.join()
+
+
+class _Team:
+    def __init__(self, retraining: Retraining, jobs: Sequence[Job], finish: Finish) -> None:
+        self._retraining = retraining
+        self._finish = finish
+        self._waiting = deque(jobs)
+        self._unfinished = len(jobs)
+        self._changed = threading.Condition()
+        self._dismissed = threading.Event()
+        self._helpers: list[subprocess.Popen[bytes]] = []
+        self._failure: Exception | None = None
+
+    def next_job(self, wait: bool) -> Job | None:
+        with self._changed:
+            if wait:
+                self._changed.wait_for(
+                    lambda: self._waiting or not self._unfinished or self._failure
+                )
+                if self._failure:
+                    raise self._failure
+            return self._waiting.popleft() if self._waiting else None
+
+    def deliver(self, job: Job, outcome: Outcome) -> None:
+        with self._changed:
+            try:
+                self._finish(job, outcome)
+                self._unfinished -= 1
+            except Exception as error:
+                self._failure = error
+            self._changed.notify_all()
+
+    def dismiss(self) -> None:
+        with self._changed:
+            self._dismissed.set()
+            for helper in self._helpers:
+                helper.kill()
+
+    def help(self) -> None:
+        """Start a helper and feed it jobs until none is left."""
+        self._dismissed.wait(HELP_AFTER_SECONDS)
+        job = None
+        try:
+            with self._changed:
+                if self._dismissed.is_set() or not self._waiting:
+                    return
+                helper = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _HELPER],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                )
+                self._helpers.append(helper)
+            with helper:
+                _send(helper.stdin, sys.path)
+                _ask(helper, self._retraining)
+                while job := self.next_job(wait=False):
+                    self.deliver(job, _ask(helper, job))
+        except Exception as error:
+            if not self._dismissed.is_set():
+                notice(f"A worker stopped ({error}). The others take over its models.")
+            with self._changed:
+                self._waiting.extend([job] if job else [])
+                self._changed.notify_all()
+
+
+def _send(pipe: IO[bytes] | None, message: Any) -> None:
+    assert pipe
+    pipe.write(cloudpickle.dumps(message))
+    pipe.flush()
+
+
+def _ask(helper: subprocess.Popen[bytes], question: Retraining | Job) -> Any:
+    assert helper.stdout
+    try:
+        _send(helper.stdin, question)
+        answer = pickle.load(helper.stdout)
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        helper.kill()
+        raise RuntimeError(f"exit status {helper.wait()}") from None
+    if isinstance(answer, str):
+        raise RuntimeError(answer)
+    return answer
+
+
+def serve() -> None:
+    """Be a helper: read a retraining, then answer each job with its outcome or its error."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a model prints must stay out of the answers.
+    try:
+        retraining = pickle.load(sys.stdin.buffer)
+        _send(answers, None)
+        while True:
+            _send(answers, retraining.run(pickle.load(sys.stdin.buffer)))
+    except Exception as error:
+        _send(answers, f"{type(error).__name__}: {error}")

@@ -1,0 +1,81 @@
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tdahub.benchmarks.evaluate.cost_metrics import DiskUse, Latency, PeakMemory, SetupTime
+from tdahub.errors import MetricError
+from tdahub.explainers import GradDot, SameLabel
+from tdahub.testing import run_metrics
+
+BATCHES = [(torch.zeros(4, 1), torch.zeros(4))] * 3
+
+
+class Costly:
+    """Holds 8 MB, needs 12 MB more for each batch, and writes a temporary file."""
+
+    def __init__(self):
+        self.tensor, self.array = torch.ones(10**6), np.ones(10**6, np.float32)
+        self.folder = tempfile.TemporaryDirectory()
+        self.file = Path(self.folder.name, "file")
+        self.file.write_bytes(bytes(1000))
+
+    def explain(self, test_data, targets):
+        scratch = self.tensor.repeat(3)
+        scratch.view(3, -1).add_(1)
+        self.file.write_bytes(self.file.read_bytes() + bytes(100))
+        return test_data
+
+
+def test_memory_and_disk_are_what_the_explainer_is_known_to_need():
+    run_metrics(PeakMemory, [Costly], inputs=BATCHES, expected=20e6, tolerance=0.02)
+    run_metrics(DiskUse, [Costly], inputs=BATCHES, expected=1300)
+
+
+def test_set_up_and_latency_each_time_their_own_part(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("tdahub.benchmarks.evaluate.cost_metrics._clock", lambda: now[0])
+
+    class Slow:
+        def __init__(self):
+            now[0] += 100
+
+        def explain(self, test_data, targets):
+            now[0] += 2
+            return test_data
+
+        def self_influence(self, batch_size):
+            now[0] += 5
+            return torch.zeros(50)
+
+    expected = {"setup_time": 100, "latency": 0.5}
+    run_metrics([SetupTime, Latency], [Slow], inputs=BATCHES, expected=expected)
+    run_metrics(Latency, [Slow], expected=0.1)
+
+
+@pytest.mark.parametrize("task", ["class_detection", "mislabeling_detection"])
+def test_costs_join_a_result_and_leave_its_score(digits, task):
+    costs = ["setup_time", "latency", "peak_memory", "disk_use"]
+    result = digits(task).evaluate(GradDot, max_eval_n=20, metrics=costs)
+    assert result["score"] == digits(task).evaluate(GradDot, max_eval_n=20)["score"]
+    assert [result[key] > 0 for key in costs] == [True, True, True, False]
+    assert not any(result.higher_is_better[key] or result.ci[key] for key in costs)
+
+
+def test_disk_use_starts_from_an_empty_cache_and_leaves_the_users_alone(digits, tmp_path):
+    class Cached(SameLabel):
+        def __init__(self, model, train_dataset, cache_dir):
+            super().__init__(model, train_dataset)
+            Path(cache_dir, "index").write_bytes(bytes(500))
+
+    (tmp_path / "old").write_bytes(bytes(9999))
+    bench = digits("class_detection")
+    assert bench.evaluate(Cached, {"cache_dir": tmp_path}, metrics="disk_use")["disk_use"] == 500
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["index", "old"]
+
+
+def test_a_matrix_has_no_cost_to_measure(digits):
+    with pytest.raises(MetricError, match="runs an explainer itself"):
+        digits("class_detection").score(torch.zeros(5, 1200), 5, metrics=["latency"])
