@@ -30,11 +30,11 @@ def save(tmp_path):
 def tables():
     """``tables(train=spec, eval=spec)`` reads them; a spec is a source or a dict."""
 
-    def read(kind="tensors", **specs):
+    def read(kind="tensors", labels="classes", **specs):
         specs = {
             role: DatasetSpec(**spec) if isinstance(spec, dict) else DatasetSpec(source=str(spec))
             for role, spec in specs.items()
         }
-        return [table for table, _ in read_sources(specs, kind).values()]
+        return [table for table, _ in read_sources(specs, kind, labels=labels).values()]
 
     return read

@@ -85,7 +85,9 @@ class DatasetSpec(Strict):
     input: Column | Annotated[list[Column], Field(min_length=1)] | None = Field(
         None, description="the columns that the model reads"
     )
-    label: Column | None = Field(None, description="the column of classes, or of completions")
+    label: Column | Annotated[list[Column], Field(min_length=1)] | None = Field(
+        None, description="the column of classes or completions, or the columns to predict"
+    )
     ignore: list[Column] | None = Field(None, description="columns that `input` leaves out")
     categorical: list[Column] | None = Field(
         None, description="columns whose cells are categories, exactly as written"

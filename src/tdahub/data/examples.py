@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from tdahub.data.table import are_classes
 from tdahub.store.tensors import hash_tensors
 
 
@@ -18,7 +19,7 @@ class Examples(Dataset[tuple[Any, Any]]):
     inputs : Tensor
         ``[N, ...]``, ready for the model.
     labels : Tensor
-        ``[N]`` class indices.
+        ``[N]`` class indices, or ``[N, ...]`` other targets.
     """
 
     # Whether a target is an answer's tokens, and not a class.
@@ -32,14 +33,19 @@ class Examples(Dataset[tuple[Any, Any]]):
         return len(self._labels)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self._inputs[index].clone(), int(self._labels[index])
+        return self._inputs[index].clone(), self._label(index)
+
+    def _label(self, index: int) -> int | Tensor:
+        return (
+            int(self._labels[index]) if are_classes(self._labels) else self._labels[index].clone()
+        )
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return (self[index] for index in range(len(self)))
 
     @property
     def labels(self) -> Tensor:
-        """``[N]`` class indices."""
+        """``[N]`` class indices, or ``[N, ...]`` other targets."""
         return self._labels.clone()
 
     def take(self, rows: Tensor) -> tuple[Any, Tensor]:

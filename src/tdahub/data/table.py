@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +26,13 @@ MAX_ROWS = 50_000_000
 MAX_TEXT_BYTES = 4 * 1024**3
 _GROUP_BYTES = 16 * 1024**2
 _GROUP_TEXTS = 4096
+# How labels are read: as int64 class numbers, as float32, or as whichever the data holds.
+Labels = Literal["classes", "numbers", "any"]
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of a data set: `inputs` ``[N, ...]`` and `labels` ``[N]``.
+    """Rows of a data set: `inputs` ``[N, ...]`` and `labels` ``[N, ...]``, int64 or float32.
 
     As decoded, images are bytes ``[N, C, H, W]`` and numbers are float32. Text is in `texts`, an
     object array ``[N, K]`` of strings, and its `inputs` are ``[N, 0]``.
@@ -82,29 +84,26 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(mapped).view(dtype).view(tuple(shape))
 
 
+def are_classes(labels: Tensor) -> bool:
+    return labels.ndim == 1 and not labels.is_floating_point()
+
+
 def write_table(path: Path, table: Table) -> None:
     """Write each input as its raw bytes, which read back far faster than coded images."""
+    layout: dict[str, Any]
     if table.texts is not None:
         columns = {f"text_{k}": pa.array(text, pa.string()) for k, text in enumerate(table.texts.T)}
-        _write(path, columns, table, {"texts": len(columns)}, _GROUP_TEXTS)
-        return
-    flat = table.inputs.flatten(1).contiguous().view(torch.uint8).numpy()
-    layout = {"dtype": str(table.inputs.numpy().dtype), "shape": list(table.inputs.shape[1:])}
-    column = pa.FixedSizeBinaryArray.from_buffers(
-        pa.binary(flat.shape[1]), len(table), [None, pa.py_buffer(flat)]
-    )
-    _write(path, {"input": column}, table, layout, max(1, _GROUP_BYTES // flat.shape[1]))
-
-
-def _write(
-    path: Path, columns: dict[str, pa.Array], table: Table, layout: dict[str, Any], group: int
-) -> None:
-    rows = pa.table(
-        columns | {"label": table.labels.numpy()}, metadata={"tdahub": json.dumps(layout)}
-    )
+        layout, group = {"texts": len(columns)}, _GROUP_TEXTS
+    else:
+        column, layout = _packed(table.inputs)
+        columns, group = {"input": column}, max(1, _GROUP_BYTES // _width(layout))
+    if are_classes(table.labels):
+        columns["label"] = table.labels.numpy()
+    else:
+        columns["label"], layout["label"] = _packed(table.labels)
     with atomic_path(path) as part:
         pq.write_table(
-            rows,
+            pa.table(columns, metadata={"tdahub": json.dumps(layout)}),
             part,
             compression="zstd",
             use_dictionary=False,
@@ -118,43 +117,64 @@ def read_table(path: Path) -> Table:
         with pq.ParquetFile(path) as file:
             layout = json.loads(file.schema_arrow.metadata[b"tdahub"])
             _check_size(file, layout)
-            labels = torch.tensor(file.read(["label"])["label"].to_numpy())
-            if "texts" in layout:
-                names = [f"text_{k}" for k in range(min(layout["texts"], 2))]
-                texts = [column.to_pylist() for column in file.read(names).columns]
-                return Table.of_texts(list(zip(*texts, strict=True)), labels)
-            inputs = allocate([file.metadata.num_rows, *layout["shape"]], DTYPES[layout["dtype"]])
-            flat, start = inputs.flatten(1).view(torch.uint8).numpy(), 0
-            for group in range(file.num_row_groups):
-                column = file.read_row_group(group, ["input"])["input"].combine_chunks()
-                target = flat[start : start + len(column)]
-                target.reshape(-1)[:] = np.frombuffer(column.buffers()[1], np.uint8, target.size)
-                start += len(column)
-            return Table(inputs, labels)
+            if "label" in layout:
+                labels = _unpacked(file, "label", layout["label"])
+            else:
+                labels = torch.tensor(file.read(["label"])["label"].to_numpy())
+            if "texts" not in layout:
+                return Table(_unpacked(file, "input", layout), labels)
+            names = [f"text_{k}" for k in range(min(layout["texts"], 2))]
+            texts = [column.to_pylist() for column in file.read(names).columns]
+            return Table.of_texts(list(zip(*texts, strict=True)), labels)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise IntegrityError(f"Cannot read the data in {path.name}: {error}") from error
+
+
+def _packed(rows: Tensor) -> tuple[pa.Array, dict[str, Any]]:
+    """Return a column of each row's bytes, and their layout."""
+    layout = {"dtype": str(rows.numpy().dtype), "shape": list(rows.shape[1:])}
+    buffers = [None, pa.py_buffer(rows.contiguous().numpy())]
+    return pa.Array.from_buffers(pa.binary(_width(layout)), len(rows), buffers), layout
+
+
+def _unpacked(file: pq.ParquetFile, name: str, layout: dict[str, Any]) -> Tensor:
+    rows = allocate([file.metadata.num_rows, *layout["shape"]], DTYPES[layout["dtype"]])
+    flat, start = rows.view(-1).view(torch.uint8).numpy(), 0
+    for group in range(file.num_row_groups):
+        column = file.read_row_group(group, [name])[name].combine_chunks()
+        size = len(column) * _width(layout)
+        flat[start : start + size] = np.frombuffer(column.buffers()[1], np.uint8, size)
+        start += size
+    return rows
+
+
+def _width(layout: dict[str, Any]) -> int:
+    if len(layout["shape"]) > 8:
+        raise ValueError("its rows have more than 8 dimensions")
+    return math.prod(map(int, layout["shape"])) * DTYPES[layout["dtype"]].itemsize
 
 
 def _check_size(file: pq.ParquetFile, layout: dict[str, Any]) -> None:
     """Refuse by its footer a file that `write_table` did not write, or that unpacks to too much."""
     rows, groups = file.metadata.num_rows, map(file.metadata.row_group, range(file.num_row_groups))
     chunks = [group.column(k) for group in groups for k in range(group.num_columns)]
+    label = _width(layout["label"]) if "label" in layout else 0
     if "texts" in layout:
         kinds, most = [pa.string()] * min(layout["texts"], 2), MAX_TEXT_BYTES
         size = sum(chunk.total_uncompressed_size for chunk in chunks)
     else:
-        width = math.prod(map(int, layout["shape"][:8])) * DTYPES[layout["dtype"]].itemsize
-        kinds, most, size = [pa.binary(min(width, 2**31 - 1))], room.MAX_BYTES, rows * width
-    if rows > MAX_ROWS or size > most:
+        kinds, most = [pa.binary(min(_width(layout), 2**31 - 1))], room.MAX_BYTES
+        size = rows * _width(layout)
+    if rows > MAX_ROWS or (size := size + rows * label) > most:
         raise ValueError(
             f"it holds {rows:,} rows in {size:,} bytes, over the limit of {MAX_ROWS:,} rows or "
             f"{most >> 30} GiB"
         )
+    kinds.append(pa.binary(min(label, 2**31 - 1)) if "label" in layout else pa.int64())
     # A dictionary would let every row repeat one long value.
     if (
-        file.schema_arrow.types != [*kinds, pa.int64()]
+        file.schema_arrow.types != kinds
         or any(set(chunk.encodings) - {"PLAIN", "RLE"} for chunk in chunks)
-        or sum(chunk.num_values for chunk in chunks) != rows * (len(kinds) + 1)
-        or len(layout.get("shape", ())) > 8
+        or sum(chunk.num_values for chunk in chunks) != rows * len(kinds)
     ):
         raise ValueError("its columns are not as tdahub writes them")

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from tdahub._randomness import permutation
 from tdahub.config.dataset import BUILTIN_PREFIX, DatasetSpec
 from tdahub.config.names import suggest
-from tdahub.data.table import Table
+from tdahub.data.table import Labels, Table, are_classes
+from tdahub.data.tabular.coding import moments
 from tdahub.errors import DataError
 
-_TRAIN_ROWS = 1200
+_DIABETES_ROWS = 342
 _KEYS = ("source", "split", "offset", "limit", "part", "transforms")
 
 
@@ -35,20 +37,37 @@ def _photos() -> Table:
     return Table((tiles.flatten(0, 1) // 12).to(torch.uint8), labels)
 
 
-_SOURCES: dict[str, Callable[[], Table]] = {
-    f"{BUILTIN_PREFIX}digits": _digits,
-    f"{BUILTIN_PREFIX}photos": _photos,
+def _diabetes() -> Table:
+    """442 patients' ten measurements, and their disease a year on (Efron et al. 2004)."""
+    from sklearn.datasets import load_diabetes
+
+    values = np.column_stack(load_diabetes(return_X_y=True, scaled=False))
+    train = permutation(len(values), 0, f"{BUILTIN_PREFIX}diabetes")[:_DIABETES_ROWS].numpy()
+    mean, std = np.array([moments(column) for column in values[train].T]).T
+    scaled = torch.tensor((values - mean) / std, dtype=torch.float32)
+    return Table(scaled[:, :-1], scaled[:, -1])
+
+
+# Each with the number of its training rows.
+_SOURCES: dict[str, tuple[Callable[[], Table], int]] = {
+    f"{BUILTIN_PREFIX}diabetes": (_diabetes, _DIABETES_ROWS),
+    f"{BUILTIN_PREFIX}digits": (_digits, 1200),
+    f"{BUILTIN_PREFIX}photos": (_photos, 1200),
 }
 
 
-def builtin_split(spec: DatasetSpec) -> Table:
-    """Return a whole split: 1,200 rows of a fixed shuffle are ``train``, the rest ``test``."""
-    splits = {"train": slice(_TRAIN_ROWS), "test": slice(_TRAIN_ROWS, None)}
+def builtin_split(spec: DatasetSpec, labels: Labels) -> Table:
+    """Return a whole split: the start of a fixed shuffle is ``train``, and the rest ``test``."""
     if spec.source not in _SOURCES:
         raise DataError(f"There is no data set {spec.source}. {suggest(spec.source, _SOURCES)}")
+    load, rows = _SOURCES[spec.source]
+    splits = {"train": slice(rows), "test": slice(rows, None)}
     if spec.split not in splits:
         raise DataError(f"{spec.source} has no split {spec.split!r}. {suggest(spec.split, splits)}")
     if given := [key for key, value in spec if value is not None and key not in _KEYS]:
         raise DataError(f"{spec.source} takes no {' or '.join(given)}. Remove it from the card.")
-    table = _SOURCES[spec.source]()
+    table = load()
+    if labels == "classes" and not are_classes(table.labels):
+        raise DataError(f"{spec.source} has no classes. Give the card `objective: regression`.")
+    table = Table(table.inputs, table.labels.float()) if labels == "numbers" else table
     return table.take(permutation(len(table), 0, spec.source)[splits[spec.split]])

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from unicodedata import normalize
 
 import numpy as np
@@ -13,12 +14,13 @@ from tdahub.config.dataset import DatasetSpec
 from tdahub.data.images.decoding import decode_images, image_keys
 from tdahub.data.rows import Rows
 from tdahub.data.sources.parts import held_apart, run_of, shuffled_part
-from tdahub.data.table import Table
+from tdahub.data.table import Labels, Table
 from tdahub.data.tabular.coding import (
     Coding,
     ColumnCoding,
     code_columns,
     code_labels,
+    code_targets,
     fit_classes,
     fit_column,
 )
@@ -39,7 +41,13 @@ class Decoded(Table):
 
 
 def decode(
-    rows: Rows, spec: DatasetSpec, kind: Kind, trained: Coding | None, *, labelled: bool = True
+    rows: Rows,
+    spec: DatasetSpec,
+    kind: Kind,
+    form: Labels,
+    trained: Coding | None,
+    *,
+    labelled: bool = True,
 ) -> Decoded:
     """Decode rows as the training data was `trained`; if that is None, they are that data.
 
@@ -55,23 +63,57 @@ def decode(
         rows = rows.take(shuffled_part(spec, len(rows)))
 
     image = chosen.inputs[0] if rows.is_image(chosen.inputs[0]) else None
-    if kind == "tensors":
-        values = {} if image else _features(rows, spec, chosen.inputs, trained, verbatim)
-    else:
+    named = chosen.labels if kind != "generation" else []
+    if named and not labelled and (spec.is_local or not is_typed(rows, named[0])):
+        named = []
+    targets = named if labelled and _are_numbers(rows, named, form, trained, verbatim) else []
+    if len(chosen.labels) > 1 and labelled and not targets:
+        raise DataError(f"Several labels, {chosen.labels}, need `objective: regression`.")
+    features = chosen.inputs if kind == "tensors" and not image else []
+    values = _values(rows, spec, features, targets, trained, verbatim)
+    measured = {name: values.pop(name) for name in targets}
+    whole = form == "any" and bool(targets) and not any((v % 1).any() for v in measured.values())
+    if kind != "tensors":
         values = _texts(rows, kind, chosen)
-    label = chosen.label if kind != "generation" else None
-    if label and not labelled and (spec.is_local or not is_typed(rows, label)):
-        label = None
+    label = named[0] if named and not targets else None
     labels = np.full(len(rows), "0", dtype=object)
     if label:
         labels = read_categories(rows, label, verbatim=label in verbatim)
     if spec.is_local and spec.part:
         kept = held_apart(spec, image_keys(rows, image) if image else _keys(values), labels)
         rows, labels = rows.take(kept), labels[kept]
-        values = {name: column[kept] for name, column in values.items()}
+        values, measured = ({k: v[kept] for k, v in part.items()} for part in (values, measured))
 
-    coding = trained or _fit(rows, spec, kind, chosen, values, labels, verbatim)
-    numbers = code_labels(rows, str(label), labels, coding.classes if labelled else None)
+    if not (coding := trained):
+        standardize = spec.is_local if spec.standardize is None else spec.standardize
+        fit = partial(fit_column, rows, standardize=standardize)
+        # The Hub's whole numbers are class numbers, whether or not the training rows have them all.
+        has_names = label and (spec.is_local or label in verbatim or not is_typed(rows, label))
+        coding = Coding.model_construct(
+            label=next(iter(chosen.labels), None),
+            classes=fit_classes(rows, label, labels, verbatim=label in verbatim)
+            if label and has_names
+            else None,
+            targets=[
+                fit(name, column, standardize=standardize and form == "numbers", verbatim=False)
+                for name, column in measured.items()
+            ],
+            whole=whole,
+            columns=[
+                fit(name, values[name], verbatim=name in verbatim)
+                if features
+                else ColumnCoding(name=name)
+                for name in chosen.inputs
+            ],
+            verbatim=sorted(verbatim),
+        )
+    if not targets:
+        numbers = code_labels(rows, str(label), labels, coding.classes if labelled else None)
+    else:
+        plain = [ColumnCoding(name=name) for name in targets]  # after built-in training data
+        numbers = code_targets(
+            rows, measured, coding if coding.targets else Coding(targets=plain, whole=whole)
+        )
     inputs, texts = torch.empty(len(rows), 0), None
     if image:
         inputs = decode_images(rows, image, spec, known.channels if labelled else None)
@@ -84,8 +126,18 @@ def decode(
     return Decoded(inputs, numbers, texts, coding, rows.places)
 
 
+def _are_numbers(
+    rows: Rows, names: list[str], form: Labels, trained: Coding | None, verbatim: set[str]
+) -> bool:
+    if form != "any":
+        return form == "numbers"
+    if trained and trained.label:
+        return bool(trained.targets)
+    return all(name not in verbatim and is_numeric(rows, name) for name in names)
+
+
 def _text_columns(kind: Kind, chosen: Selection) -> list[str]:
-    return [*chosen.inputs, *([chosen.label] if kind == "generation" and chosen.label else [])]
+    return chosen.inputs + chosen.labels * (kind == "generation")
 
 
 def _long_enough(rows: Rows, spec: DatasetSpec, kind: Kind, chosen: Selection) -> Rows:
@@ -138,21 +190,26 @@ def _codings(coding: Coding, names: list[str]) -> list[ColumnCoding]:
     return coding.columns
 
 
-def _features(
-    rows: Rows, spec: DatasetSpec, names: list[str], trained: Coding | None, verbatim: set[str]
+def _values(
+    rows: Rows,
+    spec: DatasetSpec,
+    names: list[str],
+    targets: list[str],
+    trained: Coding | None,
+    verbatim: set[str],
 ) -> _Values:
     """Return numbers as float64 and categories as strings."""
-    if trained:
+    if trained and names:
         coded = zip(names, _codings(trained, names), strict=True)
         numeric = [name for name, coding in coded if coding.categories is None]
     else:
         numeric = [name for name in names if name not in verbatim and is_numeric(rows, name)]
-    numbers = read_numbers(rows, numeric, spec.decimal)
+    numbers = read_numbers(rows, numeric + targets, spec.decimal)
     return {
         name: numbers[name]
         if name in numbers
         else read_categories(rows, name, verbatim=name in verbatim)
-        for name in names
+        for name in names + targets
     }
 
 
@@ -162,28 +219,3 @@ def _keys(values: _Values) -> Iterable[Hashable]:
     if numbers := [c.reshape(len(c), -1) for c in values.values() if c.dtype != object]:
         parts.append(row.tobytes() for row in np.concatenate(numbers, axis=1) + 0.0)  # −0 is 0
     return zip(*parts, strict=True)
-
-
-def _fit(
-    rows: Rows,
-    spec: DatasetSpec,
-    kind: Kind,
-    chosen: Selection,
-    values: _Values,
-    labels: np.ndarray,
-    verbatim: set[str],
-) -> Coding:
-    classes, label = None, str(chosen.label)
-    # The Hub's whole numbers are class numbers, whether or not the training rows have them all.
-    if kind != "generation" and (spec.is_local or label in verbatim or not is_typed(rows, label)):
-        classes = fit_classes(rows, label, labels, verbatim=label in verbatim)
-    standardize = spec.is_local if spec.standardize is None else spec.standardize
-    columns = [
-        fit_column(rows, name, values[name], standardize=standardize, verbatim=name in verbatim)
-        if kind == "tensors" and values
-        else ColumnCoding(name=name)
-        for name in chosen.inputs
-    ]
-    return Coding.model_construct(
-        label=chosen.label, classes=classes, columns=columns, verbatim=sorted(verbatim)
-    )

@@ -16,7 +16,7 @@ from tdahub.data.sources.builtin import builtin_split
 from tdahub.data.sources.decoding import Decoded, decode
 from tdahub.data.sources.files import read_local, read_parquet
 from tdahub.data.sources.parts import run_of, shuffled_part
-from tdahub.data.table import Table
+from tdahub.data.table import Labels, Table
 from tdahub.data.tabular.coding import Coding
 from tdahub.errors import DataError
 
@@ -26,7 +26,7 @@ _Opened = tuple[Rows, str | None]
 
 
 def read_sources(
-    specs: Mapping[str, DatasetSpec], kind: Kind = "tensors"
+    specs: Mapping[str, DatasetSpec], kind: Kind = "tensors", *, labels: Labels = "classes"
 ) -> dict[str, tuple[Table, str | None]]:
     """Return each role's rows and Hub commit. All are coded as the ``train`` role decides."""
     opened: dict[tuple[str | None, ...], _Opened] = {}
@@ -35,7 +35,7 @@ def read_sources(
     for role in sorted(specs, key=lambda role: role != "train"):
         spec, train = specs[role], specs.get("train")
         if spec.is_builtin:
-            found[role] = _builtin(spec, kind), None
+            found[role] = _builtin(spec, kind, labels), None
             continue
         if (key := (*spec.origin, spec.revision)) not in opened:
             opened[key] = _open(spec, None)
@@ -43,7 +43,7 @@ def read_sources(
             spec = spec.model_copy(update={"decimal": spec.decimal or train.decimal})
         rows, commit = opened[key]
         table = decode(
-            rows, spec, kind, None if role == "train" else trained, labelled=role in ROLES
+            rows, spec, kind, labels, None if role == "train" else trained, labelled=role in ROLES
         )
         trained, found[role] = table.coding, (table, commit)
     tables = {role: table for role, (table, _) in found.items()}
@@ -57,14 +57,15 @@ def read_source(
     token: str | None = None,
     *,
     kind: Kind = "tensors",
+    labels: Labels = "classes",
     role: str = "train",
     trained: Coding | None = None,
 ) -> tuple[Table, str | None]:
     """Return one data set's rows and Hub commit, coded as `trained` if that is given."""
     if spec.is_builtin:
-        return _builtin(spec, kind), None
+        return _builtin(spec, kind, labels), None
     rows, commit = _open(spec, token)
-    return decode(rows, spec, kind, trained, labelled=role in ROLES), commit
+    return decode(rows, spec, kind, labels, trained, labelled=role in ROLES), commit
 
 
 def _check_apart(specs: Mapping[str, DatasetSpec], tables: Mapping[str, Table]) -> None:
@@ -95,10 +96,10 @@ def _row_hashes(table: Table) -> Iterator[int]:
     return (hash(row.tobytes()) for row in table.inputs.numpy())
 
 
-def _builtin(spec: DatasetSpec, kind: Kind) -> Table:
+def _builtin(spec: DatasetSpec, kind: Kind, labels: Labels) -> Table:
     if kind != "tensors":
-        raise DataError(f"{spec.source} holds images, and the card's model reads text.")
-    table = builtin_split(spec)
+        raise DataError(f"{spec.source} holds no text, and the card's model reads text.")
+    table = builtin_split(spec, labels)
     table = table.take(run_of(spec, len(table)))
     return table.take(torch.from_numpy(shuffled_part(spec, len(table))))
 

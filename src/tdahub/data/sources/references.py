@@ -10,7 +10,7 @@ from tdahub.config.card import Kind
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.sources.decoding import Decoded
 from tdahub.data.sources.reading import read_source
-from tdahub.data.table import Table, read_table, write_table
+from tdahub.data.table import Labels, Table, read_table, write_table
 from tdahub.data.tabular.coding import Coding
 from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.store.bundle import DATA, Bundle
@@ -34,6 +34,7 @@ def load_table(
     spec: DatasetSpec,
     *,
     kind: Kind = "tensors",
+    labels: Labels = "classes",
     offline: bool = False,
     token: str | None = None,
 ) -> Table:
@@ -49,7 +50,9 @@ def load_table(
     if offline and not settings.data_mirror():
         raise DataError(f"{spec} is not in the cache. Load {bundle.card.id} once while online.")
     pinned = spec.model_copy(update={"revision": str(entry["revision"])})
-    table, _ = read_source(pinned, token, kind=kind, role=role, trained=_coding(bundle))
+    table, _ = read_source(
+        pinned, token, kind=kind, labels=labels, role=role, trained=_coding(bundle)
+    )
     write_table(cached, _checked(table, entry["sha256"], spec))
     return table
 

@@ -1,7 +1,7 @@
 """The rows of a user's torch data set, read once and for all."""
 
 from collections.abc import Mapping
-from numbers import Integral
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from tdahub._progress import progress
 from tdahub._randomness import seeded
-from tdahub.data.table import DTYPES, Table, allocate
+from tdahub.data.table import DTYPES, Labels, Table, allocate
 from tdahub.errors import DataError
 
 _PROBES = 16
+_MOST = np.finfo(np.float32).max
 
 
-def table_of(dataset: Any, name: str, kind: str) -> Table:
+def table_of(dataset: Any, name: str, kind: str, *, labels: Labels = "classes") -> Table:
     """Return the ``(input, label)`` pairs of `dataset`, which errors call `name`."""
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if not indexed or isinstance(dataset, str | Mapping):
@@ -28,8 +29,8 @@ def table_of(dataset: Any, name: str, kind: str) -> Table:
         raise DataError(f"{name} is empty.")
     with seeded(0):
         if kind != "tensors":
-            return _texts(dataset, name, generation=kind == "generation")
-        table = _tensors(dataset, name)
+            return _texts(dataset, name, labels, generation=kind == "generation")
+        table = _tensors(dataset, name, labels)
         for row in range(min(_PROBES, len(table))):
             if not torch.equal(_input(dataset[row][0], f"{name}[{row}]"), table.inputs[row]):
                 raise DataError(
@@ -39,7 +40,7 @@ def table_of(dataset: Any, name: str, kind: str) -> Table:
     return table
 
 
-def _tensors(dataset: Any, name: str) -> Table:
+def _tensors(dataset: Any, name: str, form: Labels) -> Table:
     first = _input(_pair(dataset, 0, name)[0], f"{name}[0]")
     inputs, labels = allocate([len(dataset), *first.shape], first.dtype), []
     with progress(f"Reading {name}", len(dataset)) as advance:
@@ -53,12 +54,12 @@ def _tensors(dataset: Any, name: str) -> Table:
                     f"first is {list(first.shape)} of {first.dtype}. Resize or pad them alike."
                 )
             inputs[row] = tensor
-            labels.append(_label(label, where))
+            labels.append(_label(label, where, form))
             advance(1)
-    return Table(inputs, torch.tensor(labels))
+    return Table(inputs, _stacked(labels, name))
 
 
-def _texts(dataset: Any, name: str, generation: bool) -> Table:
+def _texts(dataset: Any, name: str, form: Labels, generation: bool) -> Table:
     rows: list[list[Any]] = []
     labels = []
     for row in range(len(dataset)):
@@ -73,8 +74,8 @@ def _texts(dataset: Any, name: str, generation: bool) -> Table:
             )
             raise DataError(f"{name}[{row}] must be {shape}, in strings and like every other row.")
         rows.append(texts)
-        labels.append(0 if generation else _label(label, f"{name}[{row}]"))
-    return Table.of_texts(rows, torch.tensor(labels))
+        labels.append(np.array(0) if generation else _label(label, f"{name}[{row}]", form))
+    return Table.of_texts(rows, _stacked(labels, name))
 
 
 def _pair(dataset: Any, row: int, name: str) -> Any:
@@ -102,11 +103,28 @@ def _input(given: Any, where: str) -> Tensor:
     return given.detach().cpu()
 
 
-def _label(given: Any, where: str) -> int:
-    if isinstance(given, Tensor | np.ndarray | np.generic) and np.prod(given.shape) == 1:
-        given = given.item()
-    if isinstance(given, float) and given.is_integer():
-        given = int(given)
-    if not isinstance(given, Integral) or not 0 <= int(given) < 2**31:
-        raise DataError(f"The label of {where} must be a class number from 0, not {given!r:.60}.")
-    return int(given)
+def _label(given: Any, where: str, form: Labels) -> np.ndarray:
+    label = np.array(None)
+    with suppress(ValueError, TypeError):
+        label = np.array(given.detach().cpu().numpy() if isinstance(given, Tensor) else given)
+    fits = label.dtype.kind in "biuf" and label.size and (abs(label) <= _MOST).all()
+    if form == "classes":
+        if fits and label.size == 1 and 0 <= (number := label.item()) < 2**31 and not number % 1:
+            return np.array(number, np.int64)
+        raise DataError(
+            f"The label of {where} must be a class number from 0, not {given!r:.60}. Other "
+            "labels need an `objective`, such as regression."
+        )
+    if not fits:
+        raise DataError(f"The label of {where} must be finite numbers, not {given!r:.60}.")
+    return label.astype(np.float32 if form == "numbers" or label.dtype.kind == "f" else np.int64)
+
+
+def _stacked(labels: list[np.ndarray], name: str) -> Tensor:
+    if other := next((k for k, label in enumerate(labels) if label.shape != labels[0].shape), 0):
+        raise DataError(
+            f"The label of {name}[{other}] is {list(labels[other].shape)}, and the first is "
+            f"{list(labels[0].shape)}. Give all labels one shape."
+        )
+    stacked = torch.from_numpy(np.stack(labels))
+    return stacked.float() if stacked.is_floating_point() else stacked

@@ -42,11 +42,14 @@ class ColumnCoding(Strict):
 class Coding(Strict):
     """What the training data decides for all the data of a card.
 
-    Without `classes`, labels are class numbers already. `verbatim` is the card's ``categorical``.
+    Labels are named `classes`, or the numbers in `targets` (int64 if `whole`), or else class
+    numbers already. `verbatim` is the card's ``categorical``.
     """
 
     label: str | None = None
     classes: list[str] | None = Field(default=None, max_length=MAX_CLASSES)
+    targets: list[ColumnCoding] = Field(default=[], max_length=MAX_WIDTH)
+    whole: bool = False
     columns: list[ColumnCoding] = Field(default=[], max_length=MAX_WIDTH)
     verbatim: list[str] = Field(default=[], max_length=MAX_WIDTH)
     channels: int | None = Field(default=None, ge=1, le=3)
@@ -54,7 +57,7 @@ class Coding(Strict):
     @property
     def changes_values(self) -> bool:
         renumbered = any(name != str(number) for number, name in enumerate(self.classes or ()))
-        return renumbered or any(column.changes_values for column in self.columns)
+        return renumbered or any(column.changes_values for column in self.columns + self.targets)
 
 
 def fit_classes(rows: Rows, name: str, labels: np.ndarray, *, verbatim: bool) -> list[str]:
@@ -64,7 +67,8 @@ def fit_classes(rows: Rows, name: str, labels: np.ndarray, *, verbatim: bool) ->
     if len(classes) > MAX_CLASSES or (not verbatim and is_mostly_distinct(len(classes), len(rows))):
         raise DataError(
             f"{name!r} has {len(classes):,} values in {len(rows):,} training rows of "
-            f"{rows.origin}, too many for classes. Name another column as the label."
+            f"{rows.origin}, too many for classes. Name another column as the label or, for "
+            "measurements, use `objective: regression`."
         )
     if len(classes) < 2:
         raise DataError(
@@ -91,8 +95,8 @@ def _refuse_odd_numbers(rows: Rows, name: str, labels: np.ndarray) -> None:
     if odd is not None and numbers >= _MOSTLY * len(labels):
         raise DataError(
             f"Some labels in {name!r} of {rows.origin} are not class numbers: {odd!r:.60} in "
-            f"{rows.where(labels == odd)}. Benchmarks need classes; if these are, list the column "
-            "under `categorical`."
+            f"{rows.where(labels == odd)}. If they are classes, list the column under "
+            "`categorical`; if they are measurements, use `objective: regression`."
         )
 
 
@@ -154,12 +158,33 @@ def fit_column(
         return ColumnCoding(name=name, categories=categories)
     if not standardize or values.ndim > 1:
         return ColumnCoding(name=name)
+    mean, std = moments(values)
+    return ColumnCoding(name=name, mean=mean, std=std)
+
+
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """Return the mean and deviation by exact sums, so that every processor finds the same hash."""
     if values.min() == values.max():
-        return ColumnCoding(name=name, mean=float(values[0]), std=1.0)
-    # Exact sums, so that every processor finds the same content hash.
+        return float(values[0]), 1.0
     mean = math.fsum(values.tolist()) / len(values)
-    std = math.sqrt(math.fsum(np.square(values - mean).tolist()) / len(values))
-    return ColumnCoding(name=name, mean=mean, std=std or 1.0)
+    return mean, math.sqrt(math.fsum(np.square(values - mean).tolist()) / len(values)) or 1.0
+
+
+def code_targets(rows: Rows, values: Mapping[str, np.ndarray], coding: Coding) -> Tensor:
+    """Return ``[N]`` for one column of numbers, and ``[N, D]`` for several."""
+    if len(values) != len(coding.targets):
+        raise DataError(f"{rows.origin} needs as many label columns as the training data has.")
+    parts = [
+        (column - (target.mean or 0.0)) / (target.std or 1.0)
+        for column, target in zip(values.values(), coding.targets, strict=True)
+    ]
+    targets = parts[0] if len(parts) == 1 else np.hstack([p.reshape(len(p), -1) for p in parts])
+    if coding.whole and (broken := (targets % 1).reshape(len(rows), -1).any(1)).any():
+        raise DataError(
+            f"The labels of the training data are whole numbers, and those in {rows.where(broken)} "
+            f"of {rows.origin} are not. Mend them, or give both data sets from Python."
+        )
+    return torch.tensor(targets, dtype=torch.int64 if coding.whole else torch.float32)
 
 
 def code_columns(

@@ -13,37 +13,44 @@ from tdahub.errors import DataError
 
 
 class Selection(NamedTuple):
-    """Columns as the source's header spells them. For generation, `label` is the completion."""
+    """Columns as the source's header spells them. For generation, the label is the completion."""
 
     inputs: list[str]
-    label: str | None
+    labels: list[str]
 
 
 def select(
     rows: Rows, spec: DatasetSpec, kind: Kind, trained: Coding, *, labelled: bool
 ) -> Selection:
     """Take the columns that `spec` names, else those of the training data, else the likely ones."""
-    label = _label(rows, spec, kind, trained, labelled)
+    targets = [column.name for column in trained.targets if labelled or rows.find(column.name)]
+    labels = [rows.column(name) for name in _listed(spec.label or targets)]
+    if not labels and (found_label := _label(rows, spec, kind, trained, labelled)):
+        labels = [found_label]
+    label = next(iter(labels), None)
     ignored = {rows.column(name) for name in spec.ignore or ()}
     known = [column.name for column in trained.columns]
     inherited = [found for name in known if (found := rows.find(name))]
     has_all = bool(known) and len(inherited) == len(known)
     if spec.input is not None:
-        given = [spec.input] if isinstance(spec.input, str) else spec.input
-        names = [name for name in map(rows.column, given) if name not in ignored]
+        names = [name for name in map(rows.column, _listed(spec.input)) if name not in ignored]
         if has_all and kind == "tensors" and sorted(names) == sorted(inherited):
             names = inherited
     elif has_all or (labelled and any(column.changes_values for column in trained.columns)):
         names = [rows.column(name) for name in known]
     else:
-        others = [name for name in rows.names if name != label and name not in ignored]
+        others = [name for name in rows.names if name not in labels and name not in ignored]
         names = _likely_inputs(rows, spec, kind, label, others)
-    if label in names or not names:
+    if set(labels) & set(names) or not names:
         raise DataError(f"{spec} needs an input column other than its label, {label!r}.")
     if len(set(names)) < len(names):
         raise DataError(f"The `input` of {spec} names a column twice: {names}.")
     _check_count(rows, kind, names, label)
-    return Selection(names, label)
+    return Selection(names, labels)
+
+
+def _listed(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def class_column(rows: Rows) -> str | None:
@@ -60,8 +67,6 @@ def class_column(rows: Rows) -> str | None:
 def _label(
     rows: Rows, spec: DatasetSpec, kind: Kind, trained: Coding, labelled: bool
 ) -> str | None:
-    if spec.label:
-        return rows.column(spec.label)
     if kind == "generation":
         if trained.label and (isinstance(spec.input, str) or len(spec.input or ()) < 2):
             return rows.column(trained.label)  # or else the prompt would be taken for the answer

@@ -19,14 +19,14 @@ class TextExamples(Examples):
     """Rows of tokens. One row comes unpadded; `take` pads on the right, to the longest.
 
     An input is a dict of ``input_ids``, ``attention_mask`` and what else the model reads. A target
-    is a class or, for generation, the row's tokens with −100 outside the answer.
+    is the row's label or, for generation, its tokens with −100 outside the answer.
 
     Parameters
     ----------
     fields : mapping
         For each name, the values of all rows' tokens, end to end. ``answer`` holds targets.
     lengths, labels, truncated : Tensor
-        ``[N]`` each. For generation, `labels` only group the rows.
+        One for each row. For generation, `labels` only group the rows.
     texts : array
         ``[N, K]`` strings: one text, a pair, or a prompt and its completion.
     """
@@ -49,7 +49,7 @@ class TextExamples(Examples):
 
     def __getitem__(self, index: int) -> tuple[dict[str, Tensor], Any]:
         inputs, targets = self.take(torch.tensor([range(len(self))[index]]))
-        target = targets[0] if self.generates else int(targets)
+        target = targets[0] if self.generates else self._label(index)
         return {name: tensor[0] for name, tensor in inputs.items()}, target
 
     @property

@@ -47,6 +47,6 @@ def right_padded(inputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
     def moved(tensor: Tensor) -> Tensor:
         return tensor[rows, order] if tensor.shape[:2] == mask.shape else tensor
 
-    if targets.shape == mask.shape:
+    if targets.shape == mask.shape and not targets.is_floating_point():
         targets = moved(targets.to(mask.device).masked_fill(~real, IGNORE))
     return {name: moved(tensor) for name, tensor in inputs.items()}, targets
