@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from tdahub.config import quanda
@@ -27,7 +27,7 @@ TRANSFORMERS = "transformers"
 Kind = Literal["tensors", "text", "generation"]
 
 
-class ModelSpec(Strict):
+class _Registered(Strict):
     name: str
     args: dict[str, JsonValue] = Field({})
 
@@ -37,6 +37,17 @@ class ModelSpec(Strict):
         """Make lists of tuples, as the bundle's YAML will."""
         return {} if args is None else to_jsonable_python(args)
 
+
+class ObjectiveSpec(_Registered):
+    model_config = ConfigDict(json_schema_extra={"type": ["string", "object"]})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_a_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+
+class ModelSpec(_Registered):
     @property
     def folder(self) -> Path | None:
         """The local folder of a pretrained model, if the card names one."""
@@ -63,6 +74,7 @@ class Card(Strict):
     task_args: dict[str, Any] = Field({})
     seed: int = Field(42, ge=0, lt=2**63)
     model: ModelSpec
+    objective: ObjectiveSpec | None = None
     training: Training | None = None
     train_dataset: DatasetSpec
     eval_dataset: DatasetSpec | None = None

@@ -116,7 +116,7 @@ class Augmentation(Strict):
 
 
 class Training(Strict):
-    """How a model is trained: on the mean cross-entropy of shuffled batches."""
+    """How a model is trained: on the objective's mean loss over shuffled batches."""
 
     optimizer: str = "adam"
     lr: float = Field(1e-3, gt=0)

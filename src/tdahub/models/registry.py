@@ -1,64 +1,38 @@
-"""Architectures by name. A card can name only what is registered, never a module to import."""
+"""Architectures by name."""
 
 from collections.abc import Callable, Mapping
-from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from tdahub._randomness import seeded
 from tdahub.config.card import TRANSFORMERS
-from tdahub.config.names import suggest
+from tdahub.config.registry import Factory, Registry
 from tdahub.errors import ConfigError, IntegrityError
 
 MAX_PARAMETERS = 2**30
 # Tables that a model computes and no checkpoint holds, such as positions and masks.
 MAX_BUFFER_VALUES = 2**28
 
-_Factory = TypeVar("_Factory", bound=Callable[..., nn.Module])
-_factories: dict[str, Callable[..., nn.Module]] = {}
+_MODELS = Registry("model")
 
 
-def register_model(name: str) -> Callable[[_Factory], _Factory]:
+def register_model(name: str) -> Callable[[Factory], Factory]:
     """Register a module class, or a function that makes a module, for cards to name.
 
     It is called with the card's ``model.args`` and must give a freshly initialised model.
     """
-    if not isinstance(name, str):
-        raise ConfigError('register_model needs a name: @register_model("my_model").')
-
-    def register(factory: _Factory) -> _Factory:
-        # The same definition may run again, as a notebook cell does.
-        if name in _factories and _origin(_factories[name]) != _origin(factory):
-            raise ConfigError(
-                f"The model name {name!r} is taken by {_origin(_factories[name])}. Choose another."
-            )
-        _factories[name] = factory
-        return factory
-
-    return register
-
-
-def _origin(factory: Callable[..., nn.Module]) -> str:
-    return f"{factory.__module__}.{getattr(factory, '__qualname__', type(factory).__name__)}"
+    return _MODELS.decorator(name)
 
 
 def model_factory(name: str) -> Callable[..., nn.Module]:
-    if name in _factories:
-        return _factories[name]
-    plugins = entry_points(group="tdahub.models")
-    if name in plugins.names:
-        return _factories.setdefault(name, plugins[name].load())
-    raise ConfigError(
-        f"The model {name!r} is not registered. {suggest(name, {*_factories, *plugins.names})} "
-        f"For your own, pass it as model=, or run @tdahub.register_model({name!r}) first."
-    )
+    return _MODELS[name]
 
 
 def is_registered(name: str) -> bool:
-    return name in _factories or name in entry_points(group="tdahub.models").names
+    return name in _MODELS
 
 
 def build_model(name: str, args: Mapping[str, Any], seed: int) -> nn.Module:

@@ -33,7 +33,7 @@ class TransformerArgs(Strict):
     pretrained: str = Field(description="a model on the Hub (org/name), or a local folder")
     revision: str | None = None
     head: Literal["classification", "causal_lm"] = "classification"
-    num_outputs: int | None = Field(None, ge=2, le=MAX_CLASSES)
+    num_outputs: int | None = Field(None, ge=1, le=MAX_CLASSES)
     freeze: NonNegativeInt | list[str] | None = None
     max_length: Annotated[int, Field(ge=4, le=MAX_LENGTH)] | None = None
     dropout: float | None = Field(None, ge=0, lt=1)

@@ -1,0 +1,136 @@
+"""The two methods that a user writes, and all that the rest of tdahub asks of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from tdahub.config.names import suggest
+from tdahub.data.batches import Inputs
+from tdahub.errors import ConfigError
+from tdahub.models.measurement import logits_of
+
+
+class Objective(ABC):
+    """What a model is trained on, and what is attributed.
+
+    Both methods get a batch's outputs, as the model returns them, and its targets. They must treat
+    each example on its own, and be differentiable in the outputs.
+
+    Attributes
+    ----------
+    labels : {"any", "classes", "numbers"}
+        How a file's label column is read. With ``"any"``, text becomes class numbers, whole numbers
+        stay int64 and other numbers become float32.
+    """
+
+    labels: Literal["any", "classes", "numbers"] = "any"
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return ``[B]``. Training minimises its mean."""
+
+    @abstractmethod
+    def measure(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return ``[B]``. A positive attribution means that training on an example raises it."""
+
+
+class FullObjective(Objective):
+    """A built-in objective, or a user's after `resolve_objective`. It is no part of the public API.
+
+    Its targets are classes if `labels` is ``"classes"``.
+
+    Attributes
+    ----------
+    name : str
+    args : dict
+        Those of the card's ``objective.args`` that differ from their defaults.
+    measurements : tuple of str
+        The default comes first, and is what `measure` gives.
+    """
+
+    name: str
+    args: Mapping[str, Any] = {}
+    measurements: tuple[str, ...]
+
+    @property
+    def given(self) -> Objective:
+        """The object to hand to a user's explainer: their own, if they wrote it."""
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """Return plain data for cache keys. For a user's own it holds a hash of the code."""
+        return {"name": self.name, "args": dict(self.args)}
+
+    def measurement(self, name: str = "margin") -> str:
+        """Return the measurement that `name` means: ``"margin"`` is the default, if it has none."""
+        if name in self.measurements:
+            return name
+        if name == "margin":
+            return self.measurements[0]
+        raise ConfigError(
+            f"Unknown measurement {name!r} for the objective {self.name}. "
+            f"{suggest(name, self.measurements)}"
+        )
+
+    def measure(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.measured(outputs, targets, self.measurements[0])
+
+    @abstractmethod
+    def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
+        """Return ``[B]``: one of `measurements`."""
+
+    def run(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+        """Return the outputs ``[B, ...]`` that are stored. The methods below take these."""
+        outputs = logits_of(model, inputs)
+        if isinstance(outputs, Tensor) and len(targets) == 1 and outputs.shape[:1] != (1,):
+            return outputs[None]  # the model ends in squeeze()
+        return outputs
+
+    def check(self, outputs: Tensor, targets: Tensor, what: str = "training") -> None:
+        """Refuse a model and data that do not fit, from a few `outputs` and all `targets`.
+
+        The outputs are those of the first targets. `what` names the rows in the error.
+        """
+
+    def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return what one step of training minimises."""
+        return self.loss(outputs, targets).mean()
+
+    def stacked_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the mean losses ``[K]`` of outputs ``[K, B, C]`` and targets ``[K, B, ...]``."""
+        return (
+            self.loss(outputs.flatten(0, 1), targets.flatten(0, 1)).view(len(outputs), -1).mean(1)
+        )
+
+    def outcomes(self, outputs: Tensor, targets: Tensor, measurement: str = "margin") -> Tensor:
+        """Return ``[S, M, Q]``, from the outputs ``[S, M, Q, ...]`` and targets ``[Q, ...]``."""
+        repeated = targets.expand(*outputs.shape[:2], *targets.shape).flatten(0, 2)
+        values = self.measured(outputs.flatten(0, 2), repeated, self.measurement(measurement))
+        return values.detach().view(outputs.shape[:3])
+
+    def classes(self, outputs: Tensor) -> Tensor:
+        """Return the predicted classes ``[B]``."""
+        raise ConfigError(
+            f"This needs predicted classes, and the objective {self.name} has none. "
+            "Use the objective classification or binary."
+        )
+
+    def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        """Return figures of how good one model is, by name, such as ``{"accuracy": 0.9}``."""
+        if self.labels == "classes":
+            return {"accuracy": (self.classes(outputs) == targets).double().mean().item()}
+        return {"loss": self.loss(outputs, targets).double().mean().item()}
+
+    def num_outputs(self, targets: Tensor) -> int:
+        """Return the width of a head for these targets ``[N, ...]``."""
+        if targets.ndim == 1 and not targets.is_floating_point():
+            return max(2, int(targets.max()) + 1)
+        return targets[0].numel()
+
+
+def widened(outputs: Tensor) -> Tensor:
+    """Return `outputs` in float32 at least."""
+    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))

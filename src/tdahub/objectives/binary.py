@@ -1,0 +1,48 @@
+"""Yes or no: one logit, ``[B]`` or ``[B, 1]``, and targets of 0 or 1."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from tdahub.errors import ConfigError
+from tdahub.objectives.base import FullObjective, widened
+from tdahub.objectives.registry import register_objective
+
+
+@register_objective("binary")
+class Binary(FullObjective):
+    """The logistic loss."""
+
+    name = "binary"
+    labels = "classes"
+    measurements = ("margin", "log_prob")
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -self.measured(outputs, targets, "log_prob")
+
+    def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
+        logits = widened(outputs).flatten()
+        margin = logits.where(targets.flatten() == 1, -logits)
+        return margin if measurement == "margin" else F.logsigmoid(margin)
+
+    def check(self, outputs: Tensor, targets: Tensor, what: str = "training") -> None:
+        if outputs[0].numel() != 1 or targets[0].numel() != 1:
+            raise ConfigError(
+                "The objective binary needs one logit and one label for each row, but the outputs "
+                f"are {list(outputs.shape)} and the {what} labels {list(targets.shape)}. Set "
+                "num_outputs in model.args to 1, or use the objective classification."
+            )
+        if len(wrong := targets[(targets != 0) & (targets != 1)]):
+            raise ConfigError(
+                f"A model with one output has the objective binary unless another is named, and "
+                f"its labels must be 0 or 1, but a {what} label is {wrong[0].item():g}. For "
+                "numbers, set the objective to regression; for more classes, raise num_outputs."
+            )
+
+    def classes(self, outputs: Tensor) -> Tensor:
+        return (outputs.flatten() > 0).long()
+
+    def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        return super().quality(outputs, targets.flatten())
+
+    def num_outputs(self, targets: Tensor) -> int:
+        return 1

@@ -1,0 +1,42 @@
+"""The answer of a causal language model: logits ``[B, T, V]``, and targets ``[B, T]``."""
+
+import math
+
+from torch import Tensor, nn
+
+from tdahub.data.batches import Inputs
+from tdahub.data.text.padding import IGNORE
+from tdahub.models.generation import answer_log_probs, summed_log_probs
+from tdahub.objectives.base import FullObjective
+from tdahub.objectives.registry import register_objective
+
+
+@register_objective("generation")
+class Generation(FullObjective):
+    """The cross-entropy of the answer's tokens, summed.
+
+    No vocabulary could be stored, so `run` gives the answer's log-probability itself, ``[B, 1]``.
+    """
+
+    name = "generation"
+    measurements = ("log_prob",)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -self.measure(outputs, targets)
+
+    def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
+        return summed_log_probs(outputs[:, :-1][targets[:, 1:] != IGNORE], targets)
+
+    def run(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+        return answer_log_probs(model, inputs, targets)[:, None]
+
+    def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -outputs.mean()
+
+    def outcomes(self, outputs: Tensor, targets: Tensor, measurement: str = "margin") -> Tensor:
+        self.measurement(measurement)
+        return outputs[..., 0]
+
+    def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        tokens = int((targets != IGNORE).sum())
+        return {"perplexity": math.exp(min(-outputs.double().sum().item() / tokens, 700))}

@@ -1,0 +1,88 @@
+"""A user's objective, held to its contract."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdahub.errors import ConfigError
+from tdahub.objectives.base import FullObjective, Objective
+from tdahub.store.code_hash import hash_code
+
+PerExample = Callable[[Tensor, Tensor], Tensor]
+
+
+class Own(FullObjective):
+    measurements = ("measure",)
+
+    def __init__(self, given: Objective, name: str, args: Mapping[str, Any]) -> None:
+        self._given, self.name, self.args, self.labels = given, name, args, given.labels
+        if self.labels not in ("any", "classes", "numbers"):
+            raise ConfigError(
+                f"{name}.labels must be 'any', 'classes' or 'numbers', not {self.labels!r:.60}."
+            )
+
+    @property
+    def given(self) -> Objective:
+        return self._given
+
+    @cached_property
+    def _code(self) -> str:
+        return hash_code(self._given)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"code": self._code}
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return per_example(self._given.loss, f"{self.name}.loss", outputs, targets)
+
+    def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
+        return per_example(self._given.measure, f"{self.name}.measure", outputs, targets)
+
+    def check(self, outputs: Tensor, targets: Tensor, what: str = "training") -> None:
+        for method in ("loss", "measure"):
+            require_rows_apart(
+                getattr(self._given, method), f"{self.name}.{method}", outputs, targets
+            )
+
+    def classes(self, outputs: Tensor) -> Tensor:
+        if self.labels != "classes":
+            raise ConfigError(
+                f"This needs predicted classes. If the outputs of {self.name} are logits, give it "
+                'the attribute labels = "classes".'
+            )
+        return outputs.argmax(1) if outputs[0].numel() > 1 else (outputs.flatten() > 0).long()
+
+    def num_outputs(self, targets: Tensor) -> int:
+        return targets[0].numel() if self.labels == "numbers" else super().num_outputs(targets)
+
+
+def per_example(function: PerExample, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+    """Return ``function(outputs, targets)`` as ``[B]``, or refuse what it gives."""
+    values, size = function(outputs, targets), len(outputs)
+    if not isinstance(values, Tensor) or values.shape not in ((size,), (size, 1)):
+        found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ConfigError(
+            f"{name} must return one number for each example, [{size}], but gave {found} for "
+            f"outputs {list(outputs.shape)} and targets {list(targets.shape)}. Give torch's losses "
+            "reduction='none', and outputs and targets one shape before you subtract them."
+        )
+    return values.flatten()
+
+
+@torch.no_grad()
+def require_rows_apart(function: PerExample, name: str, outputs: Tensor, targets: Tensor) -> None:
+    """Refuse a function whose value for a row depends on the rest of its batch."""
+    targets = targets[: len(outputs)].to(outputs.device)
+    together = per_example(function, name, outputs, targets)
+    # A batch of copies of one row has the same shapes, and no other row to mix in.
+    copies = torch.arange(len(outputs))[:, None].expand(-1, len(outputs))
+    alone = torch.stack([per_example(function, name, outputs[i], targets[i])[0] for i in copies])
+    if not torch.allclose(together, alone, rtol=1e-3, atol=1e-6, equal_nan=True):
+        raise ConfigError(
+            f"What {name} gives for one example depends on the rest of its batch, or is random. "
+            f"It gets outputs {list(outputs.shape)} and targets {list(targets.shape)}: check that "
+            "they do not broadcast against each other, and that no mean runs over the batch."
+        )
