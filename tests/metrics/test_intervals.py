@@ -7,10 +7,12 @@ from tdahub.metrics import RelevanceTruth, SubsetTruth
 from tdahub.metrics.intervals import mean_interval, paired_interval
 
 
-@pytest.mark.parametrize("hits", [0, 1, 77, 199, 200])
-def test_zeros_and_ones_get_scipys_wilson_interval(hits):
-    expected = stats.binomtest(hits, 200).proportion_ci(method="wilson")
-    assert mean_interval((np.arange(200) < hits).astype(float)) == pytest.approx(tuple(expected))
+@pytest.mark.parametrize(
+    ("hits", "n", "expected"),  # the worked examples of Newcombe (1998)
+    [(81, 263, (0.2553, 0.3662)), (0, 20, (0, 0.1611)), (1, 29, (0.0061, 0.1718))],
+)
+def test_zeros_and_ones_get_wilsons_interval(hits, n, expected):
+    assert mean_interval((np.arange(n) < hits).astype(float)) == pytest.approx(expected, abs=5e-5)
 
 
 def test_other_values_get_scipys_bca_interval_in_any_order():

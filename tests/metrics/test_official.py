@@ -28,7 +28,7 @@ from tdahub.metrics import (
     compute_metrics,
 )
 from tdahub.metrics.builtin.detection_auc import detection_curve
-from tdahub.metrics.builtin.lds import rank_correlation
+from tdahub.metrics.jackknife import rank_correlation
 from tdahub.metrics.subset_sums import subset_ranks
 from tdahub.metrics.ties import centred_ranks
 from tdahub.metrics.truth import StepTruth
@@ -147,11 +147,18 @@ class TestLDS:
         truth = SubsetTruth(masks, outcomes)
         run_metrics(LDS(correlation), [rows], truth, expected=expected, tolerance=1e-13)
 
-    def test_leaving_out_a_subset_equals_scipy_on_the_rest(self, correlation, oracle):
-        a, b = np.random.default_rng(0).integers(0, 6, (2, 14))
-        found = rank_correlation(*centred_ranks(np.array([[a], [b]])), correlation == "kendall")
-        expected = [oracle(np.delete(a, m), np.delete(b, m)).statistic for m in range(14)]
-        assert found[0, 1:] == pytest.approx(expected, abs=1e-13)
+    @pytest.mark.parametrize(("subsets", "levels"), [(14, 6), (33, 3), (64, 10**6), (20_000, 900)])
+    def test_leaving_out_a_subset_equals_scipy_on_the_rest(
+        self, correlation, oracle, subsets, levels
+    ):
+        rows = np.random.default_rng(0).integers(0, levels, (2, 2, subsets))
+        rows[1] += rows[0]
+        found = rank_correlation(*centred_ranks(rows), correlation == "kendall")
+        for a, b, scores in zip(*rows, found, strict=True):
+            assert scores[0] == pytest.approx(oracle(a, b).statistic, abs=1e-13)
+            for m in range(0, subsets, 1 + subsets // 8):
+                expected = oracle(np.delete(a, m), np.delete(b, m)).statistic
+                assert scores[1 + m] == pytest.approx(expected, abs=1e-13)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import lru_cache
 from statistics import NormalDist
 
 import numpy as np
+import scipy  # loads scipy.stats, which is slow to import, when it is first used
 
 Interval = tuple[float, float]
 
@@ -25,7 +26,7 @@ def mean_interval(values: np.ndarray) -> Interval | None:
     if len(values) < 2:
         return None
     if _is_binary(values):
-        return wilson(mean(values), len(values))
+        return wilson(int(values.sum()), len(values))
     return bootstrap(mean(values), values)
 
 
@@ -43,10 +44,9 @@ def _is_binary(values: np.ndarray) -> bool:
     return bool(((values == 0) | (values == 1)).all())
 
 
-def wilson(share: float, n: int) -> Interval:
-    centre = (share + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-    half = _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    return (0.0 if share == 0 else centre - half), (1.0 if share == 1 else centre + half)
+def wilson(hits: int, n: int) -> Interval:
+    low, high = scipy.stats.binomtest(hits, n).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def _tango_upper(wins: int, losses: int, n: int) -> float:

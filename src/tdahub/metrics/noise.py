@@ -75,7 +75,7 @@ class Noise:
             return low, high
         if low == high and score != 0.5:
             # Every flipped row is on one side of every clean row, which no resample changes.
-            shares = wilson(float(score > 0.5), min(self.counts))
+            shares = wilson(min(self.counts) if score > 0.5 else 0, min(self.counts))
             low, high = (floor + (1 - 2 * floor) * share for share in shares)
         return min(max(low, floor), score), max(min(high, 1 - floor), score)
 

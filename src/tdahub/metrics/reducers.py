@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 
 from tdahub.config.names import suggest
@@ -18,17 +19,10 @@ def repeat_mean(scores: np.ndarray) -> np.ndarray:
     return scores[0] + sum(scores - scores[0]) / len(scores)
 
 
-def _mode(scores: np.ndarray) -> np.ndarray:
-    """Return the commonest value, and the lowest of them where several are."""
-    ordered = np.sort(scores, axis=0)
-    votes = np.stack([(ordered == repeat).sum(0) for repeat in ordered])
-    return np.take_along_axis(ordered, votes.argmax(0)[None], 0)[0]
-
-
 _BUILT_IN: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "mean": repeat_mean,
     "median": lambda scores: np.median(scores, axis=0),
-    "mode": _mode,
+    "mode": lambda scores: scipy.stats.mode(scores).mode,  # the lowest, where several are
     "max": lambda scores: scores.max(0),
 }
 

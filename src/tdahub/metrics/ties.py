@@ -17,7 +17,7 @@ def centred_ranks(values: np.ndarray) -> np.ndarray:
     n = values.shape[-1]
     rows = values.reshape(-1, n)
     offsets = np.arange(0, rows.size, n)[:, None]
-    order = (_argsort(rows) + offsets).ravel()
+    order = (np.argsort(rows) + offsets).ravel()
     ordered = rows.ravel().take(order)
     starts = np.ones(rows.size + 1, dtype=bool)
     starts[1:-1] = ordered[1:] != ordered[:-1]
@@ -26,18 +26,6 @@ def centred_ranks(values: np.ndarray) -> np.ndarray:
     ranks = np.empty(rows.size)
     ranks[order] = np.repeat(edges[:-1] + edges[1:], np.diff(edges))
     return (ranks.reshape(rows.shape) - (2 * offsets + n)).reshape(values.shape)
-
-
-def _argsort(rows: np.ndarray) -> np.ndarray:
-    if rows.dtype != np.float32 or rows.shape[1] > 2**29:
-        return np.argsort(rows)
-    # Widening leaves 29 zero bits to carry each value's column, and sort is faster than argsort.
-    # Adding 0 turns -0.0 into 0.0.
-    keys = (rows + np.float64(0)).view(np.int64)
-    keys ^= (keys >> 63) & (2**63 - 2**29)
-    keys |= np.arange(rows.shape[1])
-    keys.sort()
-    return keys & (2**29 - 1)
 
 
 def cosine(product: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:

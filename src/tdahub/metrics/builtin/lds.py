@@ -7,45 +7,13 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import MetricError
+from tdahub.metrics.jackknife import rank_correlation
 from tdahub.metrics.noise import Noise, ResampledMetric
 from tdahub.metrics.registry import register_metric
 from tdahub.metrics.subset_sums import subset_ranks
 from tdahub.metrics.task_type import TaskType
 from tdahub.metrics.ties import centred_ranks, cosine, rows_of
 from tdahub.metrics.truth import SubsetTruth, require
-
-
-def rank_correlation(a: np.ndarray, b: np.ndarray, kendall: bool) -> np.ndarray:
-    """Correlate centred ranks ``[B, M]``: ``[B, 1 + M]``, with all and then with each left out."""
-    n_queries, n_subsets = a.shape
-    # Every sum is of whole numbers below M squared, and must be exact.
-    dtype = torch.float32 if n_subsets <= 4096 else torch.float64
-    ranks = torch.from_numpy(np.stack([a, b], 1)).to(dtype)
-    concordance = ranks.new_empty(n_queries, n_subsets)
-    pulls = ranks.new_empty(n_queries, 2, 2, n_subsets)
-    for rows in torch.arange(n_queries).split(max(1, 2**17 // n_subsets**2)):
-        signs = (ranks[rows, :, :, None] - ranks[rows, :, None, :]).clamp_(-1, 1)
-        pulls[rows] = ranks[rows, None] @ signs
-        concordance[rows] = signs[:, 0].mul_(signs[:, 1]).sum(1)
-    sums = []
-    for i, j in ((0, 1), (0, 0), (1, 1)):
-        x, y = (a, b)[i], (a, b)[j]
-        pairs = _untied(x) if i == j else concordance.double().numpy()
-        if kendall:
-            total, lost = pairs.sum(1), 2 * pairs
-        else:
-            # Leaving out m moves every other centred rank by its sign against m.
-            moves = (pulls[:, i, j].double() + pulls[:, j, i]).numpy()
-            total, lost = (x * y).sum(1), x * y + moves - pairs
-        sums.append(total[:, None] - np.pad(lost, ((0, 0), (1, 0))))
-    return cosine(*sums)
-
-
-def _untied(ranks: np.ndarray) -> np.ndarray:
-    """Return for each of the centred `ranks` ``[B, M]`` how many in its row differ from it."""
-    n = ranks.shape[1]
-    bins = ranks.astype(np.int64) + n + 2 * n * np.arange(len(ranks))[:, None]
-    return n - np.bincount(bins.ravel())[bins].astype(np.float64)
 
 
 def noise_ceiling(outcomes: np.ndarray) -> np.ndarray:
