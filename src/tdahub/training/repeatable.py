@@ -1,7 +1,8 @@
 """Arithmetic that gives the same bits on every run on one machine."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -17,17 +18,41 @@ def repeatable(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        restore.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
-            restore.enter_context(
-                torch.backends.cudnn.flags(
-                    enabled=True, benchmark=False, deterministic=True, allow_tf32=tf32
-                )
-            )
-            matmul = torch.get_float32_matmul_precision()
-            restore.callback(torch.set_float32_matmul_precision, matmul)
-            torch.set_float32_matmul_precision("highest")
-            if not torch.are_deterministic_algorithms_enabled():
-                restore.callback(torch.use_deterministic_algorithms, False)
-                torch.use_deterministic_algorithms(True, warn_only=True)
+            _fix_cuda(restore, tf32)
+        restore.enter_context(torch.autocast(device.type, enabled=False))
         yield
+
+
+def _fix_cuda(restore: ExitStack, tf32: bool) -> None:
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    for flag, value in {"enabled": True, "benchmark": False, "deterministic": True}.items():
+        restore.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+        setattr(cudnn, flag, value)
+    if not torch.are_deterministic_algorithms_enabled():
+        restore.callback(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    # torch has two sets of precision flags. Setting the older changes the newer too, and reading
+    # the older raises once the newer have been set to something else.
+    newer = {}
+    if hasattr(backends, "fp32_precision"):
+        newer = dict.fromkeys([backends.cuda.matmul, backends.mkldnn.matmul], "ieee")
+        newer |= dict.fromkeys([cudnn.conv, cudnn.rnn], "tf32" if tf32 else "ieee")
+    for operation in newer:
+        restore.callback(_restore_precision, operation, operation.fp32_precision)
+    with suppress(RuntimeError):
+        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    with suppress(RuntimeError):
+        restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        cudnn.allow_tf32 = tf32
+    for operation, precision in newer.items():
+        operation.fp32_precision = precision
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    operation.fp32_precision = "none"  # A value that was inherited should be so again.
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
