@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
+from tdahub.data.table import are_classes
 from tdahub.errors import ConfigError
 from tdahub.models.measurement import logits_of
 
@@ -118,15 +119,20 @@ class FullObjective(Objective):
             "Use the objective classification or binary."
         )
 
+    def correct(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+        """Return ``[B]``: whether the model predicts each target."""
+        return self.classes(self.run(model, inputs, targets)) == targets.flatten()
+
     def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         """Return figures of how good one model is, by name, such as ``{"accuracy": 0.9}``."""
         if self.labels == "classes":
-            return {"accuracy": (self.classes(outputs) == targets).double().mean().item()}
+            right = self.classes(outputs) == targets.flatten()
+            return {"accuracy": right.double().mean().item()}
         return {"loss": self.loss(outputs, targets).double().mean().item()}
 
     def num_outputs(self, targets: Tensor) -> int:
         """Return the width of a head for these targets ``[N, ...]``."""
-        if targets.ndim == 1 and not targets.is_floating_point():
+        if are_classes(targets):
             return max(2, int(targets.max()) + 1)
         return targets[0].numel()
 

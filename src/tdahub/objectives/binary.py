@@ -41,8 +41,5 @@ class Binary(FullObjective):
     def classes(self, outputs: Tensor) -> Tensor:
         return (outputs.flatten() > 0).long()
 
-    def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        return super().quality(outputs, targets.flatten())
-
     def num_outputs(self, targets: Tensor) -> int:
         return 1

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tdahub.config.strict import Strict
+from tdahub.data.table import are_classes
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective, widened
 from tdahub.objectives.registry import register_objective
@@ -48,7 +49,7 @@ class Classification(FullObjective):
         return margin if measurement == "margin" else F.logsigmoid(margin)
 
     def check(self, outputs: Tensor, targets: Tensor, what: str = "training") -> None:
-        if outputs.ndim != 2 or outputs.shape[1] < 2 or not _are_classes(targets):
+        if outputs.ndim != 2 or outputs.shape[1] < 2 or not are_classes(targets):
             raise ConfigError(
                 "The objective classification needs logits [B, C] of two or more classes and "
                 f"whole-number labels [B], but the outputs are {list(outputs.shape)} and the "
@@ -94,7 +95,3 @@ def margins(logits: Tensor, targets: Tensor) -> Tensor:
     index = targets.long().expand(logits.shape[:-1]).unsqueeze(-1)
     others = logits.scatter(-1, index, -torch.inf).logsumexp(-1)
     return logits.gather(-1, index).squeeze(-1) - others
-
-
-def _are_classes(targets: Tensor) -> bool:
-    return targets.ndim == 1 and not targets.is_floating_point()

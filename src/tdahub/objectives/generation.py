@@ -6,7 +6,12 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
 from tdahub.data.text.padding import IGNORE
-from tdahub.models.generation import answer_log_probs, summed_log_probs
+from tdahub.models.generation import (
+    answer_log_probs,
+    answer_logits,
+    answer_tokens,
+    summed_log_probs,
+)
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.registry import register_objective
 
@@ -36,6 +41,11 @@ class Generation(FullObjective):
     def outcomes(self, outputs: Tensor, targets: Tensor, measurement: str = "margin") -> Tensor:
         self.measurement(measurement)
         return outputs[..., 0]
+
+    def correct(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+        rows, tokens = answer_tokens(targets)
+        missed = answer_logits(model, inputs, targets).argmax(1) != tokens
+        return rows[missed].bincount(minlength=len(targets)) == 0
 
     def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         tokens = int((targets != IGNORE).sum())

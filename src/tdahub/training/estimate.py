@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -37,8 +38,9 @@ def estimate(plan: Plan, workers: int | None) -> Estimate:
     model = retraining.fresh_model(0).to(retraining.device)
     rows = torch.arange(min(_TRIAL_QUERIES, len(retraining.queries)))
     sample = retraining.queries.subset(rows)
-    classes = predict(model, sample).shape[1]
-    predicting = _timed(lambda: predict(model, sample)) * len(retraining.queries) / len(sample)
+    outputs = partial(predict, model, sample, retraining.objective)
+    width = outputs()[0].numel()
+    predicting = _timed(outputs) * len(retraining.queries) / len(sample)
 
     # Frozen layers run once, on every row, whatever is trained.
     trial, once = retraining, 0.0
@@ -55,7 +57,7 @@ def estimate(plan: Plan, workers: int | None) -> Estimate:
         seconds += once + job * math.ceil(len(left) / workers)
 
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    logits = 4 * classes * len(retraining.queries)
+    logits = 4 * width * len(retraining.queries)
 
     def stored(job: Job) -> int:
         return logits + job.keep_weights * weights

@@ -1,50 +1,87 @@
-"""A model's outputs on a whole data set."""
+"""A model's outputs on a whole data set, and how good they are.
 
+Where no objective is given, it is the default for the model and the data.
+"""
+
+import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from tdahub._randomness import permutation, seeded
+from tdahub.config.training import Training
 from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.errors import ConfigError
-from tdahub.models.generation import answer_logits, answer_tokens, summed_log_probs
-from tdahub.models.measurement import logits_of
+from tdahub.errors import ConfigError, DataError
+from tdahub.objectives.base import FullObjective
+from tdahub.objectives.classification import Classification
+from tdahub.objectives.generation import Generation
+from tdahub.objectives.resolving import default_objective, require_suited
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.repeatable import repeatable
 
 _BATCH_SIZE = 256
 # Tokens that a text model takes at once. Few, so that little is padding and a vocabulary fits.
 _TOKENS = {"cpu": 384, "cuda": 8192}
+_CHECKED_ROWS = 8
+_PERPLEXITY_ROWS = 256
 
 _Output = Callable[[nn.Module, Inputs, Tensor], Tensor]
 
 
-def predict(model: nn.Module, data: Examples) -> Tensor:
-    """Return logits ``[N, C]`` on the CPU; for generation, the answers' log-probability ``[N, 1]``.
+def predict(model: nn.Module, data: Examples, objective: FullObjective | None = None) -> Tensor:
+    """Return what the objective stores of the model's outputs, ``[N, ...]`` on the CPU.
 
     The model runs where it is, and is left in eval mode.
     """
-    if data.generates:
-        return answers(model, data)[:, :1].contiguous()
-    return _over_rows(model, data, _logits)
+    objective = objective or (Generation() if data.generates else Classification())
+    return _over_rows(model, data, partial(_outputs, objective))
 
 
-def answers(model: nn.Module, data: Examples) -> Tensor:
-    """Return ``[N, 2]``: each answer's log-probability, and how many tokens greedy misses."""
-    return _over_rows(model, data, _answer)
-
-
-def correct(model: nn.Module, data: Examples) -> Tensor:
+def correct(model: nn.Module, data: Examples, objective: FullObjective | None = None) -> Tensor:
     """Return ``[N]``: whether the likeliest class, or greedy decoding, gives the target."""
+    return _over_rows(model, data, (objective or check_fit(model, data)).correct)
+
+
+def accuracy(model: nn.Module, data: Examples, objective: FullObjective | None = None) -> float:
+    return correct(model, data, objective).double().mean().item()
+
+
+def quality(model: nn.Module, data: Examples, objective: FullObjective) -> dict[str, float]:
+    """Return the objective's figures, such as ``accuracy``, ``perplexity``, ``r2`` or ``loss``."""
+    targets = data.labels.cpu()
+    if data.generates:  # A vocabulary head is slow, so evenly spaced rows stand for all.
+        rows = torch.arange(0, len(data), math.ceil(len(data) / _PERPLEXITY_ROWS))
+        data, targets = data.subset(rows), data.take(rows)[1]
+    return objective.quality(predict(model, data, objective), targets)
+
+
+def check_fit(
+    model: nn.Module,
+    data: Examples,
+    recipe: Training | None = None,
+    what: str = "training",
+    *,
+    objective: FullObjective | None = None,
+) -> FullObjective:
+    """Refuse a model, data and an objective that do not fit, and return the objective."""
+    if not len(data):
+        raise DataError("There are no examples to train on.")
+    if recipe and recipe.augmentation and isinstance(data, TextExamples):
+        raise ConfigError("training.augmentation changes images, and these rows are text.")
+    if objective:
+        require_suited(objective, data.generates)
     if data.generates:
-        return answers(model, data)[:, 1] == 0
-    return predict(model, data).argmax(1) == data.labels
-
-
-def accuracy(model: nn.Module, data: Examples) -> float:
-    return correct(model, data).double().mean().item()
+        return objective or Generation()
+    order = permutation(len(data), 0, "fit")
+    with seeded(0, next(model.parameters()).device):
+        outputs = predict(model, data.subset(order[:_CHECKED_ROWS]), objective)
+    objective = objective or default_objective(outputs)
+    objective.check(outputs, data.labels[order], what)
+    return objective
 
 
 def like_lengths(data: TextExamples, rows: Tensor, device: torch.device) -> list[Tensor]:
@@ -66,15 +103,9 @@ def _over_rows(model: nn.Module, data: Examples, output: _Output) -> Tensor:
     return torch.cat(blocks)[torch.cat(list(groups)).argsort()]
 
 
-def _answer(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
-    logits, (rows, tokens) = answer_logits(model, inputs, targets), answer_tokens(targets)
-    misses = rows[logits.argmax(1) != tokens].bincount(minlength=len(targets))
-    return torch.stack([summed_log_probs(logits, targets), misses], 1)
-
-
-def _logits(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+def _outputs(objective: FullObjective, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     try:
-        logits = logits_of(model, inputs)
+        outputs = objective.run(model, inputs, targets)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, IndexError) as error:
@@ -83,9 +114,9 @@ def _logits(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
             f"The model cannot read inputs of shape {list(shape)}: {error}. "
             "Make model.args and the data agree."
         ) from error
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(targets):
-        received = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+    if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(targets),):
+        received = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise ConfigError(
-            f"The model must return logits [{len(targets)}, classes], not {received}."
+            f"The model must return logits or other outputs [{len(targets)}, ...], not {received}."
         )
-    return logits
+    return outputs

@@ -14,6 +14,9 @@ from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.models.measurement import logits_of
+from tdahub.objectives.base import FullObjective
+from tdahub.objectives.classification import Classification
+from tdahub.objectives.generation import Generation
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.frozen import FrozenLayers
@@ -26,6 +29,8 @@ from tdahub.training.train_fn import TrainFn, train_by
 
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.
 FORMAT_VERSION = 1
+# The data implies these objectives, so a cache's key need not name them.
+_IMPLIED = (None, Classification().identity(), Generation().identity())
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +44,7 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """What a job gives: `logits` ``[K, Q, C]``, `converged` ``[K]``, and K or no `weights`."""
+    """What a job gives: `logits` ``[K, Q, ...]``, `converged` ``[K]``, and K or no `weights`."""
 
     logits: Tensor
     converged: Tensor
@@ -59,6 +64,7 @@ class Retraining:
     # In place of `recipe`; and hashes of what the rest does not show, such as that function.
     train_fn: TrainFn | None = None
     origin: Mapping[str, str] = field(default_factory=dict)
+    objective: FullObjective | None = None
 
     def fresh_model(self, seed: int) -> nn.Module:
         with seeded(derive_seed(seed, "model")):
@@ -84,21 +90,24 @@ class Retraining:
     def run(self, job: Job) -> Outcome:
         models = [self.fresh_model(seed) for seed in job.seeds]
         rows = job.masks.nonzero()[:, 1].view(len(models), -1)
+        objective, device, seed = self.objective, self.device, job.seeds[0]
         if self.recipe and len(models) > 1:
             flags = train_stack(
-                models, self.train, rows, self.recipe, job.seeds, device=self.device
+                models, self.train, rows, self.recipe, job.seeds, device=device, objective=objective
             )
         else:
             flags = [False]
             with suppress(DivergenceError):
-                subset = self.train.subset(rows[0])
+                model, subset = models[0], self.train.subset(rows[0])
                 if self.train_fn:
-                    train_by(self.train_fn, models[0], subset, job.seeds[0], self.device)
+                    train_by(self.train_fn, model, subset, seed, device, objective)
                 elif self.recipe:
-                    train_model(models[0], subset, self.recipe, job.seeds[0], device=self.device)
+                    train_model(
+                        model, subset, self.recipe, seed, device=device, objective=objective
+                    )
                 flags = [True]
-        with seeded(job.seeds[0], self.device):
-            logits = torch.stack([predict(model, self.queries) for model in models])
+        with seeded(seed, device):
+            logits = torch.stack([predict(model, self.queries, objective) for model in models])
         weights = [model.cpu().state_dict() for model in models if job.keep_weights]
         return Outcome(logits, torch.tensor(flags) & logits.isfinite().flatten(1).all(1), weights)
 
@@ -106,9 +115,11 @@ class Retraining:
         """Hash what decides an outcome, but for the job and what only `probe` shows."""
         model = self.fresh_model(0)
         recipe = self.recipe and self.recipe.model_dump(mode="json", exclude={"num_checkpoints"})
+        objective = self.objective and self.objective.identity()
         return hash_json(
             {
                 **self.origin,
+                **({} if objective in _IMPLIED else {"objective": objective}),
                 "format_version": FORMAT_VERSION,
                 "torch": torch.__version__,
                 "device": self.device.type,
@@ -141,7 +152,7 @@ class Retraining:
         rows = self.train.subset(torch.arange(min(8, len(self.train))))
         inputs, _ = rows.take(torch.arange(len(rows)))
         with seeded(0, self.device), repeatable(self.device), torch.no_grad():
-            evaluating = predict(model, rows)
+            evaluating = predict(model, rows, self.objective)
             training = logits_of(model.train(), inputs.to(self.device)).cpu()
         return torch.cat([evaluating, training])
 

@@ -12,18 +12,17 @@ from torch import Tensor, nn
 from tdahub._progress import notice, progress
 from tdahub._randomness import derive_seed, generator, permutation, seeded
 from tdahub.config.training import Training
-from tdahub.data.batches import to_device
+from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.errors import ConfigError, DataError
-from tdahub.models.generation import answer_log_probs
+from tdahub.errors import ConfigError
 from tdahub.models.lenet import LeNet
-from tdahub.models.measurement import logits_of
 from tdahub.models.resnet9 import ResNet9
+from tdahub.objectives.base import FullObjective
 from tdahub.training.augmentation import augment
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.optimization import Optimization
-from tdahub.training.predict import accuracy, like_lengths, predict
+from tdahub.training.predict import check_fit, like_lengths, quality
 from tdahub.training.repeatable import repeatable
 from tdahub.training.snapshot import Snapshot
 
@@ -45,16 +44,18 @@ def train_model(
     val: Examples | None = None,
     on_checkpoint: Callable[[int, float], None] | None = None,
     snapshot: Path | None = None,
+    objective: FullObjective | None = None,
 ) -> list[dict[str, float]]:
     """Train `model` in place, and leave it on `device` in eval mode.
 
     ``on_checkpoint(epoch, lr)`` gets the number of finished epochs and the mean learning rate of
-    the last. Each epoch returns its ``epoch``, ``loss``, ``lr`` and, with `val`, ``val_accuracy``.
-    Finished epochs are kept in the file `snapshot`, from which the same call goes on.
+    the last. Each epoch returns its ``epoch``, ``loss``, ``lr`` and, with `val`, the objective's
+    figures, such as ``val_accuracy``. Finished epochs are kept in the file `snapshot`, from which
+    the same call goes on.
     """
     device = torch.device(device)
     model.to(device)
-    check_fit(model, data, recipe)
+    objective = check_fit(model, data, recipe, objective=objective)
     frozen = FrozenLayers(model, data)
     data = frozen.run_once(resident(data, device))
     steps = math.ceil(len(data) / recipe.batch_size)
@@ -83,12 +84,13 @@ def train_model(
             for rows in order.split(recipe.batch_size):
                 rates.append(optimization.lr)
                 if isinstance(data, TextExamples):
-                    loss = optimization.step(_text_losses(model, frozen, data, rows, device))
+                    parts = _text_losses(objective, model, frozen, data, rows)
+                    loss = optimization.step(parts)
                 else:
                     inputs, labels = data.take(rows)
                     if recipe.augmentation:
                         inputs = augment(inputs, recipe.augmentation, changes)
-                    loss = optimization.step(_loss(model, inputs, labels))
+                    loss = optimization.step(_loss(objective, model, inputs, labels))
                 untrained = loss.item() if untrained == math.inf else untrained
                 total += loss * len(rows)
                 advance(1)
@@ -104,11 +106,11 @@ def train_model(
             ):
                 raise DivergenceError(
                     f"Training diverged in epoch {epoch} (loss {record['loss']:.3g}). "
-                    "Lower training.lr, or normalize the inputs."
+                    "Lower training.lr, or normalize the inputs and any numeric targets."
                 )
             optimization.end_epoch(record["loss"])
             if val is not None:
-                record["val_accuracy"] = accuracy(model, val)
+                record |= {f"val_{k}": v for k, v in quality(model, val, objective).items()}
             history.append(record)
             if on_checkpoint and epoch in checkpoint_epochs:
                 on_checkpoint(epoch, record["lr"])
@@ -119,27 +121,30 @@ def train_model(
 
 
 def _text_losses(
-    model: nn.Module, frozen: FrozenLayers, data: TextExamples, rows: Tensor, device: torch.device
+    objective: FullObjective,
+    model: nn.Module,
+    frozen: FrozenLayers,
+    data: TextExamples,
+    rows: Tensor,
 ) -> Iterator[Tensor]:
     """Yield the batch's mean loss in parts, each of rows of like length, so as to pad little."""
+    device = next(model.parameters()).device
     for group in like_lengths(data, rows, device):
         batch, targets = data.take(group)
         with frozen.skipped(to_device(batch, device)) as inputs:
-            if data.generates:
-                loss = -answer_log_probs(model, inputs, targets.to(device)).mean()
-            else:
-                loss = nn.functional.cross_entropy(logits_of(model, inputs), targets.to(device))
+            loss = _loss(objective, model, inputs, targets.to(device))
         yield loss * len(group) / len(rows)
 
 
-def _loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+def _loss(objective: FullObjective, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     try:
-        return nn.functional.cross_entropy(logits_of(model, inputs), labels)
+        outputs = objective.run(model, inputs, targets)
     except ValueError as error:  # Batch normalisation refuses a last batch of one.
         raise ConfigError(
-            f"The model cannot train on a batch of {len(labels)}: {error}. "
+            f"The model cannot train on a batch of {len(targets)}: {error}. "
             "Change training.batch_size."
         ) from error
+    return objective.mean_loss(outputs, targets)
 
 
 def epoch_order(rows: int, seed: int, epoch: int) -> Tensor:
@@ -164,31 +169,6 @@ def converged(model: nn.Module, loss: float, untrained: float = math.inf) -> boo
     return loss < _BLOWN_UP * max(untrained, 1) and all(
         weight.isfinite().all() for weight in model.parameters()
     )
-
-
-def check_fit(
-    model: nn.Module, data: Examples, recipe: Training | None = None, what: str = "training"
-) -> None:
-    if not len(data):
-        raise DataError("There are no examples to train on.")
-    if recipe and recipe.augmentation and isinstance(data, TextExamples):
-        raise ConfigError("training.augmentation changes images, and these rows are text.")
-    if data.generates:
-        return
-    with seeded(0, next(model.parameters()).device):
-        logits = predict(model, data.subset(torch.tensor([0, len(data) - 1])))
-    outputs = logits.shape[1]
-    if outputs > 1 and logits.min() >= 0 and (logits.sum(1) - 1).abs().max() < 1e-5:
-        raise ConfigError(
-            "The model returns probabilities, and losses and margins are taken of logits. "
-            "Remove its last softmax."
-        )
-    lowest, highest = (int(label) for label in data.labels.aminmax())
-    if lowest < 0 or highest >= outputs:
-        raise ConfigError(
-            f"The {what} labels run from {lowest} to {highest}, but the model has {outputs} "
-            "outputs. Set num_outputs in model.args to the number of classes."
-        )
 
 
 @contextmanager

@@ -9,18 +9,25 @@ from torch import nn
 from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
+from tdahub.objectives.base import FullObjective
 from tdahub.store.tensors import hash_tensors
+from tdahub.training.predict import check_fit
 from tdahub.training.repeatable import repeatable
-from tdahub.training.single import DivergenceError, check_fit, converged
+from tdahub.training.single import DivergenceError, converged
 
 TrainFn = Callable[[nn.Module, Any, int], object]
 
 
 def train_by(
-    train_fn: TrainFn, model: nn.Module, data: Examples, seed: int, device: torch.device
+    train_fn: TrainFn,
+    model: nn.Module,
+    data: Examples,
+    seed: int,
+    device: torch.device,
+    objective: FullObjective | None = None,
 ) -> None:
     """Have `train_fn` train `model`, in place or by returning one like it, under `seed`."""
-    check_fit(model.to(device), data)
+    check_fit(model.to(device), data, objective=objective)
     before = hash_tensors(dict(model.named_parameters()))
     seed %= 2**32  # NumPy takes no more
     with seeded(seed, device), repeatable(device), torch.enable_grad():

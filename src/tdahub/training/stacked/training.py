@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
+from tdahub.objectives.base import FullObjective
 from tdahub.training.optimization import Optimization
+from tdahub.training.predict import check_fit
 from tdahub.training.repeatable import repeatable
 from tdahub.training.single import converged, epoch_order, noise_seed, resident
 from tdahub.training.stacked.models import Stack
@@ -21,6 +23,7 @@ def train_stack(
     seeds: Sequence[int],
     *,
     device: str | torch.device = "cpu",
+    objective: FullObjective | None = None,
 ) -> list[bool]:
     """Train `models` in place, and return for each whether it converged.
 
@@ -31,6 +34,7 @@ def train_stack(
     size, count = rows.shape
     generators = [torch.Generator(device).manual_seed(noise_seed(seed)) for seed in seeds]
     stack = Stack([model.to(device).eval() for model in models], generators)
+    objective = objective or check_fit(models[0], data)
     data = resident(data, device)
     with repeatable(device), torch.enable_grad():
         optimization = Optimization(stack.parameters(), recipe, count)
@@ -40,9 +44,8 @@ def train_stack(
             totals = torch.zeros(size, device=device)
             for batch in rows.gather(1, orders).to(device).split(recipe.batch_size, dim=1):
                 inputs, labels = data.take(batch.flatten())
-                logits = stack(inputs.unflatten(0, batch.shape))
-                # Classes go on the middle axis, where softmax is vectorised across examples.
-                losses = -logits.mT.log_softmax(1).gather(1, labels.view(size, 1, -1)).mean((1, 2))
+                outputs = stack(inputs.unflatten(0, batch.shape))
+                losses = objective.stacked_losses(outputs, labels.unflatten(0, batch.shape))
                 untrained = losses.detach() if untrained is None else untrained
                 optimization.step(losses.sum())
                 totals.add_(losses.detach(), alpha=batch.shape[1] / count)
