@@ -2,6 +2,7 @@
 
 A helper is a fresh interpreter that is sent its work. Unlike a `multiprocessing` child, it never
 imports the caller's script, so that needs no ``__main__`` guard; and it ends when its parent does.
+loky's executor is no substitute: it waits forever for a worker that is killed while it answers.
 """
 
 import os
