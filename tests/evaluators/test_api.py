@@ -197,6 +197,12 @@ def test_missing_or_misaligned_log_probs_are_errors(make, server, tmp_path, answ
     "answer",
     [
         changed(text_offset=lambda _: None, top_logprobs=lambda _: None),
+        changed(text_offset=lambda offsets: [-1] * len(offsets)),
+        changed(
+            tokens=lambda tokens: ["<s>", *tokens],
+            text_offset=lambda offsets: [-1] * (len(offsets) + 1),
+            each=lambda values: [None, *values],
+        ),
         changed(
             tokens=lambda tokens: ["<s>", *tokens],
             text_offset=lambda offsets: [0, *(offset + 3 for offset in offsets)],
@@ -204,11 +210,27 @@ def test_missing_or_misaligned_log_probs_are_errors(make, server, tmp_path, answ
         ),
         lambda prompt: reply_to(prompt, () if prompt.startswith(PROMPT) else (" x",)),
     ],
-    ids=["no offsets", "a start token", "an end of text"],
+    ids=["no offsets", "offsets of -1", "-1 after <s>", "a start token", "an end of text"],
 )
 def test_other_ways_to_echo_give_the_same_probability(make, server, answer):
     server.answer = answer
     assert make()(PROMPT, [" yes no"]) == pytest.approx(YES * 2 / 19)
+
+
+def in_parts(prompt):
+    """As SGLang: no offsets, and U+FFFD for each of the two tokens of an é."""
+    reply = reply_to(prompt.replace("é", "\ufffd\ufffd"))
+    choice = reply["choices"][0]
+    choice["text"] = prompt + " x"
+    choice["logprobs"]["text_offset"] = [-1] * len(choice["logprobs"]["tokens"])
+    return reply
+
+
+def test_without_offsets_a_split_character_is_refused_in_the_output_alone(make, server):
+    server.answer = in_parts
+    assert make()("é" + PROMPT, " yes") == pytest.approx(3 / 20)
+    with pytest.raises(EvaluatorError, match="do not spell"):
+        make()(PROMPT + ":", "é")
 
 
 def test_replies_are_cached_by_server_and_model(make, server, tmp_path):

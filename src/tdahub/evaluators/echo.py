@@ -11,7 +11,8 @@ from tdahub.evaluators.generative_model import Continuation, Tokens, joined_erro
 
 NEEDS = (
     "It must answer /completions with echo=true and the log-probabilities of the prompt's own "
-    "tokens, as llama-cpp-python does. Chat endpoints and llama.cpp's own server do not."
+    "tokens, as llama-cpp-python, vLLM and SGLang do. Chat endpoints and llama.cpp's own server "
+    "do not."
 )
 _ROUNDING = 1e-3
 _PLACEHOLDER = -9999  # stands for a log-probability that the server did not work out
@@ -85,7 +86,9 @@ class Echo:
         """Return where in `text` each of its tokens starts, and then its length."""
         given, size = self._given, len(self._text)
         ends = list(accumulate(map(len, given.tokens), initial=0))
-        starts = given.text_offset or ends[:-1]
+        offsets = given.text_offset or [-1]  # which is what SGLang gives for every token
+        starts = offsets if max(offsets) >= 0 else ends[:-1]
+        self._by_length = starts == ends[:-1]
         lists = (starts, given.token_logprobs, given.top_logprobs or starts)
         if any(len(each) != len(given.tokens) for each in lists) or starts != sorted(starts):
             raise self._misaligned("its lists of tokens, offsets and values do not match")
@@ -114,6 +117,8 @@ class Echo:
                 continue
             # Servers write a part of a character as nothing, as U+FFFD or as its bytes.
             partial = token.startswith("bytes:") or token.replace("\ufffd", "") in span
+            if token and self._by_length:  # such a token's length is not that of its text
+                return False
             if not partial or self._text[max(start, 0) : end + 1].isascii():
                 return False
         return True
