@@ -13,22 +13,36 @@ jobs:
   review:
     runs-on: ubuntu-latest
     timeout-minutes: 55
-    env:
-      # It must be able to write to the board and the Space, and to read the sealed truth.
-      HF_TOKEN: ${{ secrets.HF_TOKEN }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
+          cache: pip
       # One line of requirements.txt names the release or commit of tdahub that scores the board.
-      - run: pip install -r requirements.txt
-      # Without it, each run downloads and scores every entry again.
-      - uses: actions/cache@v4
+      # Review needs no GPU, and torch's default build brings gigabytes of CUDA libraries.
+      - run: |
+          pip install 'torch<3' --index-url https://download.pytorch.org/whl/cpu
+          pip install -r requirements.txt
+      # Without this cache, each run downloads and scores every entry again.
+      - uses: actions/cache/restore@v6
+        id: reviews
         with:
           path: ~/.cache/tdahub/reviews
-          key: reviews-${{ github.run_id }}
+          key: reviews-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: reviews-
+      # The token must be able to write to the board and the Space, to close the board's pull
+      # requests, and to read the sealed truth.
       - run: tdahub leaderboard review my-org/board --sealed my-org/sealed
+        timeout-minutes: 40 # leaves time to save the scores so far
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+      - uses: actions/cache/save@v6
+        if: ${{ always() && steps.reviews.outcome == 'success' }}
+        with:
+          path: ~/.cache/tdahub/reviews
+          key: ${{ steps.reviews.outputs.cache-primary-key }}
       - run: tdahub leaderboard render my-org/board --space my-org/leaderboard
         if: ${{ !cancelled() }}
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
