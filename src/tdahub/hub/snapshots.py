@@ -105,7 +105,7 @@ def pinned(
 
 def _recorded(record: Path) -> str | None:
     with suppress(OSError, ValueError):
-        return text if is_commit(text := record.read_text()) else None
+        return text if is_commit(text := record.read_text("ascii")) else None
     return None
 
 

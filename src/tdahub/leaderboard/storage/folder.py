@@ -38,8 +38,9 @@ class FolderTree(Tree):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             # A pipe that took the file's place must not block, nor a file that grew be copied.
-            with open(os.open(self._root / name, os.O_RDONLY | os.O_NONBLOCK), "rb") as source:
-                if _identity(os.fstat(source.fileno())) == _identity(self._found[name]):
+            with open(self._root / name, "rb", opener=_without_blocking) as source:
+                # On Windows, ctime means one thing for a path and another for an open file.
+                if _identity(os.fstat(source.fileno()))[:3] == _identity(self._found[name])[:3]:
                     with target.open("wb") as copy:
                         for start in range(0, self.sizes[name], _CHUNK):
                             copy.write(source.read(min(_CHUNK, self.sizes[name] - start)))
@@ -47,6 +48,10 @@ class FolderTree(Tree):
         except FileNotFoundError:
             pass
         raise Conflict(f"{self._root / name} changed while it was being read. Try again.")
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # Windows has no pipes in folders
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
@@ -69,7 +74,7 @@ def _walk(root: Path, folder: Path) -> Iterator[tuple[str, os.stat_result]]:
 def _owner(path: Path) -> str:
     try:
         return path.owner()
-    except KeyError:
+    except (KeyError, NotImplementedError):  # an account with no name; on Windows, all are 0
         return f"user {path.stat().st_uid}"
 
 
