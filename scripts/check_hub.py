@@ -1,6 +1,6 @@
 """Run the publishing flow against a real Hub: huggingface.co, or HF_ENDPOINT if that is set.
 
-It needs a write token (`hf auth login` or HF_TOKEN). It makes two private repos with random names
+It needs a write token (`hf auth login` or HF_TOKEN). It makes four private repos with random names
 in NAMESPACE, uploads under a megabyte, and deletes them at the end.
 """
 
@@ -10,18 +10,25 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from huggingface_hub import constants
+from sklearn.datasets import load_digits
 
 from tdahub import Benchmark
 from tdahub.benchmarks.publish.publishing import published_benchmarks
 from tdahub.errors import HubError, TdahubError
 from tdahub.explainers import GradDot
-from tdahub.hub.repo import Repo
+from tdahub.hub import pulls
+from tdahub.hub.datasets import check_license
+from tdahub.hub.repo import Repo, holds_all
 from tdahub.hub.transport import Conflict, call
+from tdahub.leaderboard.display.page import push
 
 
 def card(folder: Path, epochs: int) -> dict[str, Any]:
@@ -45,7 +52,8 @@ def raises(kind: type[Exception], action: Callable[[], object]) -> bool:
     return False
 
 
-def checks(repo: Repo, explanations: Repo, folder: Path) -> Iterator[tuple[str, bool]]:
+def publishing(repo: Repo, explanations: Repo, folder: Path) -> Iterator[tuple[str, bool]]:
+    yield "an unknown licence is refused", raises(HubError, lambda: check_license("cc-by"))
     first = Benchmark.train_and_push_to_hub(card(folder, 3), repo_id=repo.id, private=True)
     score = first.evaluate(GradDot)["score"]
     yield "a push is one commit, tagged v1", (len(repo.history()), repo.tags()) == (2, ["v1"])
@@ -73,11 +81,62 @@ def checks(repo: Repo, explanations: Repo, folder: Path) -> Iterator[tuple[str, 
     yield "the search finds the repo (the Hub's index can lag)", listed.get(repo.id) is True
 
 
+def pull_requests(repo: Repo) -> Iterator[tuple[str, bool]]:
+    head, files = repo.resolve(), {"entries/a/a.safetensors": b"\0" * 8, "entries/a/a.json": b"{}"}
+    yield (
+        "the token may close pull requests",
+        not raises(HubError, lambda: pulls.check_may_close(repo)),
+    )
+    pull = pulls.propose(repo, files, "A check", "Of pull requests")
+    call(
+        "open a pull request",
+        lambda: repo.api.create_pull_request(repo.id, "A draft", repo_type="dataset"),
+    )
+    listed = [(each.number, each.author) for each in pulls.open_pulls(repo)]
+    yield "a pull request is listed, and a draft is not", listed == [(pull.number, repo.user())]
+    commit = repo.resolve(pull.ref)
+    yield "it holds its files", holds_all(repo.files(commit), files)
+    yield "it grew from main", pulls.base(repo, commit) == head
+    pulls.close(repo, pull.number, "Checked")
+    yield "it closes, and main stays", (pulls.open_pulls(repo), repo.resolve()) == ([], head)
+
+
+def page(space: Repo) -> Iterator[tuple[str, bool]]:
+    html = "<!doctype html><title>A check</title>"
+    push(html, "A check", space.id, True, None)
+    yield (
+        "a Space takes a page",
+        holds_all(space.files(space.resolve()), {"index.html": html.encode()}),
+    )
+    info = call(f"read {space.id}", lambda: space.api.space_info(space.id))
+    yield "it is static and private", (info.sdk, info.private) == ("static", True)
+
+
+def data_set(repo: Repo, folder: Path) -> Iterator[tuple[str, bool]]:
+    repo.prepare(private=True)
+    digits, files = load_digits(), {}
+    for split, rows in (("train", slice(300)), ("test", slice(300, 400))):
+        table = pa.table(
+            {"pixels": (digits.data[rows] / 16).tolist(), "label": digits.target[rows]}
+        )
+        files[f"data/{split}.parquet"] = folder / f"{split}.parquet"
+        pq.write_table(table, folder / f"{split}.parquet")
+    commit = repo.commit(files, "Add digits", parent=repo.resolve())
+    source = {"source": repo.id, "input": "pixels", "label": "label"}
+    data = {
+        "train_dataset": source | {"split": "train"},
+        "eval_dataset": source | {"split": "test"},
+    }
+    bench = Benchmark.train(card(folder, 5) | data)
+    yield "a card trains on a Hub data set", len(bench.train_dataset) == 300
+    yield "and pins its commit", commit in (bench.path / "README.md").read_text("utf-8")
+
+
 def delete(repo: Repo) -> None:
     try:
         call(
             f"delete {repo.id}",
-            lambda: repo.api.delete_repo(repo.id, repo_type="dataset", missing_ok=True),
+            lambda: repo.api.delete_repo(repo.id, repo_type=repo.kind, missing_ok=True),
         )
     except HubError as error:
         print(error, file=sys.stderr)
@@ -90,15 +149,24 @@ def main(words: list[str] | None = None) -> int:
     args = parser.parse_args(words)
     name, passed = f"{args.namespace}/tdahub-check-{uuid.uuid4().hex[:8]}", True
     repo, explanations = Repo(name), Repo(f"{name}-explanations")
+    data, space = Repo(f"{name}-data"), Repo(f"{name}-page", kind="space")
     repo.user()
     print(f"Checking {constants.ENDPOINT} with {repo.id}")
     try:
-        with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TDAHUB_HOME=folder):
-            for claim, holds in checks(repo, explanations, Path(folder)):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            patch.dict(os.environ, TDAHUB_HOME=folder, TDAHUB_DATA_MIRROR=""),
+        ):
+            for claim, holds in chain(
+                publishing(repo, explanations, Path(folder)),
+                pull_requests(repo),
+                page(space),
+                data_set(data, Path(folder)),
+            ):
                 print("ok    " if holds else "FAILED", claim, flush=True)
                 passed &= holds
     finally:
-        for each in () if args.keep else (repo, explanations):
+        for each in () if args.keep else (repo, explanations, data, space):
             delete(each)
     return 0 if passed else 1
 

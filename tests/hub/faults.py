@@ -3,9 +3,11 @@
 import re
 import time
 
+import huggingface_hub as hf
 import pytest
 
 from tdahub.hub import transport
+from tdahub.hub.repo import accounts
 from tdahub.testing.hub import redirected
 from tdahub.testing.hub_server.protocol import Response
 from tdahub.testing.hub_server.server import serve
@@ -14,9 +16,23 @@ from tdahub.testing.hub_server.server import serve
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(transport, "PAUSES", (0, 0, 0))
+    accounts.clear()
     monkeypatch.setenv("TDAHUB_HOME", str(tmp_path / "home"))
     with serve({"lab": ["alice", "bob"]}) as server, redirected(server.url):
         yield server
+
+
+def push_to(repo, number, add, delete=()):
+    """Commit to a pull request with the plain client, and return the sha."""
+    operations = [*map(hf.CommitOperationAdd, add, add.values())]
+    operations += map(hf.CommitOperationDelete, delete)
+    where = {"repo_type": "dataset", "revision": f"refs/pr/{number}"}
+    return repo.api.create_commit(repo.id, operations, commit_message="More", **where).oid
+
+
+def comments(repo, number):
+    events = repo.api.get_discussion_details(repo.id, number, repo_type="dataset").events
+    return [(each.author, each.content) for each in events if each.type == "comment"]
 
 
 def inject(hub, pattern, fault, times=1):

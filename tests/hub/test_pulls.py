@@ -1,10 +1,10 @@
+import huggingface_hub as hf
 import pytest
 
 from tdahub.errors import HubError
 from tdahub.hub import pulls
 from tdahub.hub.repo import Repo
-from tdahub.hub.transport import Conflict
-from tests.hub.faults import PASSING_FAULTS, inject
+from tests.hub.faults import PASSING_FAULTS, comments, inject, push_to
 
 ENTRY = {"entries/bob/scores.safetensors": b"\0scores"}
 
@@ -16,41 +16,53 @@ def board(hub):
     return repo
 
 
+def merge(repo, pull):
+    repo.api.merge_pull_request(repo.id, pull.number, repo_type="dataset")
+
+
 def test_a_pull_request_is_changed_by_its_author_and_merged_by_the_owner(board):
     start, bob = board.resolve(), Repo(board.id, "bob")
     pull = pulls.propose(bob, ENTRY, "Add bob", "My method")
-    first = board.resolve(pull.ref)
-    with pytest.raises(HubError, match="403"):
-        Repo(board.id, "carol").commit({"x": b"x"}, "Meddle", parent=first, branch=pull.ref)
-    second = bob.commit({"entries/bob/notes": b"n"}, "More", parent=first, branch=pull.ref)
+    with pytest.raises(hf.errors.HfHubHTTPError, match="403"):
+        push_to(Repo(board.id, "carol"), pull.number, {"x": b"x"})
+    second = push_to(bob, pull.number, {"entries/bob/notes": b"n"})
     board.commit({"board.json": b"{}"}, "Meanwhile", parent=start)
     assert pulls.open_pulls(board) == [pull]
     assert pulls.base(board, second) == start
-    with pytest.raises(HubError, match="403"):
-        pulls.merge(bob, pull.number)
-    pulls.merge(board, pull.number, "Thanks")
+    with pytest.raises(hf.errors.HfHubHTTPError, match="403"):
+        merge(bob, pull)
+    merge(board, pull)
     assert {*ENTRY, "entries/bob/notes", "board.json"} < set(board.files(board.resolve()))
-    assert pulls.comments(board, pull.number) == [("bob", "My method"), ("alice", "Thanks")]
     assert pulls.open_pulls(board) == []
 
 
 def test_a_conflicting_pull_request_is_not_merged(board):
     pull = pulls.propose(Repo(board.id, "bob"), {"a": b"bob"}, "Add a")
     board.commit({"a": b"alice"}, "Add a", parent=board.resolve())
-    with pytest.raises(Conflict):
-        pulls.merge(board, pull.number)
+    with pytest.raises(hf.errors.HfHubHTTPError, match="409"):
+        merge(board, pull)
 
 
 @pytest.mark.parametrize("fault", PASSING_FAULTS)
 def test_each_step_happens_once_whatever_became_of_its_answer(hub, board, fault):
-    met = [inject(hub, f"POST .*/{step}", fault) for step in ("commit/", "comment", "status")]
+    met = [inject(hub, f"POST .*/{step}", fault) for step in ("commit/", "status")]
     pull = pulls.propose(Repo(board.id, "bob"), ENTRY, "Add bob", "Mine")
     assert pulls.propose(Repo(board.id, "bob"), ENTRY, "Add bob", "Mine") == pull
-    pulls.comment(board, pull.number, "Looking")
     pulls.close(board, pull.number, "No")
     assert all(met)
-    assert [text for _, text in pulls.comments(board, 1)] == ["Mine", "Looking", "No"]
+    assert comments(board, 1) == [("bob", "Mine"), ("alice", "No")]
     assert pulls.open_pulls(board) == []
+
+
+@pytest.mark.parametrize("token", ["bob:read", "bob:files"])
+def test_a_token_that_may_not_open_pull_requests_is_told_so(board, token):
+    with pytest.raises(HubError, match="403.*token that may open pull requests"):
+        pulls.propose(Repo(board.id, token), ENTRY, "Add bob")
+
+
+def test_the_hub_is_asked_once_whose_a_token_is(hub):
+    assert [Repo("lab/x", token).user() for token in ("ann", "ben") * 2] == ["ann", "ben"] * 2
+    assert hub.requests == ["GET /api/whoami-v2"] * 2
 
 
 def test_a_static_space_takes_a_page(hub):

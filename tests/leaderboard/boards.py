@@ -13,6 +13,7 @@ from safetensors.torch import save
 from tdahub import Benchmark
 from tdahub.leaderboard import Leaderboard
 from tdahub.leaderboard.storage import folder as folder_place
+from tests.hub.faults import push_to
 
 CARD = {
     "model": {"name": "linear", "args": {"in_features": 64, "num_outputs": 10}},
@@ -96,8 +97,7 @@ class Site:
         if place.folder:
             folder_place._write(place.folder / "inbox" / str(number), files)
         else:
-            ref = f"refs/pr/{number}"
-            place._repo.commit(files, "More", parent=place._repo.resolve(ref), branch=ref)
+            push_to(place._repo, number, files)
 
     def edit(self, files, delete=()):
         """Change the board as its owner can, outside review."""

@@ -13,10 +13,9 @@ from scipy.stats import spearmanr
 
 from tdahub.errors import HubError, IntegrityError
 from tdahub.explainers import GradDot
-from tdahub.hub import pulls
 from tdahub.leaderboard.review.scorekeeper import Panel
 from tdahub.metrics import QueryMetric, register_metric, unregister_metric
-from tests.hub.faults import PASSING_FAULTS, inject
+from tests.hub.faults import PASSING_FAULTS, comments, inject, push_to
 from tests.leaderboard.boards import QUERIES, ROWS, built, fitted, noise
 
 
@@ -159,8 +158,7 @@ def test_a_pull_request_that_deletes_anothers_entry_is_refused(on_hub):
     on_hub.submit("theirs", user="carol")
     on_hub.review()
     repo, number = on_hub.place("bob")._repo, on_hub.propose(on_hub.entry())
-    ref, doomed = f"refs/pr/{number}", ["entries/theirs/classes.safetensors"]
-    repo.commit({}, "Tidy", parent=repo.resolve(ref), delete=doomed, branch=ref)
+    push_to(repo, number, {}, delete=["entries/theirs/classes.safetensors"])
     assert "only its own entry" in on_hub.review()[0].reason
     assert list(on_hub.rows()) == ["theirs"]
 
@@ -168,7 +166,7 @@ def test_a_pull_request_that_deletes_anothers_entry_is_refused(on_hub):
 def test_a_reason_reaches_the_submitter_as_text(on_hub):
     on_hub.propose({"[click](evil.example) @carol": b"x"})
     on_hub.review()
-    author, text = pulls.comments(on_hub.place()._repo, 1)[-1]
+    author, text = comments(on_hub.place()._repo, 1)[-1]
     assert author == "alice"
     assert r"\[click\](evil.example) \@carol" in text
 
@@ -198,6 +196,17 @@ def test_in_a_folder_the_author_is_the_account_that_owns_the_pull_request(in_fol
     assert "belongs to user 54321" in board.review()[1].reason
 
 
+def test_a_folder_board_works_without_what_windows_lacks(in_folder, monkeypatch):
+    def no_owner(path):
+        raise NotImplementedError
+
+    monkeypatch.delattr(os, "O_NONBLOCK")
+    monkeypatch.setattr(Path, "owner", no_owner)
+    in_folder.board().submit("mine", attributions={"classes": (perfect(), in_folder.ids)})
+    assert [verdict.status for verdict in in_folder.review()] == ["accepted"]
+    assert in_folder.rows()["mine"]["score"] == 1
+
+
 def test_a_pull_request_changed_during_review_does_not_gain_the_score(site, monkeypatch):
     number = site.propose(site.entry(matrix=perfect()))
     reviewed = site.entry(matrix=perfect())["entries/mine/classes.safetensors"]
@@ -218,7 +227,8 @@ def test_attributions_that_a_merge_changed_have_no_score(on_hub, monkeypatch, ca
     on_hub.review()
     assert on_hub.rows()["mine"]["rank"] == 1
     for files in (on_hub.entry(), on_hub.entry("unreviewed")):
-        pulls.merge(on_hub.place()._repo, on_hub.propose(files))
+        api = on_hub.place()._repo.api
+        api.merge_pull_request(on_hub.location, on_hub.propose(files), repo_type="dataset")
     assert list(on_hub.rows()) == ["other"]
     assert "entries/mine holds files that review did not put there" in capsys.readouterr().err
     on_hub.review()
@@ -292,7 +302,7 @@ def test_a_failing_hub_makes_one_entry_and_one_answer(hub, on_hub, fault):
     assert [verdict.status for verdict in on_hub.review()] == ["accepted"]
     assert all(met)
     assert on_hub.board().to_dict()["entries"]["mine"]["attempts"] == 1
-    assert len(pulls.comments(on_hub.place()._repo, 1)) == 2
+    assert len(comments(on_hub.place()._repo, 1)) == 2
 
 
 def test_a_newer_format_waits_and_holds_up_nobody(in_folder):

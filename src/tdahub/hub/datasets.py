@@ -1,6 +1,9 @@
 """Data sets on the Hub."""
 
+import json
 from collections.abc import Iterable
+
+from huggingface_hub import RepoCard
 
 from tdahub.errors import HubError
 from tdahub.hub.repo import Repo, check_download, client, is_commit
@@ -21,6 +24,18 @@ def check_data_files(repo_id: str, commit: str, urls: Iterable[str], token: str 
         raise HubError(f"{repo_id} takes data from {outside[0]:.200}, which is not in that repo.")
     size = sum(listing[name].size for name in set(names.values()))
     check_download(repo_id, size, "Save the rows that you need as a local file.")
+
+
+def check_license(name: str) -> None:
+    """Ask the Hub whether it knows a licence. Its list is closed, and grows."""
+    card = RepoCard(f"---\nlicense: {json.dumps(name)}\n---\n")
+    try:
+        call("check the licence", lambda: card.validate("dataset"))
+    except ValueError as error:
+        raise HubError(
+            f"The Hub does not take the licence {name!r}. Set the card's license to one that it "
+            f"lists, or to other, and build again. It said: {str(error).strip()}"
+        ) from None
 
 
 def tagged(tag: str, *, namespace: str | None = None, token: str | None = None) -> dict[str, bool]:

@@ -1,12 +1,10 @@
-"""Pull requests. Further commits go through ``Repo.commit(..., branch=pull.ref)``."""
+"""Pull requests."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from huggingface_hub import DiscussionComment, DiscussionWithDetails
-
 from tdahub.errors import HubError
-from tdahub.hub.repo import Content, Repo, holds_all
+from tdahub.hub.repo import Content, Repo, account, accounts, holds_all
 from tdahub.hub.transport import call
 
 
@@ -24,7 +22,7 @@ class Pull:
 
 
 def open_pulls(repo: Repo, *, author: str | None = None) -> list[Pull]:
-    """Return the open pull requests, the oldest first."""
+    """Return the open pull requests, the oldest first. The Hub counts drafts as open; we do not."""
     found = call(
         f"list the pull requests of {repo.id}",
         lambda: list(
@@ -37,7 +35,8 @@ def open_pulls(repo: Repo, *, author: str | None = None) -> list[Pull]:
             )
         ),
     )
-    pulls = [Pull(each.num, each.title, each.author, each.url) for each in found]
+    ready = (each for each in found if each.status == "open")
+    pulls = [Pull(each.num, each.title, each.author, each.url) for each in ready]
     return sorted(pulls, key=lambda pull: pull.number)
 
 
@@ -66,45 +65,42 @@ def base(repo: Repo, commit: str) -> str:
     return next(sha for sha in repo.history(commit) if sha in main)
 
 
-def comments(repo: Repo, number: int) -> list[tuple[str, str]]:
-    """Return the author and text of each comment, the description first."""
-    events = _details(repo, number).events
-    return [(each.author, each.content) for each in events if isinstance(each, DiscussionComment)]
-
-
-def comment(repo: Repo, number: int, text: str) -> None:
-    call(
-        f"comment on pull request {number} of {repo.id}",
-        lambda: bool(repo.api.comment_discussion(repo.id, number, text, repo_type=repo.kind)),
-        lambda: (repo.user(), text) in comments(repo, number) or None,
-    )
-
-
-def close(repo: Repo, number: int, text: str | None = None) -> None:
-    call(
-        f"close pull request {number} of {repo.id}",
-        lambda: bool(
-            repo.api.change_discussion_status(
-                repo.id, number, "closed", comment=text, repo_type=repo.kind
-            )
-        ),
-        lambda: _details(repo, number).status == "closed" or None,
-    )
-
-
-def merge(repo: Repo, number: int, text: str | None = None) -> None:
-    """Merge whatever the pull request holds now: its author may have changed it since a review."""
-    call(
-        f"merge pull request {number} of {repo.id}",
-        lambda: bool(
-            repo.api.merge_pull_request(repo.id, number, comment=text, repo_type=repo.kind)
-        ),
-        lambda: _details(repo, number).status == "merged" or None,
-    )
-
-
-def _details(repo: Repo, number: int) -> DiscussionWithDetails:
-    return call(
+def is_open(repo: Repo, number: int) -> bool:
+    details = call(
         f"read pull request {number} of {repo.id}",
         lambda: repo.api.get_discussion_details(repo.id, number, repo_type=repo.kind),
     )
+    return details.status == "open"
+
+
+def check_may_close(repo: Repo) -> None:
+    """Refuse a fine-grained token without that right, which does not come with that to write."""
+    token = account(repo.api, repo.id).get("auth", {}).get("accessToken", {})
+    if not (granted := token.get("fineGrained")):
+        return
+    names = {repo.id.lower(), repo.id.lower().partition("/")[0]}
+    scopes = [s for s in granted.get("scoped", []) if s["entity"].get("name", "").lower() in names]
+    rights = [granted.get("global", []), *(scope["permissions"] for scope in scopes)]
+    if not any("discussion.write" in each for each in rights):
+        accounts.clear()  # so that a token which is then mended counts at once
+        raise HubError(
+            f"Cannot review {repo.id}: the token may not close its pull requests. In the token's "
+            "settings on the Hub, allow it to interact with that repo's discussions."
+        )
+
+
+def close(repo: Repo, number: int, text: str) -> None:
+    """Answer a pull request. One that is no longer open stays as it is."""
+    try:
+        call(
+            f"close pull request {number} of {repo.id}",
+            lambda: bool(
+                repo.api.change_discussion_status(
+                    repo.id, number, "closed", comment=text, repo_type=repo.kind
+                )
+            ),
+            lambda: not is_open(repo, number) or None,
+        )
+    except HubError:
+        if is_open(repo, number):
+            raise

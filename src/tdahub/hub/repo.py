@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from json import JSONDecodeError
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HFValidationError
@@ -23,6 +24,7 @@ from tdahub.hub.transport import LOG_IN, Conflict, NotFound, call
 from tdahub.store import room
 
 BY_HAND = "If you trust it, get it with `hf download` and give that folder."
+accounts: dict[tuple[str, object], dict[str, Any]] = {}  # by Hub and token
 
 
 @dataclass(frozen=True)
@@ -184,14 +186,17 @@ class Repo:
 
     def user(self) -> str:
         """Return the name of the token's owner."""
-        return _owner(self.api, self.id)
+        return str(account(self.api, self.id)["name"])
+
+    def is_private(self) -> bool:
+        info = call(f"read {self.id}", lambda: self.api.repo_info(self.id, repo_type=self.kind))
+        return bool(info.private)
 
     def prepare(self, private: bool | None = None) -> None:
         """Create the repo if it is missing, and make sure that the token may write to it."""
         self.user()
-        action = f"write to {self.id}"
         try:
-            info = call(action, lambda: self.api.repo_info(self.id, repo_type=self.kind))
+            hidden = self.is_private()
         except NotFound:
             sdk = "static" if self.kind == "space" else None
             call(
@@ -200,26 +205,23 @@ class Repo:
                     self.id, private=private, repo_type=self.kind, space_sdk=sdk, exist_ok=True
                 ),
             )
-            info = call(action, lambda: self.api.repo_info(self.id, repo_type=self.kind))
-        call(action, lambda: self.api.auth_check(self.id, repo_type=self.kind, write=True))
-        if private and not info.private:
+            hidden = self.is_private()
+        call(
+            f"write to {self.id}",
+            lambda: self.api.auth_check(self.id, repo_type=self.kind, write=True),
+        )
+        if private and not hidden:
             raise HubError(
                 f"{self.id} exists and is public, but a private repo was asked for. Make it "
                 "private in its settings on the Hub, or choose another name."
             )
-        if private is False and info.private:
+        if private is False and hidden:
             notice(f"{self.id} is private and stays so. Its settings on the Hub can change that.")
 
     def commit(
-        self,
-        add: Mapping[str, Content],
-        message: str,
-        *,
-        parent: str,
-        delete: Collection[str] = (),
-        branch: str = "main",
+        self, add: Mapping[str, Content], message: str, *, parent: str, delete: Collection[str] = ()
     ) -> str:
-        """Make exactly one commit on `parent` and return its sha; `Conflict` if `branch` moved.
+        """Make exactly one commit on `parent` and return its sha; `Conflict` if ``main`` moved.
 
         If nothing would change, no commit is made and `parent` is returned.
         """
@@ -229,13 +231,13 @@ class Repo:
             return holds_all(listing, add) and not any(name in listing for name in delete)
 
         def landed() -> str | None:
-            commits = list(self.history(branch))
+            commits = list(self.history())
             later = commits[: commits.index(parent)] if parent in commits else []
             return later[-1] if later and done_in(later[-1]) else None
 
         commit = call(
             f"commit to {self.id}",
-            lambda: self.send(add, delete, message, parent=parent, branch=branch).oid,
+            lambda: self.send(add, delete, message, parent=parent).oid,
             landed,
         )
         if not done_in(commit):
@@ -251,7 +253,6 @@ class Repo:
         message: str,
         *,
         parent: str | None = None,
-        branch: str = "main",
         pull_description: str | None = None,
     ) -> CommitInfo:
         """Send a commit once, inside a `call`; as a pull request if that has a description."""
@@ -266,7 +267,6 @@ class Repo:
                 commit_message=message,
                 commit_description=pull_description,
                 repo_type=self.kind,
-                revision=branch,
                 parent_commit=parent,
                 create_pr=pull_description is not None,
             )
@@ -292,11 +292,14 @@ def own_repo(repo_id: str, token: str | None = None) -> Repo:
     if "@" in str(repo_id):
         raise HubError(f"Give the repo without '@', and the version apart from it: {repo_id!r}.")
     if isinstance(repo_id, str) and repo_id and "/" not in repo_id:
-        repo_id = f"{_owner(client(token), repo_id)}/{repo_id}"
+        repo_id = f"{account(client(token), repo_id)['name']}/{repo_id}"
     return Repo(repo_id, token)
 
 
-def _owner(api: HfApi, repo_id: str) -> str:
-    if not (api.token or get_token()):
+def account(api: HfApi, repo_id: str) -> dict[str, Any]:
+    """Return what the Hub knows of the token. Its rate limit is strict, so it is asked once."""
+    if not (token := api.token or get_token()):
         raise HubError(f"Cannot write to {repo_id}: you have no Hub token. {LOG_IN}")
-    return str(call(f"write to {repo_id}", api.whoami)["name"])
+    if (key := (api.endpoint, token)) not in accounts:
+        accounts[key] = call(f"write to {repo_id}", api.whoami)
+    return accounts[key]

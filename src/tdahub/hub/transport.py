@@ -1,8 +1,8 @@
 """One policy of time-outs, retries and error messages for every call to the Hub.
 
 The client has no time-out on most requests, and where it retries it sleeps for as long as the
-server asks. During our calls its session is therefore made to fail fast, and `call` does the
-waiting. Other users of the client in this process are left as they were.
+server asks. It is therefore given a session that fails fast during our calls, and `call` does the
+waiting. Other requests in this process are sent as before.
 """
 
 import json
@@ -11,11 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx2
-from huggingface_hub import constants, errors, get_session
-from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers
+from huggingface_hub import constants, errors, get_session, set_client_factory
+from huggingface_hub.utils import _http, disable_progress_bars, parse_ratelimit_headers
 
 from tdahub._progress import notice
 from tdahub.errors import HubError
@@ -28,6 +29,16 @@ PAUSES = (0.5, 2.0, 4.0)  # seconds before each further attempt
 LONGEST_WAIT = 300.0  # seconds in all for a rate limit, whose window is five minutes
 
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN."
+# What a token needs, by how an action begins.
+_WRITE = "with write access to that namespace"
+_RIGHTS = {
+    ("read", "list", "download", "search"): "that may read the repo",
+    ("open a pull",): (
+        "that may open pull requests: one of the type Write, or a fine-grained one that may "
+        "interact with discussions. You need no right to write to the repo itself"
+    ),
+    ("close pull",): "that may interact with the repo's discussions",
+}
 
 
 class Unreachable(HubError):
@@ -119,9 +130,8 @@ def _explain(action: str, fault: BaseException) -> HubError:
         return HubError(f"{start} the token is missing or not valid. {LOG_IN}")
     said = f"the Hub answered {status} ({fault.server_message or fault.response.reason_phrase})."
     if status == 403:
-        reading = action.startswith(("read", "list", "download", "search"))
-        access = "that may read the repo" if reading else "with write access to that namespace"
-        return HubError(f"{start} {said} Use a token {access}.")
+        rights = (right for verbs, right in _RIGHTS.items() if action.startswith(verbs))
+        return HubError(f"{start} {said} Use a token {next(rights, _WRITE)}.")
     return {404: NotFound, 409: Conflict, 412: Conflict}.get(status, HubError)(f"{start} {said}")
 
 
@@ -133,9 +143,8 @@ _restore = ExitStack()  # the settings of the client, once the last of them leav
 @contextmanager
 def _failing_fast() -> Iterator[None]:
     with _lock:
-        session = get_session()
-        if not isinstance(session.send, _Send):
-            session.send = _Send(session.send)  # type: ignore[method-assign]
+        if not isinstance(get_session(), _Session):
+            set_client_factory(partial(_Session, _http._GLOBAL_CLIENT_FACTORY))
         if not _callers:
             # Xet transfers run in native code, out of reach of these time-outs.
             _restore.callback(
@@ -154,20 +163,25 @@ def _failing_fast() -> Iterator[None]:
                 _restore.close()
 
 
-class _Send:
-    """The session's own `send`, so its proxies and certificates hold, with our policy added."""
+class _Session(httpx2.Client):
+    """Sends through a session of the earlier factory, whose proxies and certificates so hold."""
 
-    def __init__(self, send: Callable[..., httpx2.Response]) -> None:
-        self._send = send
+    def __init__(self, factory: Callable[[], httpx2.Client]) -> None:
+        self._own = own = factory()
+        settings = {name: getattr(own, name) for name in ("headers", "cookies", "timeout")}
+        super().__init__(transport=httpx2.BaseTransport(), **settings)
 
-    def __call__(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+    def close(self) -> None:
+        self._own.close()
+
+    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         uploading = request.method == "PUT" and _callers  # from the client's own threads
         if not uploading and threading.get_ident() not in _callers:
-            return self._send(request, **options)
+            return self._own.send(request, **options)
         seconds = TIMEOUT * (COMMIT_TIMEOUT if "/commit/" in request.url.path else 1)
         request.extensions["timeout"] = httpx2.Timeout(seconds).as_dict()
         try:
-            response = self._send(request, **options)
+            response = self._own.send(request, **options)
         except httpx2.TimeoutException:
             raise _Transient(f"the Hub did not answer for {seconds:g} s") from None
         except httpx2.TransportError as error:

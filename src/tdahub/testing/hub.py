@@ -17,14 +17,20 @@ from huggingface_hub.utils import _http
 from tdahub.errors import HubError
 from tdahub.testing.hub_server.server import serve
 
+_UNSET = (
+    *("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE", "HUGGINGFACE_CO_STAGING"),
+    *("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE"),
+)
+
 
 @contextmanager
 def local_hub(*, organizations: Mapping[str, Collection[str]] | None = None) -> Iterator[str]:
     """Run an empty Hub on the loopback interface and yield its URL.
 
     A token is a user's name: ``alice`` may write under ``alice/``, and ``alice:read`` is her
-    read-only token. Until the block ends, this process and its children use that Hub, are logged
-    out, and have empty Hub caches. ``TDAHUB_HOME`` is temporary too, unless it is set.
+    read-only token. ``alice:files`` may write, but not open or close pull requests. Until the block
+    ends, this process and its children use that Hub, are logged out, and have empty Hub caches.
+    ``TDAHUB_HOME`` is temporary too, unless it is set.
 
     Parameters
     ----------
@@ -54,12 +60,10 @@ def redirected(url: str) -> Iterator[None]:
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "TDAHUB_HOME": os.environ.get("TDAHUB_HOME") or str(home / "tdahub"),
             "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])),
-            **dict.fromkeys(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"]),
-            **dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE"]),
-            "HUGGINGFACE_CO_STAGING": None,
         }
-        stack.callback(_set_variables, {name: os.environ.get(name) for name in variables})
-        _set_variables(variables)
+        stack.enter_context(patch.dict(os.environ, variables))
+        for name in _UNSET:
+            os.environ.pop(name, None)
         endpoint = _endpoint(url, instead_of={constants.ENDPOINT, constants._HF_DEFAULT_ENDPOINT})
         stack.enter_context(patch.object(HfApi, "endpoint", endpoint, create=True))
         stack.enter_context(
@@ -93,14 +97,6 @@ def redirected(url: str) -> Iterator[None]:
         stack.callback(HfFileSystem.clear_instance_cache)
         HfFileSystem.clear_instance_cache()
         yield
-
-
-def _set_variables(variables: Mapping[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def _endpoint(url: str, instead_of: Collection[str]) -> property:

@@ -4,11 +4,9 @@ import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from tdahub.errors import HubError
 from tdahub.hub import pulls
 from tdahub.hub.pulls import Pull
 from tdahub.hub.repo import Content, Repo
-from tdahub.hub.transport import call
 from tdahub.leaderboard.storage.base import Place, Proposal, Tree
 from tdahub.report.escaping import markdown
 from tdahub.store.manifest import hash_file
@@ -38,8 +36,7 @@ class HubPlace(Place):
         self._repo.prepare(private)
 
     def is_private(self) -> bool:
-        info = call(f"read {self.name}", lambda: self._repo.api.dataset_info(self.name))
-        return bool(info.private)
+        return self._repo.is_private()
 
     def user(self) -> str:
         return self._repo.user()
@@ -67,11 +64,7 @@ class HubPlace(Place):
         return Proposal(tree, [n for n in before | after if before.get(n) != after.get(n)])
 
     def close(self, pull: Pull, text: str) -> None:
-        try:
-            pulls.close(self._repo, pull.number, _as_markdown(text))
-        except HubError:
-            if any(each.number == pull.number for each in self.pulls()):
-                raise
+        pulls.close(self._repo, pull.number, _as_markdown(text))
 
 
 def _as_markdown(text: str) -> str:

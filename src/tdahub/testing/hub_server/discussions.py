@@ -26,7 +26,9 @@ def listing(hub: Hub, request: Request, repo: Repo) -> Any:
 def start(hub: Hub, request: Request, repo: Repo) -> Any:
     asked = request.json()
     pull = asked.get("pullRequest", False)
-    discussion = repo.discuss(asked["title"], hub.writer(request), asked["description"], pull=pull)
+    discussion = repo.discuss(
+        asked["title"], hub.discussant(request), asked["description"], pull=pull
+    )
     if pull:
         discussion.status = "draft"
     return {"num": discussion.number}
@@ -45,13 +47,15 @@ def details(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
 @route("POST", ONE + "/comment")
 def comment(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
     text = request.json()["comment"]
-    return {"newMessage": _find(repo, number).comment(hub.writer(request), text)}
+    return {"newMessage": _find(repo, number).comment(hub.discussant(request), text)}
 
 
 @route("POST", ONE + "/status")
 def status(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
     discussion = _find(repo, number)
-    user = hub.writer(request, None if hub.user(request) == discussion.author else repo.namespace)
+    user = hub.discussant(
+        request, None if hub.user(request) == discussion.author else repo.namespace
+    )
     wanted = request.json()["status"]
     if discussion.status in ("merged", wanted):
         raise Refusal(400, f"The discussion is already {discussion.status}")
@@ -60,7 +64,7 @@ def status(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
 
 @route("POST", ONE + "/merge")
 def merge(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
-    pull, user = _find(repo, number), hub.writer(request, repo.namespace)
+    pull, user = _find(repo, number), hub.discussant(request, repo.namespace)
     if not pull.base or pull.status != "open":
         raise Refusal(400, "Only an open pull request can be merged")
     files, conflicts = _merged(repo, pull)

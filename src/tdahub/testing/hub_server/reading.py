@@ -6,8 +6,9 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import parse_qs, urlencode
 
+from tdahub.testing.hub_server.cards import card_metadata
 from tdahub.testing.hub_server.protocol import API, REPO, Refusal, Request, Response, reply, route
-from tdahub.testing.hub_server.state import Commit, Hub, Repo, card_metadata
+from tdahub.testing.hub_server.state import Commit, Hub, Repo
 
 PAGE = 50
 
@@ -17,7 +18,10 @@ def whoami(hub: Hub, request: Request) -> Any:
     user = hub.user(request)
     role = "read" if request.headers["Authorization"].endswith(":read") else "write"
     orgs = [{"name": name} for name in hub.organizations if hub.belongs(user, name)]
-    token = {"displayName": "local", "role": role}
+    token: dict[str, Any] = {"displayName": "local", "role": role}
+    if request.headers["Authorization"].endswith(":files"):
+        scoped = [{"entity": {"name": user}, "permissions": ["repo.content.read", "repo.write"]}]
+        token |= {"role": "fineGrained", "fineGrained": {"global": [], "scoped": scoped}}
     return {"type": "user", "name": user, "orgs": orgs, "auth": {"accessToken": token}}
 
 

@@ -9,8 +9,6 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-import yaml
-
 from tdahub.testing.hub_server.protocol import Refusal, Request
 
 NAME = r"\w[\w.-]*"
@@ -18,11 +16,6 @@ NAME = r"\w[\w.-]*"
 
 def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
-def card_metadata(readme: str) -> Any:
-    front = re.match(r"\s*---\r?\n(.*?)\r?\n---", readme, re.DOTALL)
-    return (yaml.safe_load(front[1]) if front else None) or {}
 
 
 @dataclass(frozen=True)
@@ -143,7 +136,7 @@ class Hub:
         """Return the owner of the request's token, if it has one."""
         if "Authorization" not in request.headers:
             return None
-        token = re.fullmatch(rf"Bearer ({NAME})(:read)?", request.headers["Authorization"])
+        token = re.fullmatch(rf"Bearer ({NAME})(:read|:files)?", request.headers["Authorization"])
         if not token:
             raise Refusal(401, "Invalid credentials in Authorization header")
         return token[1]
@@ -164,6 +157,12 @@ class Hub:
         if namespace and not self.belongs(user, namespace):
             raise Refusal(403, f"You have no right to write under the namespace {namespace}")
         return user
+
+    def discussant(self, request: Request, namespace: str | None = None) -> str:
+        """Return the `writer`, if their token may also open and answer pull requests."""
+        if request.headers.get("Authorization", "").endswith(":files"):
+            raise Refusal(403, "This token may not interact with discussions")
+        return self.writer(request, namespace)
 
     def shows(self, request: Request, repo: Repo) -> bool:
         return self.belongs(self.visitor(request), repo.namespace) or not repo.private

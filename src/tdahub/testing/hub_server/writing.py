@@ -7,10 +7,9 @@ import re
 import uuid
 from typing import Any
 
-import yaml
-
+from tdahub.testing.hub_server.cards import check_card
 from tdahub.testing.hub_server.protocol import API, REPO, Refusal, Request, route
-from tdahub.testing.hub_server.state import NAME, Blob, Commit, Hub, Repo, card_metadata
+from tdahub.testing.hub_server.state import NAME, Blob, Commit, Hub, Repo
 
 LFS_SUFFIXES = (".safetensors", ".parquet", ".npz", ".npy", ".bin", ".pt", ".pkl", ".png", ".zip")
 LARGEST_IN_GIT = 10 * 2**20
@@ -53,28 +52,6 @@ def delete(hub: Hub, request: Request) -> Any:
     return {}
 
 
-@route("POST", "/api/validate-yaml")
-def validate_yaml(hub: Hub, request: Request) -> Any:
-    _check_card(request.json()["content"])
-    return {"errors": [], "warnings": []}
-
-
-def _check_card(readme: str) -> None:
-    try:
-        card = card_metadata(readme)
-    except yaml.YAMLError:
-        card = None
-    if not isinstance(card, dict):
-        fault = "the metadata must be a YAML mapping"
-    elif not isinstance(card.get("tags", []), list):
-        fault = '"tags" must be an array'
-    elif not re.fullmatch(r"[a-z0-9.+_-]+|\[.*\]", str(card.get("license", "other"))):
-        fault = '"license" must be one of the identifiers that the Hub knows, in lower case'
-    else:
-        return
-    raise Refusal(400, fault, errors=[{"message": fault}])
-
-
 def _target(hub: Hub, request: Request, repo: Repo, revision: str) -> tuple[str, str]:
     """Return the user and the ref that they may commit to, or open a pull request against."""
     for pull in repo.discussions:
@@ -83,7 +60,8 @@ def _target(hub: Hub, request: Request, repo: Repo, revision: str) -> tuple[str,
             if pull.status not in ("open", "draft"):
                 raise Refusal(400, f"The pull request is {pull.status}")
             return user, revision
-    user = hub.writer(request, None if request.flag("create_pr") else repo.namespace)
+    pulling = request.flag("create_pr")
+    user = hub.discussant(request) if pulling else hub.writer(request, repo.namespace)
     if f"refs/heads/{revision}" not in repo.refs:
         raise Refusal(404, f"{revision} is not a branch", "RevisionNotFound")
     return user, f"refs/heads/{revision}"
@@ -166,7 +144,7 @@ def _apply(repo: Repo, files: dict[str, Blob], operation: str, value: dict[str, 
         if _needs_lfs(name, len(content), content[:512]):
             raise Refusal(400, f"{name} is large or binary, and must be stored with LFS")
         if name == "README.md":
-            _check_card(content.decode())
+            check_card(content.decode())
         files[name] = Blob(content)
     elif operation == "lfsFile":
         stored = repo.lfs.get(value["oid"])
