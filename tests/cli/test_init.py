@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 import PIL.Image
 import pytest
 from jsonschema import Draft202012Validator
-from sklearn.datasets import load_digits, load_iris
+from sklearn.datasets import load_diabetes, load_digits, load_iris
 
 from tdahub import Benchmark
 from tdahub.cli import main
@@ -82,6 +83,36 @@ def test_a_bundle_follows_the_rows_and_not_their_file(run, tmp_path):
     assert "changed" in run("build", "card.yaml", status=1).err
 
 
+def test_a_last_column_of_measurements_is_regression(run):
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    write("rows.csv", ["decade", "bmi", "progress"], np.c_[x[:, 0] // 10 * 10, x[:, 2], y].tolist())
+    assert "this is regression" in run("init", "rows.csv").err
+    card = load_card("card.yaml")
+    assert (card.objective.name, card.task) == ("regression", "linear_datamodeling")
+    assert (card.train_dataset.label, card.model.args["num_outputs"]) == ("progress", 1)
+
+
+def test_a_passenger_list_gets_a_card_that_fills_its_gaps(run):
+    rng = np.random.default_rng(0)
+    ages = ["" if k % 5 == 0 else rng.integers(80) for k in range(90)]
+    tickets = [f"{'PC ' * (k % 3 == 0)}{rng.integers(10**5)}" for k in range(90)]
+    cabins = [f"C{k}" * (k % 4 == 0) for k in range(90)]
+    rows = zip([0, 1] * 45, ages, tickets, cabins, ["S", "C", "?"] * 30, strict=True)
+    write("rows.csv", ["Survived", "Age", "Ticket", "Cabin", "Port"], rows)
+    assert "training rows' median" in run("init", "rows.csv", "--objective", "binary").err
+    card = load_card("card.yaml")
+    assert (card.train_dataset.input, card.train_dataset.missing) == (["Age", "Port"], "fill")
+    assert (card.model.args["in_features"], card.model.args["num_outputs"]) == (4, 1)
+
+
+def test_a_file_without_a_header_loses_no_row(run):
+    rows = [[("ham", "spam")[label], text] for text, label in reviews(40)]
+    write("sms.txt", rows[0], rows[1:], delimiter="\t")
+    assert "--no-header" in run("init", "sms.txt", status=1).err
+    counts = run("init", "sms.txt", "--no-header", "--label", "column_1").err
+    assert sum(map(int, re.search(r"(\d+) training rows and (\d+)", counts).groups())) == 40
+
+
 def test_column_names_stay_text(run):
     names = ["no", "1e3", 'a: "b" # c\u2028seed: 1', "[bold]$(x)\x1b[0m", "null"]
     rows = np.random.default_rng(0).normal(size=(40, 4))
@@ -139,7 +170,11 @@ def test_a_file_is_never_overwritten(run):
     ("options", "message"),
     [
         (["--label", "specis"], "Did you mean 'species'"),
-        (["--label", "petal width"], "not class numbers"),
+        (["--label", "petal width", "--objective", "classification"], "not class numbers"),
+        (["--label", "petal width", "--task", "class_detection"], "regression has none"),
+        (["--objective", "binary"], "needs two classes"),
+        (["--objective", "regresion"], "Did you mean 'regression'"),
+        (["--missing", "mean"], "'fill' or 'drop'"),
         (["--input", "species", "--label", "species"], "no column to learn from"),
         (["--task", "mrr"], "writes no card"),
         (["--task", "shortcut_detection"], "images or text"),

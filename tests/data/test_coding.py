@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from tdahub.data.tabular import coding
 from tdahub.errors import DataError
 
 
@@ -92,7 +93,7 @@ def test_one_hot_coding_has_limits(save, tables, monkeypatch):
     source = save(table_text(c=[f"v{k}" for k in range(1002)], label=[0, 1] * 501))
     with pytest.raises(DataError, match="limit of 1,000 categories"):
         tables(train={"source": source, "categorical": ["c"]})
-    monkeypatch.setattr(coding, "MAX_WIDTH", 9)
+    monkeypatch.setattr("tdahub.data.rows.MAX_WIDTH", 9)
     with pytest.raises(DataError, match="10 columns, over the limit of 9"):
         tables(train={"source": source, "categorical": ["c"], "limit": 10})
 
@@ -106,6 +107,40 @@ def test_a_held_out_part_has_each_class_and_no_copy_of_a_training_row(save, tabl
     assert not torch.isin(held.inputs, train.inputs).any()
     assert train.coding.classes == ["common", "few", "rare"]
     assert held.labels.bincount().tolist() in ([25, 2], [24, 2])  # a fifth of 128 and of 10
+
+
+def test_classes_of_three_rows_give_a_held_out_part_of_the_size_asked(save, tables):
+    spec = {"source": save(table_text(x=np.arange(3000) / 7, label=np.arange(3000) % 1000))}
+    train, held = tables(train=spec | {"part": {"stop": 0.8}}, eval=spec | {"part": {"start": 0.8}})
+    assert sorted([*train.places, *held.places]) == list(range(3000))
+    assert (len(held), int(train.labels.bincount().min())) == (600, 2)
+
+
+GAPS = {"x": [1, "", 2, 9, 50], "c": ["a", "b", "?", "a", "b"], "label": [*"ynny", "NA"]}
+
+
+@pytest.mark.parametrize("separator", ",;")
+def test_missing_values_are_filled_from_training_rows_as_scikit_learn_does(save, tables, separator):
+    train = {"source": save(table_text(**GAPS).replace(",", separator)), "missing": "fill"}
+    first, held = tables(train=train, eval=save("x,c,label\nNaN,,y\n70,b,n\n", "held.csv"))
+    coder = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
+    expected = coder.fit([[1], [np.nan], [2], [9]]).transform([[np.nan], [70]])
+    np.testing.assert_allclose(held.inputs, np.c_[expected, [[1, 0, 0], [0, 0, 1]]], rtol=1e-6)
+    assert first.labels.tolist() == [1, 0, 0, 1]
+
+
+def test_rows_with_missing_values_are_dropped_on_request(save, tables, capfd):
+    source = save(table_text(**GAPS) + "4,b,n\n")
+    (table,) = tables(train={"source": source, "missing": "drop"})
+    (whole,) = tables(train=save("x,c,label\n1,a,y\n9,a,y\n4,b,n\n", "whole.csv"))
+    assert table.content_hash() == whole.content_hash()
+    assert "left out: 3, in row 3, row 4, row 6" in capfd.readouterr().err
+
+
+def test_only_the_training_data_can_decide_to_fill(save, tables):
+    held = {"source": save(table_text(**GAPS), "held.csv"), "missing": "fill"}
+    with pytest.raises(DataError, match="give the training data `missing: fill`"):
+        tables(train=save("x,c,label\n1,a,y\n2,b,n\n"), eval=held)
 
 
 def test_parts_cut_by_different_columns_may_not_share_rows(save, tables):

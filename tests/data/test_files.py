@@ -1,7 +1,10 @@
 import csv
+import gzip
 import io
 import json
 
+import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -30,6 +33,8 @@ SAVED = {
     "spaces between thousands": GERMAN.replace("45000", "45\u00a0000"),
     "commas between thousands": CLEAN.replace("45000", '"45,000"'),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,,\n  \n"),
@@ -54,7 +59,7 @@ def test_a_table_is_the_same_however_it_is_saved(save, tables, way):
     assert other.content_hash() == clean.content_hash()
 
 
-def test_jsonl_and_parquet_give_the_rows_of_the_csv(save, tables, tmp_path):
+def test_other_formats_give_the_rows_of_the_csv(save, tables, tmp_path):
     rows = pa.table(
         {
             "size": pa.array([1.5, -2.5, 5.1, 4], pa.float32()),
@@ -67,7 +72,20 @@ def test_jsonl_and_parquet_give_the_rows_of_the_csv(save, tables, tmp_path):
     pq.write_table(rows, tmp_path / "rows.parquet")
     records = [row | {"size": round(row["size"], 1)} for row in rows.to_pylist()]
     lines = save("\r\n\r\n".join(map(json.dumps, records)).encode("utf-8-sig"), "rows.jsonl")
-    sources = (save(CLEAN), lines, tmp_path / "rows.parquet")
+    book = openpyxl.Workbook()
+    for row in (["Pets"], [], rows.column_names, *(list(record.values()) for record in records)):
+        book.active.append(row)
+    book.save(tmp_path / "rows.xlsx")
+    sources = (
+        save(CLEAN),
+        lines,
+        save(json.dumps(records, indent=1), "rows.json"),
+        save(gzip.compress(CLEAN.encode()), "rows.csv.gz"),
+        save(SAVED["tabs"], "rows.txt"),
+        save(CLEAN.replace("Bad Ems", '"Bad Ems"').replace(",", "  "), "rows.data"),
+        tmp_path / "rows.parquet",
+        tmp_path / "rows.xlsx",
+    )
     assert len({tables(train=source)[0].content_hash() for source in sources}) == 1
 
 
@@ -84,7 +102,7 @@ def test_jsonl_and_parquet_give_the_rows_of_the_csv(save, tables, tmp_path):
         (CLEAN.replace(",300,", ",1e99,"), "too large for float32 for 'price' in row 3"),
         ("x,label\n5%,a\n7%,b\n", "'5%' for 'x' in row 2 is not a number"),
         ("x,label\n5.5 cm,a\n7.5 cm,b\n", "'5.5 cm' for 'x' in row 2 is not a number"),
-        (CLEAN.replace(",300,", ","), "row 3 has 4 cells and the header, in row 1, has 5"),
+        (CLEAN.replace(",300,", ","), "row 3 has 4 cells and row 1 has 5"),
         (CLEAN.replace("Bonn", "Bonn, Rhein"), "row 3 has 6 cells"),
         (CLEAN.replace("price", "size"), "Columns 1 and 3 .* both called 'size'"),
         (CLEAN.replace("Bonn", '"Bonn'), "starts on line 3 .* quotation marks"),
@@ -94,9 +112,9 @@ def test_jsonl_and_parquet_give_the_rows_of_the_csv(save, tables, tmp_path):
         ('x,label\n"1,234",a\n5,b\n', "'1,234' .* row 2 may be for decimals or for thousands"),
         ("x;label\n1.234;a\n5;b\n", "'1.234' .* row 2 may be for decimals or for thousands"),
         ("text,label\na,0\nb,1\nTotal,1\n", "row of totals, row 4"),
-        ("5.1,3.5,cat\n4.9,3.0,dog\n", "has no header"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("5.1,3.5,cat\n4.9,3.0,dog\n", "have no header"),
+        ("4,a,b,a\n5,a,b,a\n6,c,b,a\n", "have no header"),
+        (CLEAN.encode("utf-16-le"), "not UTF-8"),
         (HEADER, "has no rows"),
         ("", "is empty"),
     ],
@@ -104,6 +122,45 @@ def test_jsonl_and_parquet_give_the_rows_of_the_csv(save, tables, tmp_path):
 def test_a_faulty_table_names_its_cause_and_row(save, tables, content, message):
     with pytest.raises(DataError, match=message):
         tables(train=save(content))
+
+
+def test_arrays_give_the_rows_of_a_file_without_a_header(tables, tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(6, 2)), np.arange(6) % 2
+    np.savetxt(tmp_path / "a.txt", np.c_[x, y], "%.17g")
+    np.save(tmp_path / "a.npy", np.c_[x, y])
+    np.savez(tmp_path / "a.npz", X=x, label=y[:, None])
+    np.savez(tmp_path / "images.npz", X=x.reshape(6, 1, 2), label=y)
+    last = {"label": "column_3"}
+    for name, spec in {"a.txt": last | {"header": False}, "a.npy": last, "a.npz": {}}.items():
+        (table,) = tables(train={"source": str(tmp_path / name), **spec})
+        np.testing.assert_allclose(table.inputs, (x - x.mean(0)) / x.std(0), rtol=1e-6)
+        assert table.labels.tolist() == y.tolist()
+    np.testing.assert_allclose(tables(train=tmp_path / "images.npz")[0].inputs, x[:, None], 1e-6)
+    np.savez(tmp_path / "a.npz", train=x, test=x[:2])
+    with pytest.raises(DataError, match="as many rows each"):
+        tables(train=tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("content", "doubted"),
+    [
+        ("ham\tSee you at noon\nspam\tWin now\nham\tOn my way\n", True),
+        ("1.5,2.5,7,cat\n4,3,2,dog\n5,1,3,dog\n", True),
+        ("0,1,2\n4,3,0\n5,1,1\n", False),
+        ("age,smoker\n40,smoker\n50,never\n", False),
+    ],
+)
+def test_a_first_row_that_looks_like_data_is_doubted_until_the_card_says(content, doubted):
+    lines = content.splitlines(keepends=True)
+    assert bool(read_delimited(lines, "here").doubt) == doubted
+    for header in (True, False):
+        rows = read_delimited(lines, "here", header)
+        assert (len(rows), rows.doubt) == (3 - header, None)
+
+
+def test_too_wide_a_table_is_refused_by_its_header(save, tables):
+    with pytest.raises(DataError, match="101,000 columns, over the limit of 100,000"):
+        tables(train=save("x," * 101_000 + 'label\n"never read'))
 
 
 @pytest.mark.parametrize(("mark", "value"), [(",", 1.234), (".", 1234)])
@@ -118,10 +175,10 @@ def test_decimal_settles_a_doubtful_comma(save, tables, mark, value):
     [
         ('{"x": 1, "label": 0}\n\n{"label": 1}', "no value for 'x' in row 3"),
         ('{"x": 1, "label": 0}\n{"x": 1,}', "line 2 .* as JSON"),
-        ('[{"x": 1, "label": 0}]', "Expected one row on line 1"),
+        ('[{"x": 1, "label": 0}, [1, 0]]', "Row 2 .* must be like"),
         ('{"x": "\\ud800", "label": 0}', "line 1 .* as JSON"),
         ('{"x": [1], "label": 0}\n{"x": [1, 2], "label": 1}', "differ in length, as in row 2"),
-        pytest.param("[" * 100_000, "line 1 .* as JSON", id="nested"),
+        pytest.param("[" * 100_000, "as JSON", id="nested"),
     ],
 )
 def test_faulty_json_lines_name_their_line(save, tables, content, message):
@@ -130,12 +187,19 @@ def test_faulty_json_lines_name_their_line(save, tables, content, message):
 
 
 def test_what_cannot_be_read_says_why(save, tables, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 10)
+    np.save(tmp_path / "objects.npy", np.array([{}]))
+    np.savez_compressed(tmp_path / "packed.npz", np.zeros(100))
+    monkeypatch.setattr(files, "MAX_BYTES", 60)
     for source, message in (
         (tmp_path / "absent.csv", "no file or folder"),
-        (save("", "rows.xlsx"), "Save it as .csv"),
-        (save("junk", "rows.parquet"), "as Parquet"),
-        (save(CLEAN), "larger than the limit"),
+        (save("", "rows.sav"), "Save it as one of .csv"),
+        (save("junk", "rows.xlsx"), "as .xlsx"),
+        (save("junk", "rows.csv.gz"), "Not a gzipped file"),
+        (tmp_path / "objects.npy", "allow_pickle"),
+        (tmp_path / "packed.npz", "more than the limit"),
+        (save(gzip.compress(b"a" * 100), "packed.csv.gz"), "more than the limit"),
+        (save("junk", "rows.parquet"), "as .parquet"),
+        (save(CLEAN), "more than the limit"),
         ("local:train", "cannot be read again"),
     ):
         with pytest.raises(DataError, match=message):

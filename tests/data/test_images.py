@@ -78,7 +78,7 @@ def test_hub_images_of_mixed_sizes_and_modes_are_resized(publish, tables):
 
 def test_the_path_in_an_image_cell_is_never_read(tmp_path, publish, tables):
     publish(image=[{"bytes": b"", "path": str(write(tmp_path) / "cat/0.png")}], label=[0])
-    with pytest.raises(DataError, match="no value for 'image'"):
+    with pytest.raises(DataError, match="only a path for 'image'"):
         tables(train="org/name")
 
 

@@ -66,7 +66,7 @@ def test_number_columns_are_joined_in_the_cards_order(publish):
         ({"x": [1.0], "lable": [0]}, {}, "no column 'label'. Did you mean 'lable'"),
         ({"x": [1.0], "label": [0]}, {"input": ["x", "label"]}, "other than its label"),
         ({"x": [1.0, None], "label": [0, 1]}, {}, "no value for 'x' in row 1"),
-        ({"x": [1.0, float("nan")], "label": [0, 1]}, {"offset": 1}, "NaN.* row 1"),
+        ({"x": [1.0, float("nan")], "label": [0, 1]}, {"offset": 1}, "no value for 'x' in row 1"),
         ({"x": [1.0, 2.0], "label": [0, -1]}, {}, "unlabelled in row 1"),
         ({"x": [1.0], "label": [0.5]}, {}, "not class numbers"),
         ({"x": [["text"]], "label": [0]}, {"input": "x"}, "neither numbers, text nor images"),

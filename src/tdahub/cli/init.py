@@ -13,8 +13,9 @@ def _columns(name: str, help_text: str) -> object:
 
 
 def init(
+    context: typer.Context,
     data: Annotated[
-        Path, typer.Argument(help="A CSV, TSV, JSONL or Parquet file, or a folder of images.")
+        Path, typer.Argument(help="A table, such as a CSV or Excel file, or a folder of images.")
     ],
     eval_data: Annotated[
         Path | None,
@@ -25,7 +26,7 @@ def init(
         typer.Option(metavar="SHARE", help="The part of DATA to hold out. By default 0.2."),
     ] = None,
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The classes. By default a guess.")
+        str | None, typer.Option(metavar="COLUMN", help="What to predict. By default a guess.")
     ] = None,
     inputs: Annotated[list[str] | None, _columns("--input", "What the model reads.")] = None,
     ignore: Annotated[list[str] | None, _columns("--ignore", "What it does not read.")] = None,
@@ -35,7 +36,19 @@ def init(
     decimal: Annotated[
         str | None, typer.Option(metavar="MARK", help="'.' or ',', for numbers such as 1,234.")
     ] = None,
-    task: Annotated[str, typer.Option(help="Such as linear_datamodeling.")] = "class_detection",
+    header: Annotated[
+        bool | None, typer.Option(help="Whether the first row names the columns.")
+    ] = None,
+    missing: Annotated[
+        str | None, typer.Option(metavar="POLICY", help="fill, the default, or drop the rows.")
+    ] = None,
+    objective: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Such as regression or binary. By default a guess."),
+    ] = None,
+    task: Annotated[
+        str, typer.Option(help="For regression, linear_datamodeling by default.")
+    ] = "class_detection",
     pretrained: Annotated[
         str | None, typer.Option(metavar="MODEL", help="For text: an encoder in place of MiniLM.")
     ] = None,
@@ -49,7 +62,9 @@ def init(
     from tdahub.scaffold.drafting import Wishes, write_card
 
     columns = (label, inputs or [], ignore or [], categorical or [], decimal)
-    card = write_card(Wishes(data, eval_data, held_out, *columns, task, pretrained, card_id), out)
+    named = None if getattr(context.get_parameter_source("task"), "name", "") == "DEFAULT" else task
+    choices = (header, missing, objective, named, pretrained, card_id)
+    card = write_card(Wishes(*columns, data, eval_data, held_out, *choices), out)
     print(out)
     path = f"./{out}" if str(out).startswith("-") else str(out.expanduser())
     notice(

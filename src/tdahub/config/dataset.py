@@ -18,7 +18,8 @@ from tdahub.config.strict import Strict
 BUILTIN_PREFIX = "builtin:"
 # In a stored card, this stands where a path or a Python object was.
 LOCAL_PREFIX = "local:"
-FILE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".jsonl", ".ndjson", ".json")
+FILE_SUFFIXES = (*TEXT_SUFFIXES, ".gz", ".parquet", ".xlsx", ".npy", ".npz")
 # The data sets of a card itself. They share the training data's classes.
 ROLES = ("train", "eval", "val", "tune")
 # One part of a name. It starts with no dot and holds no slash, so it cannot leave a folder.
@@ -94,6 +95,10 @@ class DatasetSpec(Strict):
     )
     standardize: bool | None = Field(None, description="by default, only a local file's numbers")
     decimal: Literal[".", ","] | None = Field(None, description="for numbers such as 1,234")
+    header: bool | None = Field(None, description="whether a file's first row names its columns")
+    missing: Literal["fill", "drop"] | None = Field(
+        None, description="what becomes of missing values; by default they are refused"
+    )
     min_words: PositiveInt | None = Field(None, description="drops shorter rows of text")
     offset: int = Field(0, ge=0)
     limit: PositiveInt | None = None
@@ -114,6 +119,8 @@ class DatasetSpec(Strict):
     def _fits_its_source(self) -> Self:
         if self.path and (self.config or self.revision):
             raise ValueError(f"config and revision are for the Hub, and {self.source} is a path")
+        if self.header is not None and not self.path:
+            raise ValueError(f"header is for files, and {self.source} is none")
         return self
 
     @property

@@ -10,7 +10,9 @@ from tdahub.config.dataset import FILE_SUFFIXES, HUB_NAME, LOCAL_PREFIX, ROLES, 
 
 Section = dict[str, Any]
 # How a file spells its rows is no part of a benchmark: the hash of their content stands for it.
-_SPELLING = frozenset({"input", "label", "ignore", "categorical", "decimal", "standardize"})
+_SPELLING = frozenset(
+    {"input", "label", "ignore", "categorical", "decimal", "standardize", "header", "missing"}
+)
 
 
 def data_sections(card: Mapping[str, Any]) -> Iterator[tuple[str, Section]]:

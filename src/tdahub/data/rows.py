@@ -2,18 +2,23 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tdahub._progress import notice
 from tdahub.config.names import suggest
 from tdahub.errors import DataError
 
+MAX_WIDTH = 100_000
 _SHOWN = 5
+# Several data sets of a card may read the same rows.
+notice_once = cache(notice)
 
 
 def _from_zero(row: int) -> str:
@@ -25,7 +30,7 @@ class Rows:
     """The rows `places` of `table`, which errors call `origin`.
 
     `describe` names a row of `table`. In an image folder, the column ``image`` holds paths under
-    `folder`; no other cell is ever taken for a path.
+    `folder`. Any other path in a cell is followed only to one of the source's own `files`.
     """
 
     table: pa.Table
@@ -33,19 +38,22 @@ class Rows:
     places: np.ndarray
     describe: Callable[[int], str] = _from_zero
     folder: Path | None = None
+    files: Collection[str] = ()
     semicolons: bool = False  # between cells, as where the decimal mark is a comma
+    doubt: str | None = None  # why the header may be a row of data
 
     @staticmethod
-    def of(
-        table: pa.Table,
-        origin: str,
-        describe: Callable[[int], str] = _from_zero,
-        folder: Path | None = None,
-    ) -> "Rows":
-        check_header(table.column_names, origin)
+    def of(table: pa.Table, origin: str, **details: Any) -> "Rows":
+        first: dict[str, int] = {}
+        for position, name in enumerate(table.column_names, start=1):
+            if first.setdefault(name, position) != position:
+                raise DataError(
+                    f"Columns {first[name]} and {position} of {origin} are both called {name!r}. "
+                    "Rename one."
+                )
         if not len(table):
             raise DataError(f"{origin} has no rows.")
-        return Rows(table, origin, np.arange(len(table)), describe, folder)
+        return Rows(table, origin, np.arange(len(table)), **details)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -61,11 +69,15 @@ class Rows:
             found.setdefault(plain_name(name), []).append(name)
         return found
 
+    @cached_property
+    def _indices(self) -> pa.Array:
+        return pa.array(self.places)
+
     def take(self, rows: np.ndarray | slice) -> "Rows":
         return replace(self, places=self.places[rows])
 
     def cells(self, name: str) -> pa.ChunkedArray:
-        column = self.table[name].take(self.places)
+        column = self.table[name].take(self._indices)
         kind = column.type
         return column.cast(kind.value_type) if pa.types.is_dictionary(kind) else column
 
@@ -99,11 +111,9 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
-def check_header(names: Sequence[str], origin: str) -> None:
-    first: dict[str, int] = {}
-    for position, name in enumerate(names, start=1):
-        if first.setdefault(name, position) != position:
-            raise DataError(
-                f"Columns {first[name]} and {position} of {origin} are both called {name!r}. "
-                "Rename one."
-            )
+def check_width(columns: int, origin: str) -> None:
+    if columns > MAX_WIDTH:
+        raise DataError(
+            f"{origin} gives the model {columns:,} columns, over the limit of {MAX_WIDTH:,}. "
+            "Name fewer with `input`."
+        )

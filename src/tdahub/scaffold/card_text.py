@@ -17,6 +17,7 @@ _SHOWN = 20
 _NOTES = {
     "categorical": "Categories, exactly as written.",
     "part": "This stretch of a shuffle of each class. Rows with equal inputs stay together.",
+    "missing": "fill, or drop to leave out the rows that lack a value.",
     "transforms": "Every image is brought to one mode and size.",
 }
 
@@ -27,6 +28,7 @@ class Draft:
 
     card_id: str
     task: str
+    objective: str | None
     recipe: Recipe
     sections: dict[str, dict[str, Any]]
     found: Guess
@@ -34,12 +36,23 @@ class Draft:
     held_out: int
 
     def summary(self) -> list[str]:
-        coding = self.train.coding
+        coding, label = self.train.coding, _quoted(self.found.label)
         classes = [f"{k} = {_quoted(name)}" for k, name in enumerate(coding.classes or ())]
         lines = [
             f"{len(self.train):,} training rows and {self.held_out:,} held out.",
-            f"Classes, from {_quoted(self.found.label)}: {_some(classes)}.",
+            f"Classes, from {label}: {_some(classes)}.",
         ]
+        if coding.targets:
+            lines[1] = f"The objective is {self.objective}, and the target is {label}."
+            if (target := coding.targets[0]).std:
+                lines[1] += (
+                    f" It is standardised: mean {target.mean:.6g}, deviation {target.std:.6g}."
+                )
+        if coding.missing == "fill":
+            lines.append(
+                "Missing values: a number becomes the training rows' median, and a category one "
+                "of its own. Rows without their label or text are left out."
+            )
         columns = {
             "Standardised": [c for c in coding.columns if c.mean is not None],
             "One-hot coded": [c for c in coding.columns if c.categories is not None],
@@ -62,6 +75,8 @@ class Draft:
 
 def card_text(draft: Draft) -> str:
     others = ", ".join(task for task in TASKS if task != draft.task)
+    plain = {"part": "This stretch of a shuffle. Rows with equal inputs stay together."}
+    notes = _NOTES | plain if draft.train.coding.targets else _NOTES
     model, training = draft.recipe.model, draft.recipe.training
     lines = [
         "# A tdahub card: the recipe of a benchmark. `tdahub build` on this file builds it.",
@@ -71,16 +86,17 @@ def card_text(draft: Draft) -> str:
         *_comment(f"`tdahub init --task` also takes {others}."),
         f"task: {draft.task}",
         f"task_args: {_flow(draft.recipe.task_args)}",
+        *([f"objective: {_flow(draft.objective)}"] if draft.objective else []),
         "seed: 42",
         "",
         *(line for text in (*draft.summary(), *draft.remarks()) for line in _comment(text)),
         "# Paths start from this file's folder. The bundle will hold a copy of the rows.",
-        *_block("train_dataset", draft.sections["train"], _NOTES),
+        *_block("train_dataset", draft.sections["train"], notes),
         "",
         "# Queries come from these rows. They are read and coded as the training rows are.",
         *_block("eval_dataset", draft.sections["eval"]),
         "",
-        "# A starting point, not tuned: `tdahub info` on the bundle shows its accuracy.",
+        "# A starting point, not tuned: `tdahub info` on the bundle shows how good it is.",
         *_block("model", model),
         *_block("training", training),
         "",
@@ -110,7 +126,7 @@ def _flow(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
     if not isinstance(value, str):
-        return repr(value)
+        return str(value).lower()
     is_word = re.fullmatch(r"[A-Za-z_]\w*", value, re.ASCII) and yaml.safe_load(value) == value
     return value if is_word else _quoted(value)
 

@@ -17,10 +17,13 @@ from tdahub.data.images.decoding import is_grey
 from tdahub.data.sources.decoding import Decoded
 from tdahub.data.sources.files import read_local
 from tdahub.data.sources.reading import read_sources
-from tdahub.errors import ConfigError
+from tdahub.data.table import Labels
+from tdahub.data.tabular.text_columns import MissingValues
+from tdahub.errors import ConfigError, DataError
+from tdahub.objectives.resolving import require_suited, resolve_objective
 from tdahub.scaffold.card_text import Draft, card_text
-from tdahub.scaffold.guessing import Guess, guess
-from tdahub.scaffold.starting_points import image_transforms, known_task, recipe_for
+from tdahub.scaffold.guessing import Columns, Guess, guess
+from tdahub.scaffold.starting_points import image_transforms, recipe_for, task_named
 
 _HELD_OUT = 0.2
 _HELD_OUT_FOLDERS = ("test", "val", "valid", "validation")
@@ -29,28 +32,26 @@ _MAX_LISTED = 200
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Wishes(Columns):
     """The arguments of ``tdahub init``."""
 
     data: Path
     eval_data: Path | None
     held_out: float | None
-    label: str | None
-    inputs: list[str]
-    ignore: list[str]
-    categorical: list[str]
-    decimal: str | None
-    task: str
+    header: bool | None
+    missing: str | None
+    objective: str | None
+    task: str | None
     pretrained: str | None
     card_id: str | None
 
 
 def write_card(wishes: Wishes, out: Path) -> Card:
     """Write a commented card to `out`, which must not exist."""
-    out, task = _absolute(out), known_task(wishes.task)
+    out = _absolute(out)
     if os.path.lexists(out):
         raise ConfigError(f"{out} exists already. Choose another file with --out, or delete it.")
-    draft = _draft(wishes, task, out.parent)
+    draft = _draft(wishes, out.parent)
     text = card_text(draft)
     card = load_card(parse_yaml(text, "The card"), folder=out.parent)
     task_for(card)
@@ -65,26 +66,46 @@ def write_card(wishes: Wishes, out: Path) -> Card:
     return card
 
 
-def _draft(wishes: Wishes, task: str, folder: Path) -> Draft:
+def _draft(wishes: Wishes, folder: Path) -> Draft:
     train, held = _paths(wishes)
-    columns = (wishes.label, wishes.inputs, wishes.ignore, wishes.categorical)
-    found = guess(read_local(train), *columns)
+    asked = resolve_objective(wishes.objective) if wishes.objective else None
+    rows = read_local(train, wishes.header, every_column=not (wishes.inputs or wishes.ignore))
+    if rows.doubt:
+        raise DataError(rows.doubt)
+    found = guess(rows, wishes, regression=asked is not None and asked.labels == "numbers")
+    objective = asked or resolve_objective("regression" if found.measured else "classification")
+    require_suited(objective, generates=False)
+    if found.measured and not asked:
+        notice(
+            "The labels are fractional or seldom repeat, so this is regression. If they are "
+            "classes, list their column with --categorical."
+        )
+    task = task_named(wishes.task, objective)
     if wishes.pretrained and found.form != "text":
         raise ConfigError(f"--pretrained is for text. Name the text of {train} with --input.")
     sections = _sections(wishes, found, train, held)
-    tables = _read(sections, found)
+    try:
+        tables = _read(sections, found, objective.labels)
+    except MissingValues:
+        sections["train"].setdefault("missing", "fill")
+        tables = _read(sections, found, objective.labels)
     if found.form == "images" and is_grey(tables["train"].inputs):
         for section in sections.values():
             section["transforms"] = image_transforms(grey=True)
-        tables = _read(sections, found)
+        tables = _read(sections, found, objective.labels)
+    names = tables["train"].coding.classes or ()
+    if not asked and len(names) > 10 and all(map(str.isdecimal, names)):
+        notice("If the labels are measurements and no classes, give --objective regression.")
     for section in sections.values():
         section["source"] = _seen_from(folder, Path(section["source"]))
     pretrained = wishes.pretrained
     if pretrained and (model := _absolute(Path(pretrained))).is_dir():
         pretrained = _seen_from(folder, model)
-    recipe = recipe_for(task, tables["train"], pretrained)
-    card_id = wishes.card_id or f"{_slug(_absolute(wishes.data).stem)}_{task}"
-    return Draft(card_id, task, recipe, sections, found, tables["train"], len(tables["eval"]))
+    recipe = recipe_for(task, objective, tables["train"], pretrained)
+    stem = Path(_absolute(wishes.data).name.removesuffix(".gz")).stem
+    card_id = wishes.card_id or f"{_slug(stem)}_{task}"
+    name = objective.name if asked or found.measured else None
+    return Draft(card_id, task, name, recipe, sections, found, tables["train"], len(tables["eval"]))
 
 
 def _paths(wishes: Wishes) -> tuple[Path, Path | None]:
@@ -110,12 +131,15 @@ def _sections(
         first["label"] = found.label
         if wishes.inputs or len(found.inputs) <= _MAX_LISTED:
             first["input"] = found.inputs
-        elif wishes.ignore:
-            first["ignore"] = wishes.ignore
+        elif ignore := wishes.ignore + list(found.left_out)[:_MAX_LISTED]:
+            first["ignore"] = ignore
     if wishes.categorical:
         first["categorical"] = wishes.categorical
-    if wishes.decimal:
-        first["decimal"] = second["decimal"] = wishes.decimal
+    if wishes.missing:
+        first["missing"] = wishes.missing
+    for key, value in (("decimal", wishes.decimal), ("header", wishes.header)):
+        if value is not None:
+            first[key] = second[key] = value
     if not held:
         share = _HELD_OUT if wishes.held_out is None else wishes.held_out
         if not 0 < share < 1:
@@ -127,9 +151,9 @@ def _sections(
     return {"train": first, "eval": second}
 
 
-def _read(sections: dict[str, dict[str, Any]], found: Guess) -> dict[str, Decoded]:
+def _read(sections: dict[str, dict[str, Any]], found: Guess, labels: Labels) -> dict[str, Decoded]:
     specs = {role: DatasetSpec.parse(section, "An option") for role, section in sections.items()}
-    sources = read_sources(specs, "text" if found.form == "text" else "tensors")
+    sources = read_sources(specs, "text" if found.form == "text" else "tensors", labels=labels)
     return {role: table for role, (table, _) in sources.items() if isinstance(table, Decoded)}
 
 

@@ -7,6 +7,7 @@ from tdahub.config.names import suggest
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
+from tdahub.objectives.base import FullObjective
 
 TASKS = (
     TaskType.CLASS_DETECTION,
@@ -15,6 +16,11 @@ TASKS = (
     TaskType.MODEL_RANDOMIZATION,
     TaskType.SHORTCUT_DETECTION,
     TaskType.SUBCLASS_DETECTION,
+    TaskType.TOP_K_CARDINALITY,
+)
+_WITHOUT_CLASSES = (
+    TaskType.LINEAR_DATAMODELING,
+    TaskType.MODEL_RANDOMIZATION,
     TaskType.TOP_K_CARDINALITY,
 )
 _ENCODER = {
@@ -32,11 +38,19 @@ class Recipe(NamedTuple):
     task_args: dict[str, Any]
 
 
-def known_task(name: str) -> str:
-    task = name.strip().lower().replace("-", "_")
+def task_named(name: str | None, objective: FullObjective) -> str:
+    """Return the task of that name or, without one, the objective's default."""
+    able = TASKS if objective.labels == "classes" else _WITHOUT_CLASSES
+    task = str(able[0]) if name is None else name.strip().lower().replace("-", "_")
     if task not in TASKS:
         raise ConfigError(
             f"tdahub init writes no card for the task {name!r}. {suggest(task, map(str, TASKS))}"
+        )
+    if task not in able:
+        raise ConfigError(
+            f"{task} is scored by the classes of rows, and the objective {objective.name} has "
+            f"none. Choose one of {', '.join(able)}; or, if the labels are classes, list their "
+            "column with --categorical."
         )
     return task
 
@@ -47,15 +61,18 @@ def image_transforms(grey: bool) -> list[dict[str, Any]]:
     return [{"channels": 1 if grey else 3}, {"resize": [side, side]}, {"normalize": normalize}]
 
 
-def recipe_for(task: str, train: Table, pretrained: str | None) -> Recipe:
+def recipe_for(task: str, objective: FullObjective, train: Table, pretrained: str | None) -> Recipe:
     classes, rows = int(train.labels.max()) + 1, len(train)
-    outputs = {"num_outputs": 2 if task == TaskType.SUBCLASS_DETECTION else classes}
+    if objective.name == "binary" and classes != 2:
+        raise ConfigError(f"The objective binary needs two classes, and there are {classes}.")
+    merged = task == TaskType.SUBCLASS_DETECTION
+    outputs = {"num_outputs": 2 if merged else objective.num_outputs(train.labels)}
     args: dict[str, Any]
     if train.texts is not None:
         own = {"pretrained": pretrained, "head": "classification"}
         name, args = "transformers", own if pretrained else _ENCODER
         training = _training("adamw", 3e-5 if pretrained else 3e-4, rows, steps=200, most=10)
-    elif train.inputs.ndim != 4:
+    elif train.row_shape not in ([1, _LENET_SIDE, _LENET_SIDE], [3, *train.row_shape[-2:]]):
         width = math.prod(train.row_shape)
         name, args = "mlp", {"in_features": width, "hidden": [64], **outputs}
         training = _training("adam", 0.005, rows, steps=1000, most=50)

@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -72,10 +73,6 @@ def is_grey(images: Tensor) -> bool:
     return all(bool((image == image[:1]).all()) for image in images)
 
 
-def image_sizes(rows: Rows, name: str, spec: DatasetSpec) -> list[tuple[int, int]]:
-    return [_header(rows, name, row, spec)[0] for row in range(len(rows))]
-
-
 def image_keys(rows: Rows, name: str) -> list[bytes]:
     """Return what copies of one image file have in common."""
     return [hashlib.sha256(_coded(rows, name, row)).digest() for row in range(len(rows))]
@@ -84,12 +81,18 @@ def image_keys(rows: Rows, name: str) -> list[bytes]:
 def _coded(rows: Rows, name: str, row: int) -> bytes:
     cell = rows.table[name][int(rows.places[row])].as_py()
     if rows.folder is None:
-        # Such a cell has a path too, which is never followed.
-        if not (cell and cell["bytes"]):
+        if not (cell and (cell["bytes"] or cell.get("path"))):
             raise DataError(f"{rows.origin} has no value for {name!r} in {rows.where(row)}.")
-        return cell["bytes"]
+        if cell["bytes"]:
+            return cell["bytes"]
+        if cell["path"] not in rows.files:
+            raise DataError(
+                f"{rows.origin} has only a path for {name!r} in {rows.where(row)}, and it leads "
+                "to none of its own image files. Store the images' bytes, or use an image folder."
+            )
     try:
-        return (rows.folder / os.fsdecode(cell)).read_bytes()
+        path = rows.folder / os.fsdecode(cell) if rows.folder else Path(cell["path"])
+        return path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {rows.where(row)} of {rows.origin}: {error}.") from error
 

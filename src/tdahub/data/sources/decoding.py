@@ -2,17 +2,15 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from unicodedata import normalize
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 
 from tdahub.config.card import Kind
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.images.decoding import decode_images, image_keys
-from tdahub.data.rows import Rows
+from tdahub.data.rows import Rows, notice_once
 from tdahub.data.sources.parts import held_apart, run_of, shuffled_part
 from tdahub.data.table import Labels, Table
 from tdahub.data.tabular.coding import (
@@ -21,12 +19,13 @@ from tdahub.data.tabular.coding import (
     code_columns,
     code_labels,
     code_targets,
+    codings_for,
     fit_classes,
     fit_column,
 )
 from tdahub.data.tabular.number_columns import is_numeric, is_typed, read_numbers
 from tdahub.data.tabular.selection import Selection, select
-from tdahub.data.tabular.text_columns import read_categories, refuse_missing, strings
+from tdahub.data.tabular.text_columns import gaps, read_categories, refuse_missing, strings
 from tdahub.errors import DataError
 
 _Values = dict[str, np.ndarray]
@@ -57,73 +56,72 @@ def decode(
     chosen = select(rows, spec, kind, known, labelled=labelled)
     verbatim = {rows.column(name) for name in spec.categorical or ()}
     verbatim |= {found for name in known.verbatim if (found := rows.find(name))}
-    rows = _long_enough(rows, spec, kind, chosen)
-    rows = rows.take(run_of(spec, len(rows)))
-    if not spec.is_local:
-        rows = rows.take(shuffled_part(spec, len(rows)))
-
+    policy, texts = spec.missing or known.missing, _text_columns(kind, chosen)
+    if trained and policy == "fill" != known.missing:
+        raise DataError(f"To fill in {spec}, give the training data `missing: fill`.")
     image = chosen.inputs[0] if rows.is_image(chosen.inputs[0]) else None
+    features = [] if image or texts else chosen.inputs
     named = chosen.labels if kind != "generation" else []
     if named and not labelled and (spec.is_local or not is_typed(rows, named[0])):
         named = []
     targets = named if labelled and _are_numbers(rows, named, form, trained, verbatim) else []
-    if len(chosen.labels) > 1 and labelled and not targets:
-        raise DataError(f"Several labels, {chosen.labels}, need `objective: regression`.")
-    features = chosen.inputs if kind == "tensors" and not image else []
-    values = _values(rows, spec, features, targets, trained, verbatim)
-    measured = {name: values.pop(name) for name in targets}
-    whole = form == "any" and bool(targets) and not any((v % 1).any() for v in measured.values())
-    if kind != "tensors":
-        values = _texts(rows, kind, chosen)
     label = named[0] if named and not targets else None
+    if labelled and len(chosen.labels) > max(len(targets), 1):
+        raise DataError(f"Several labels, {chosen.labels}, need `objective: regression`.")
+
+    rows = _long_enough(rows, spec, kind, texts)
+    rows = rows.take(run_of(spec, len(rows)))
+    if not spec.is_local:
+        rows = rows.take(shuffled_part(spec, len(rows)))
+    if policy:  # Neither a label nor a text can be filled in; a prompt may be empty.
+        needed = named + (texts if kind == "text" else texts[-1:]) + features * (policy == "drop")
+        rows = _complete(rows, needed, verbatim | set(texts))
+    values = _values(rows, spec, features, targets, trained, verbatim)
+    values |= _texts(rows, kind, texts)
+    whole = form == "any" and bool(targets) and not any((values[k] % 1).any() for k in targets)
     labels = np.full(len(rows), "0", dtype=object)
     if label:
         labels = read_categories(rows, label, verbatim=label in verbatim)
     if spec.is_local and spec.part:
-        kept = held_apart(spec, image_keys(rows, image) if image else _keys(values), labels)
+        keys = image_keys(rows, image) if image else _keys([values[k] for k in features + texts])
+        kept = held_apart(spec, keys, labels)
         rows, labels = rows.take(kept), labels[kept]
-        values, measured = ({k: v[kept] for k, v in part.items()} for part in (values, measured))
+        values = {name: column[kept] for name, column in values.items()}
 
-    if not (coding := trained):
-        standardize = spec.is_local if spec.standardize is None else spec.standardize
-        fit = partial(fit_column, rows, standardize=standardize)
-        # The Hub's whole numbers are class numbers, whether or not the training rows have them all.
-        has_names = label and (spec.is_local or label in verbatim or not is_typed(rows, label))
-        coding = Coding.model_construct(
-            label=next(iter(chosen.labels), None),
-            classes=fit_classes(rows, label, labels, verbatim=label in verbatim)
-            if label and has_names
-            else None,
-            targets=[
-                fit(name, column, standardize=standardize and form == "numbers", verbatim=False)
-                for name, column in measured.items()
-            ],
-            whole=whole,
-            columns=[
-                fit(name, values[name], verbatim=name in verbatim)
-                if features
-                else ColumnCoding(name=name)
-                for name in chosen.inputs
-            ],
-            verbatim=sorted(verbatim),
+    def fit(name: str, *, scaled: bool = True, fill: bool = False) -> ColumnCoding:
+        scaled &= spec.is_local if spec.standardize is None else spec.standardize
+        return fit_column(
+            rows, name, values[name], standardize=scaled, verbatim=name in verbatim, fill=fill
         )
-    if not targets:
-        numbers = code_labels(rows, str(label), labels, coding.classes if labelled else None)
+
+    classes = known.classes
+    # The Hub's whole numbers are class numbers, whether or not the training rows have them all.
+    if label and not trained and (spec.is_local or label in verbatim or not is_typed(rows, label)):
+        classes = fit_classes(rows, label, labels, verbatim=label in verbatim)
+    coding = trained or Coding.model_construct(
+        label=next(iter(chosen.labels), None),
+        classes=classes,
+        targets=[fit(name, scaled=form == "numbers") for name in targets],
+        whole=whole,
+        columns=[fit(name, fill=policy == "fill") for name in features]
+        or [ColumnCoding(name=name) for name in chosen.inputs],
+        verbatim=sorted(verbatim),
+        missing=policy,
+    )
+    if targets:
+        numbers = code_targets(rows, {name: values.pop(name) for name in targets}, coding)
     else:
-        plain = [ColumnCoding(name=name) for name in targets]  # after built-in training data
-        numbers = code_targets(
-            rows, measured, coding if coding.targets else Coding(targets=plain, whole=whole)
-        )
-    inputs, texts = torch.empty(len(rows), 0), None
+        numbers = code_labels(rows, str(label), labels, classes if labelled else None)
+    inputs, words = torch.empty(len(rows), 0), None
     if image:
         inputs = decode_images(rows, image, spec, known.channels if labelled else None)
         coding = trained or coding.model_copy(update={"channels": inputs.shape[1]})
-    elif kind == "tensors":
-        inputs = code_columns(rows, values, _codings(coding, chosen.inputs))
+    elif features:
+        inputs = code_columns(rows, values, coding)
     else:
         prompts = [np.full(len(rows), "", dtype=object)] * (kind == "generation")
-        texts = np.stack([*prompts, *values.values()][-2:], axis=1)
-    return Decoded(inputs, numbers, texts, coding, rows.places)
+        words = np.stack([*prompts, *values.values()][-2:], axis=1)
+    return Decoded(inputs, numbers, words, coding, rows.places)
 
 
 def _are_numbers(
@@ -131,17 +129,29 @@ def _are_numbers(
 ) -> bool:
     if form != "any":
         return form == "numbers"
-    if trained and trained.label:
+    if trained:
         return bool(trained.targets)
     return all(name not in verbatim and is_numeric(rows, name) for name in names)
 
 
 def _text_columns(kind: Kind, chosen: Selection) -> list[str]:
-    return chosen.inputs + chosen.labels * (kind == "generation")
+    return chosen.inputs * (kind != "tensors") + chosen.labels * (kind == "generation")
 
 
-def _long_enough(rows: Rows, spec: DatasetSpec, kind: Kind, chosen: Selection) -> Rows:
-    names = _text_columns(kind, chosen)
+def _complete(rows: Rows, names: list[str], verbatim: set[str]) -> Rows:
+    """Leave out the rows that lack a value in one of `names`."""
+    masks = {name: gaps(rows, name, verbatim=name in verbatim) for name in names}
+    if not (lacking := [name for name, mask in masks.items() if mask.any()]):
+        return rows
+    dropped = np.any([masks[name] for name in lacking], axis=0)
+    without = f"of {rows.origin} with no value in {lacking!r:.200}"
+    if dropped.all():
+        raise DataError(f"There are only rows {without}. Leave out a column, or mend the rows.")
+    notice_once(f"Rows {without} are left out: {dropped.sum():,}, in {rows.where(dropped)}.")
+    return rows.take(~dropped)
+
+
+def _long_enough(rows: Rows, spec: DatasetSpec, kind: Kind, names: list[str]) -> Rows:
     least = spec.min_words or int(kind == "generation" and len(names) == 1)
     if not least:
         return rows
@@ -155,13 +165,12 @@ def _long_enough(rows: Rows, spec: DatasetSpec, kind: Kind, chosen: Selection) -
     return rows.take(kept)
 
 
-def _texts(rows: Rows, kind: Kind, chosen: Selection) -> _Values:
-    names, values = _text_columns(kind, chosen), {}
+def _texts(rows: Rows, kind: Kind, names: list[str]) -> _Values:
+    values = {}
     for name in names:
         cells = strings(rows, name)
         if kind == "text" or name == names[-1]:  # a prompt may be empty
-            advice = "`min_words: 1` drops rows with no text." * (len(names) == 1)
-            refuse_missing(rows, name, pc.equal(cells, "").to_numpy(), advice)
+            refuse_missing(rows, name, gaps(rows, name, verbatim=True))
         values[name] = np.array([normalize("NFC", text) for text in cells.to_pylist()], object)
     if kind == "generation" and len(names) == 2:
         _keep_line_breaks(rows, values)
@@ -179,17 +188,6 @@ def _keep_line_breaks(rows: Rows, values: _Values) -> None:
             answers[row] = start.replace("\r\n", "\n") + answers[row]
 
 
-def _codings(coding: Coding, names: list[str]) -> list[ColumnCoding]:
-    if not any(column.changes_values for column in coding.columns):
-        return [ColumnCoding(name=name) for name in names]
-    if len(names) != len(coding.columns):
-        raise DataError(
-            f"The columns {names!r:.200} cannot be coded as the {len(coding.columns):,} of the "
-            "training data are. Give every data set the same `input`."
-        )
-    return coding.columns
-
-
 def _values(
     rows: Rows,
     spec: DatasetSpec,
@@ -200,22 +198,23 @@ def _values(
 ) -> _Values:
     """Return numbers as float64 and categories as strings."""
     if trained and names:
-        coded = zip(names, _codings(trained, names), strict=True)
+        coded = zip(names, codings_for(trained.columns, names), strict=True)
         numeric = [name for name, coding in coded if coding.categories is None]
     else:
         numeric = [name for name in names if name not in verbatim and is_numeric(rows, name)]
-    numbers = read_numbers(rows, numeric + targets, spec.decimal)
+    fill = (trained.missing if trained else spec.missing) == "fill"
+    numbers = read_numbers(rows, numeric + targets, spec.decimal, fill=fill)
     return {
         name: numbers[name]
         if name in numbers
-        else read_categories(rows, name, verbatim=name in verbatim)
+        else read_categories(rows, name, verbatim=name in verbatim, fill=fill)
         for name in names + targets
     }
 
 
-def _keys(values: _Values) -> Iterable[Hashable]:
+def _keys(columns: list[np.ndarray]) -> Iterable[Hashable]:
     """Return what rows with the same inputs have in common."""
-    parts: list[Iterable[Hashable]] = [c for c in values.values() if c.dtype == object]
-    if numbers := [c.reshape(len(c), -1) for c in values.values() if c.dtype != object]:
+    parts: list[Iterable[Hashable]] = [c for c in columns if c.dtype == object]
+    if numbers := [c.reshape(len(c), -1) for c in columns if c.dtype != object]:
         parts.append(row.tobytes() for row in np.concatenate(numbers, axis=1) + 0.0)  # −0 is 0
     return zip(*parts, strict=True)

@@ -1,11 +1,11 @@
-"""CSV and TSV, as spreadsheets and people write them."""
+"""CSV, TSV and sheets, as spreadsheets and people write them."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ from tdahub.data.rows import Rows
 from tdahub.errors import DataError
 
 # Of two that fit, the earlier is the separator, as the later is more usual inside a cell.
-_SEPARATORS = "\t;|,"
+SEPARATORS = "\t;|,"
 _SAMPLE = 200
 _BATCH_CELLS = 500_000
 _MAX_CELL = 16 * 1024**2
@@ -40,26 +40,39 @@ class _QuoteError(DataError):
     pass
 
 
-def read_delimited(lines: list[str], origin: str) -> Rows:
-    """Return the table in `lines`, every cell as text."""
+def read_delimited(
+    lines: list[str], origin: str, header: bool | None = None, *, spaces: bool = False
+) -> Rows:
+    """Return the table in `lines`, every cell as text. `spaces` may separate them, at a pinch."""
     limit = csv.field_size_limit(_MAX_CELL)
     try:
-        separator = max(_SEPARATORS, key=lambda candidate: _fit(lines, candidate))
-        if not _fit(lines, separator)[0]:
-            separator = ","
+        fits = {candidate: _fit(lines[:_SAMPLE], candidate) for candidate in SEPARATORS}
+        separator = max(fits, key=fits.__getitem__)
+        if not fits[separator]:
+            separator = " " if spaces and _fit(lines[:_SAMPLE], " ") else ","
         try:
-            rows = _table(_records(lines, separator, origin, strict=True), origin)
+            rows = _table(_records(lines, separator, origin, strict=True), origin, header)
         except _QuoteError:
             if separator != "\t":
                 raise
             # Corpora such as GLUE's have tabs and no quoting: a quotation mark is part of the text.
-            rows = _table(_records(lines, separator, origin, quoting=csv.QUOTE_NONE), origin)
+            rows = _table(_records(lines, "\t", origin, quoting=csv.QUOTE_NONE), origin, header)
         else:
-            if separator == "\t" and len(rows) + 1 < len(lines):
+            if separator == "\t" and len(rows) + (header is not False) < len(lines):
                 _refuse_joined_rows(_records(lines, separator, origin), origin)
         return replace(rows, semicolons=separator == ";")
     finally:
         csv.field_size_limit(limit)
+
+
+def read_sheet(cells: list[list[str]], origin: str, header: bool | None) -> Rows:
+    width = max(map(len, cells), default=0)
+    records = (
+        _Record(number, number, row + [""] * (width - len(row)))
+        for number, row in enumerate(cells, start=1)
+        if any(map(str.strip, row))
+    )
+    return _table(records, origin, header)
 
 
 def _records(lines: Iterable[str], separator: str, origin: str, **form: int) -> Iterator[_Record]:
@@ -90,15 +103,14 @@ def _refuse_joined_rows(records: Iterable[_Record], origin: str) -> None:
             )
 
 
-def _fit(lines: list[str], separator: str) -> tuple[bool, bool, float]:
-    """Rank a separator: by whether it gives a table, with a header, and for what share of rows."""
-    sample = list(_records(lines[:_SAMPLE], separator, ""))
+def _fit(lines: list[str], separator: str) -> tuple[float, ...]:
+    """Rank a separator that gives a table: by whether it has a header, and by its share of rows."""
+    sample = list(_records(lines, separator, "")) if any(separator in x for x in lines) else []
     widths = Counter(len(record.cells) for record in sample if len(record.cells) > 1)
     count = max(widths.values(), default=0)
     if not count or 2 * count < len(sample):
-        return False, False, 0
-    named = not any(map(_is_number, sample[_header_index(sample)].cells))
-    return True, named, count / len(sample)
+        return ()
+    return not any(map(_is_number, sample[_header_index(sample)].cells)), count / len(sample)
 
 
 def _header_index(sample: list[_Record]) -> int:
@@ -116,43 +128,61 @@ def _is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
 
 
-def _names(header: _Record, origin: str) -> list[str]:
-    names = [" ".join(cell.split()) for cell in header.cells[: header.width]]
+def _doubt(top: _Record, body: list[_Record], origin: str) -> str | None:
+    """Say why `top` may be data and no header, or refuse it if it is of no use as a header."""
+    names = [cell.strip() for cell in top.cells[: top.width]]
     numbers = [float(name.replace(",", ".")) for name in names if _is_number(name)]
-    # Numbers that rise, such as 0, 1, 2 or wavelengths, are names.
-    rising = len(numbers) > 1 and all(first < second for first, second in pairwise(numbers))
-    if 2 * len(numbers) >= len(names) and not rising:
-        raise DataError(
-            f"{origin} has no header: row {header.row} holds numbers ({', '.join(names):.60}). "
-            "Add a first row that names the columns."
-        )
-    return [name or f"Unnamed: {position}" for position, name in enumerate(names)]
+    # Numbers that rise are names: surely so if they count, or are many, as wavelengths are.
+    steps = [second - first for first, second in pairwise(numbers)]
+    rising = bool(steps) and min(steps) > 0
+    named = rising and (len(steps) > 8 or set(steps) == {1})
+    votes = 0
+    for k in {*range(len(names))[:50], len(names) - 1}:
+        cells = [r.cells[k].strip() for r in body if k < len(r.cells) and r.cells != top.cells]
+        name, *values = ("0" if _is_number(cell) else cell for cell in (names[k], *cells))
+        if name and not (named and name == "0"):
+            votes += 1 if name in values else -(2 * len(set(values)) <= len(values))
+    doubt = (
+        f"{origin} seems to have no header: row {top.row} ({', '.join(names)!r:.60}) looks like "
+        "data. If it is, give `header: false` (--no-header for init); if it names the columns, "
+        "give `header: true` (--header)."
+    )
+    if (2 * len(numbers) >= len(names) and not rising) or (
+        votes > 0 and len(set(filter(None, names))) < sum(map(bool, names))
+    ):
+        raise DataError(doubt)
+    return doubt if votes > 0 else None
 
 
-def _table(records: Iterator[_Record], origin: str) -> Rows:
+def _table(records: Iterator[_Record], origin: str, header: bool | None) -> Rows:
     sample = list(islice(records, _SAMPLE))
     if not sample:
         raise DataError(f"{origin} is empty.")
-    header, *batch = sample[_header_index(sample) :]
-    names, places = _names(header, origin), list[tuple[int, int]]()
-    chunks: list[list[pa.Array]] = [[] for _ in names]
-    while batch:
+    top, doubt = sample[0], None
+    body: Iterator[_Record] = chain(sample, records)
+    names = [f"column_{k + 1}" for k in range(min(len(top.cells), max(r.width for r in sample)))]
+    if header is not False:
+        top, *below = sample[_header_index(sample) :]
+        doubt = None if header else _doubt(top, below, origin)
+        names = [" ".join(top.cells[k].split()) or f"Unnamed: {k}" for k in range(top.width)]
         # Files that were joined have their header again.
-        batch = [record for record in batch if record.cells != header.cells]
+        body = (record for record in chain(below, records) if record.cells != top.cells)
+    places: list[tuple[int, int]] = []
+    chunks: list[list[pa.Array]] = [[] for _ in names]
+    while batch := list(islice(body, max(_BATCH_CELLS // len(names), _SAMPLE))):
         for record in batch:
             if len(record.cells) < len(names) or record.width > len(names):
                 raise DataError(
                     f"In {origin}, {_place(record.row, record.line)} has {len(record.cells)} cells "
-                    f"and the header, in row {header.row}, has {len(names)}. Mend or remove the "
-                    "row; a cell that holds the separator needs quotation marks."
+                    f"and row {top.row} has {len(names)}. Mend or remove the row; a cell that "
+                    "holds the separator needs quotation marks."
                 )
         places += [(record.row, record.line) for record in batch]
-        for position, chunk in enumerate(chunks):
-            chunk.append(pa.array([record.cells[position] for record in batch], pa.string()))
-        batch = list(islice(records, max(_BATCH_CELLS // len(names), _SAMPLE)))
+        for chunk, cells in zip(chunks, zip_longest(*(r.cells for r in batch)), strict=False):
+            chunk.append(pa.array(cells, pa.string()))
     table = pa.table([pa.chunked_array(chunk, pa.string()) for chunk in chunks], names)
     _refuse_totals(table, origin, places)
-    return Rows.of(table, origin, lambda row: _place(*places[row]))
+    return Rows.of(table, origin, describe=lambda row: _place(*places[row]), doubt=doubt)
 
 
 def _refuse_totals(table: pa.Table, origin: str, places: list[tuple[int, int]]) -> None:

@@ -1,96 +1,163 @@
-"""The user's own files: tables, and folders of images."""
+"""The user's own files, by their format."""
 
+import gzip
+import io
 import json
-import os
-import unicodedata
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache
+import zipfile
+import zlib
+from contextlib import closing, suppress
+from functools import partial, reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tdahub._progress import notice
-from tdahub.config.dataset import FILE_SUFFIXES
-from tdahub.data.rows import Rows
-from tdahub.data.sources.delimited import read_delimited
+from tdahub.config.dataset import FILE_SUFFIXES, TEXT_SUFFIXES
+from tdahub.data.rows import Rows, check_width, notice_once
+from tdahub.data.sources.delimited import SEPARATORS, read_delimited, read_sheet
+from tdahub.data.sources.image_folder import read_image_folder
 from tdahub.errors import DataError
 
-MAX_TEXT_BYTES = 2 * 1024**3
-_IMAGE_SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-)
-_notice_once = cache(notice)
+MAX_BYTES = 2 * 1024**3
+_ENCODINGS = ("utf-8", "windows-1252")
+# What the libraries raise for a damaged file. Arrow's errors and XML's are among them.
+_DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, SyntaxError, RuntimeError)
 
 
-def read_local(path: Path) -> Rows:
+def read_local(path: Path, header: bool | None = None, *, every_column: bool = False) -> Rows:
+    """Read a file or folder. If the model is to get `every_column`, they are counted first."""
+    origin, suffix = str(path), Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if path.is_dir():
-            return _image_folder(path)
+            return read_image_folder(path)
         if not path.is_file():
             raise DataError(
                 f"There is no file or folder {path}. A card's paths start from the card's own "
                 "folder, and a Hub data set is named org/name."
             )
-        suffix = path.suffix.lower()
-        if suffix not in FILE_SUFFIXES:
-            raise DataError(f"Cannot read {path}. Save it as .csv, .tsv, .jsonl or .parquet.")
+        if suffix in TEXT_SUFFIXES:
+            lines = _lines(path)
+            if "json" in suffix:
+                return _json(lines, origin)
+            if every_column and lines:
+                check_width(max(map(lines[0].count, SEPARATORS)), origin)
+            return read_delimited(lines, origin, header, spaces=suffix in (".txt", ".data"))
+        if suffix == ".xlsx":
+            return read_sheet(_first_sheet(path), origin, header)
+        if suffix in (".npy", ".npz"):
+            return Rows.of(_arrays(path), origin)
         if suffix == ".parquet":
-            return Rows.of(read_parquet(path), str(path))
-        read = read_delimited if suffix in (".csv", ".tsv") else _json_lines
-        return read(_lines(path), str(path))
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error}.") from error
+            with pq.ParquetFile(path) as file:
+                return Rows.of(file.read(), origin)
+    except DataError:
+        raise
+    except (*_DAMAGE, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(f"Cannot read {path} as {suffix or 'a folder'}: {error}.") from error
+    formats = ", ".join(known for known in FILE_SUFFIXES if known != ".gz")
+    raise DataError(f"Cannot read {path}. Save it as one of {formats}.")
 
 
-def read_parquet(path: Path) -> pa.Table:
-    try:
-        with pq.ParquetFile(path) as file:
-            return file.read()
-    except (OSError, pa.ArrowException) as error:
-        raise DataError(f"Cannot read {path} as Parquet: {error}") from error
+def _check_bytes(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise DataError(
+            f"{path} holds more than the limit of {MAX_BYTES >> 30} GiB. Save it as Parquet."
+        )
+
+
+def _check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        _check_bytes(path, sum(member.file_size for member in archive.infolist()))
 
 
 def _lines(path: Path) -> list[str]:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise DataError(
-            f"{path} is larger than the limit of {MAX_TEXT_BYTES // 1024**3} GiB. "
-            "Save it as Parquet."
-        )
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.readlines()
-    except UnicodeDecodeError:
-        raise DataError(
-            f'{path} is not UTF-8 text. Save it again as UTF-8 (in Excel, "CSV UTF-8").'
-        ) from None
+    from bs4 import UnicodeDammit
+
+    _check_bytes(path, path.stat().st_size)
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        content = b"".join(islice(iter(partial(file.read, 2**20), b""), (MAX_BYTES >> 20) + 1))
+    _check_bytes(path, len(content))
+    # A byte-order mark decides, and else the first of the encodings that fits.
+    decoded = UnicodeDammit(content or b"\n", user_encodings=_ENCODINGS)
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    if (
+        decoded.contains_replacement_characters
+        or "\0" in text[:80]
+        or (not encoding.startswith(("utf", *_ENCODINGS)))
+    ):
+        raise DataError(f'{path} is not UTF-8 text. Save it as that (in Excel, "CSV UTF-8").')
+    if encoding == "windows-1252":
+        notice_once(f"{path} is read as Windows-1252. If it is not that, save it as UTF-8.")
+    return io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8").readlines()
 
 
-def _json_lines(lines: list[str], origin: str) -> Rows:
-    numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
-    records = [_record(lines[number - 1], f"line {number} of {origin}") for number in numbers]
+def _first_sheet(path: Path) -> list[list[str]]:
+    import openpyxl
+
+    _check_archive(path)
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        sheet, *others = book.worksheets
+        if others:
+            notice_once(f"Of the sheets of {path}, only the first is read: {sheet.title!r}.")
+        sheet.reset_dimensions()  # Some programs state too few rows.
+        return [["" if cell is None else str(cell) for cell in row] for row in sheet.values]
+
+
+def _arrays(path: Path) -> pa.Table:
+    """Make a column of a vector or of images, and one of each of a matrix's columns."""
+    if path.suffix.lower() == ".npz":
+        _check_archive(path)
+    with path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        arrays = {"column": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    if len({array.shape[:1] for array in arrays.values()}) != 1:
+        shapes = {name: list(array.shape) for name, array in arrays.items()}
+        raise DataError(f"The arrays of {path} must have as many rows each, and are {shapes}.")
     columns = {}
-    for name in dict.fromkeys(name for record in records for name in record):
-        cells = [record.get(name) for record in records]
+    for name, array in arrays.items():
+        if array.dtype.names:
+            columns |= {field: array[field] for field in array.dtype.names}
+        elif array.ndim == 2 and array.shape[1] > 1:
+            columns |= {f"{name}_{k}": column for k, column in enumerate(array.T, start=1)}
+        else:
+            columns[name] = array.ravel() if array.ndim == 2 else array
+    return pa.table({name: _nested(column) for name, column in columns.items()})
+
+
+def _nested(array: np.ndarray) -> pa.Array:
+    flat = pa.array(array.ravel())
+    return reduce(pa.FixedSizeListArray.from_arrays, array.shape[:0:-1], flat)
+
+
+def _json(lines: list[str], origin: str) -> Rows:
+    """Read JSON Lines, or one array of objects."""
+    numbered = {number: line for number, line in enumerate(lines, start=1) if line.strip()}
+    if next(iter(numbered.values()), "").lstrip().startswith("["):
+        records = dict(enumerate(_parsed("".join(lines), origin), start=1))
+    else:
+        records = {k: _parsed(line, f"line {k} of {origin}") for k, line in numbered.items()}
+    if other := next((k for k, record in records.items() if not isinstance(record, dict)), 0):
+        raise DataError(f'Row {other} of {origin} must be like {{"text": "good", "label": 1}}.')
+    columns, numbers = {}, list(records)
+    for name in dict.fromkeys(name for record in records.values() for name in record):
+        cells = [record.get(name) for record in records.values()]
         columns[name] = _lists(cells) or pa.array(map(_as_text, cells), pa.large_string())
-    return Rows.of(pa.table(columns), origin, lambda row: f"row {numbers[row]}")
+    return Rows.of(pa.table(columns), origin, describe=lambda row: f"row {numbers[row]}")
 
 
-def _record(line: str, where: str) -> dict[str, Any]:
+def _parsed(text: str, where: str) -> Any:
     try:
-        record = json.loads(line)
-        if "\\ud" in line.lower():  # Half a surrogate pair is JSON, but no text.
-            json.dumps(record, ensure_ascii=False).encode()
+        parsed = json.loads(text)
+        if "\\ud" in text.lower():  # Half a surrogate pair is JSON, but no text.
+            json.dumps(parsed, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
         raise DataError(
-            f"Cannot read {where} as JSON: {cause}. JSON Lines has one whole object on each line."
+            f"Cannot read {where} as JSON: {error}. Give one array of objects, or one whole object "
+            "on each line."
         ) from None
-    if not isinstance(record, dict):
-        raise DataError(f'Expected one row on {where}, such as {{"text": "good", "label": 1}}.')
-    return record
+    return parsed
 
 
 def _lists(cells: list[Any]) -> pa.Array | None:
@@ -103,48 +170,3 @@ def _lists(cells: list[Any]) -> pa.Array | None:
 def _as_text(cell: Any) -> str | None:
     """Spell a value as a CSV would, so that both are read by the same rules."""
     return cell if cell is None or isinstance(cell, str) else json.dumps(cell)
-
-
-def _image_folder(folder: Path) -> Rows:
-    """List ``<class>/**/<image>``, or the images of a folder that has no classes."""
-    classes = [entry for entry in folder.iterdir() if entry.is_dir() and _is_content(entry.name)]
-    files = [file.relative_to(folder) for entry in classes for file in _files_under(entry)]
-    images = [file for file in files if file.suffix.lower() in _IMAGE_SUFFIXES]
-    loose = [
-        Path(entry.name)
-        for entry in folder.iterdir()
-        if _is_content(entry.name) and entry.suffix.lower() in _IMAGE_SUFFIXES
-    ]
-    if not (images or loose):
-        raise DataError(
-            f"{folder} holds no images. Lay it out as <class>/<image>.png, or name a table's file."
-        )
-    if images and (skipped := sorted({*files, *loose} - {*images})):
-        _notice_once(
-            f"Files in {folder} that are no image of a class are left out: {len(skipped):,}, "
-            f"such as {skipped[0]}."
-        )
-    # macOS spells accents in file names in another way than other systems do.
-    paths = sorted(images or loose, key=lambda file: [_composed(part) for part in file.parts])
-    columns = {"image": pa.array([os.fsencode(file) for file in paths], pa.binary())}
-    if images:
-        columns["label"] = pa.array([_composed(file.parts[0]) for file in paths])
-    return Rows.of(pa.table(columns), str(folder), lambda row: paths[row].as_posix(), folder)
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-
-
-def _is_content(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
-
-
-def _files_under(folder: Path) -> Iterator[Path]:
-    for entry in folder.iterdir():
-        if not _is_content(entry.name):
-            continue
-        if entry.is_dir() and not entry.is_symlink():
-            yield from _files_under(entry)
-        else:
-            yield entry

@@ -33,12 +33,16 @@ def held_apart(spec: DatasetSpec, keys: Iterable[Hashable], labels: np.ndarray) 
     firsts = np.array([first_with.setdefault(key, row) for row, key in enumerate(keys)])
     leaders, group, sizes = np.unique(firsts, return_inverse=True, return_counts=True)
     classes = np.unique(labels[leaders], return_inverse=True)[1]
-    order = permutation(len(leaders), spec.part.seed, "part").numpy()
-    order = order[classes[order].argsort(kind="stable")]
+    shuffle = permutation(len(leaders), spec.part.seed, "part").numpy()
+    order = shuffle[classes[shuffle].argsort(kind="stable")]
     shares = np.empty(len(leaders))
     for members in np.split(order, np.bincount(classes).cumsum()[:-1]):
         counts = sizes[members]
         shares[members] = (counts.cumsum() - counts) / counts.sum()
+    # Classes of three rows reach no further than 2/3, so the furthest rows fill the stretch beyond.
+    if furthest := shares.max():
+        last = shuffle[shares[shuffle] == furthest]
+        shares[last] = np.maximum(furthest, (len(firsts) - sizes[last].cumsum()) / len(firsts))
     inside = (spec.part.start <= shares) & (shares < spec.part.stop)
     return _not_empty(np.flatnonzero(inside[group]), spec)
 

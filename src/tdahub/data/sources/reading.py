@@ -1,10 +1,11 @@
 """Reading the rows that a card names: local, built in, from the data mirror, or from the Hub."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from tdahub._progress import notice
@@ -14,7 +15,7 @@ from tdahub.config.dataset import ROLES, DatasetSpec
 from tdahub.data.rows import Rows
 from tdahub.data.sources.builtin import builtin_split
 from tdahub.data.sources.decoding import Decoded, decode
-from tdahub.data.sources.files import read_local, read_parquet
+from tdahub.data.sources.files import read_local
 from tdahub.data.sources.parts import run_of, shuffled_part
 from tdahub.data.table import Labels, Table
 from tdahub.data.tabular.coding import Coding
@@ -38,7 +39,7 @@ def read_sources(
             found[role] = _builtin(spec, kind, labels), None
             continue
         if (key := (*spec.origin, spec.revision)) not in opened:
-            opened[key] = _open(spec, None)
+            opened[key] = _open(spec, None, trained)
         if train and spec.origin == train.origin:
             spec = spec.model_copy(update={"decimal": spec.decimal or train.decimal})
         rows, commit = opened[key]
@@ -64,22 +65,22 @@ def read_source(
     """Return one data set's rows and Hub commit, coded as `trained` if that is given."""
     if spec.is_builtin:
         return _builtin(spec, kind, labels), None
-    rows, commit = _open(spec, token)
+    rows, commit = _open(spec, token, trained or Coding())
     return decode(rows, spec, kind, labels, trained, labelled=role in ROLES), commit
 
 
 def _check_apart(specs: Mapping[str, DatasetSpec], tables: Mapping[str, Table]) -> None:
     """Refuse parts that the card shows as disjoint, but that were cut by different columns."""
     places = {role: table.places for role, table in tables.items() if isinstance(table, Decoded)}
-    for first in places:
-        for second in places:
-            one_table = first < second and specs[first].origin == specs[second].origin
-            apart = one_table and not specs[first].overlaps(specs[second])
-            if apart and np.intersect1d(places[first], places[second]).size:
-                raise DataError(
-                    f"The {first} and {second} data share rows of {specs[first]}, as they read "
-                    "different columns. Give both the same `input`, `label` and `categorical`."
-                )
+    for first, second in combinations(sorted(places), 2):
+        apart = specs[first].origin == specs[second].origin and not specs[first].overlaps(
+            specs[second]
+        )
+        if apart and np.intersect1d(places[first], places[second]).size:
+            raise DataError(
+                f"The {first} and {second} data share rows of {specs[first]}, as they read it "
+                "differently. Give both the same `input`, `label`, `categorical` and `missing`."
+            )
 
 
 def _notice_copies(specs: Mapping[str, DatasetSpec], tables: Mapping[str, Table]) -> None:
@@ -104,20 +105,23 @@ def _builtin(spec: DatasetSpec, kind: Kind, labels: Labels) -> Table:
     return table.take(torch.from_numpy(shuffled_part(spec, len(table))))
 
 
-def _open(spec: DatasetSpec, token: str | None) -> _Opened:
+def _open(spec: DatasetSpec, token: str | None, trained: Coding) -> _Opened:
     if spec.path:
-        return read_local(spec.path), None
+        chosen = spec.input or spec.ignore or trained.columns or isinstance(spec.label, list)
+        rows = read_local(spec.path, spec.header, every_column=not chosen)
+        if rows.doubt:
+            notice(rows.doubt)
+        return rows, None
     if spec.is_local:
         raise DataError(
             f"{spec.source} stands for rows that a bundle holds, and cannot be read again. "
             "Load that bundle, or give the data's path as the source."
         )
     mirror = settings.data_mirror()
-    table, commit = (_from_mirror(spec, mirror), None) if mirror else _from_hub(spec, token)
-    return Rows.of(table, str(spec)), commit
+    return (_from_mirror(spec, mirror), None) if mirror else _from_hub(spec, token)
 
 
-def _from_mirror(spec: DatasetSpec, mirror: Path) -> pa.Table:
+def _from_mirror(spec: DatasetSpec, mirror: Path) -> Rows:
     name = Path(spec.source, spec.config or "", f"{spec.split}.parquet")
     if not (mirror / name).is_file():
         raise DataError(
@@ -125,10 +129,10 @@ def _from_mirror(spec: DatasetSpec, mirror: Path) -> pa.Table:
             "Add the file, or unset TDAHUB_DATA_MIRROR to read from the Hub. "
             f"A local folder is written ./{spec.source}."
         )
-    return read_parquet(mirror / name)
+    return replace(read_local(mirror / name), origin=str(spec))
 
 
-def _from_hub(spec: DatasetSpec, token: str | None) -> tuple[pa.Table, str]:
+def _from_hub(spec: DatasetSpec, token: str | None) -> _Opened:
     import datasets
 
     from tdahub.hub.datasets import check_data_files, resolve_revision
@@ -145,11 +149,16 @@ def _from_hub(spec: DatasetSpec, token: str | None) -> tuple[pa.Table, str]:
         commit = resolve_revision(spec.source, spec.revision, token=token)
         action = f"read {spec.source}"
         where = {"path": spec.source, "name": spec.config, "revision": commit, "token": token}
-        splits = call(action, lambda: datasets.load_dataset_builder(**where)).config.data_files
+        builder = call(action, lambda: datasets.load_dataset_builder(**where))
+        splits = builder.config.data_files
         check_data_files(spec.source, commit, [f for fs in splits.values() for f in fs], token)
         dataset = call(action, lambda: datasets.load_dataset(**where, split=spec.split))
+        files = []
+        if builder.name == "imagefolder":  # Its cells hold the paths of these files in the cache.
+            manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(token=token))
+            files = call(action, lambda: manager.download(list(splits[spec.split])))
     except Exception as error:  # `datasets` lets errors of every kind through
         raise DataError(f"Cannot get the data set {spec}. {error} {_MIRROR_HINT}") from None
     finally:
         datasets.config.USE_PARQUET_EXPORT = export
-    return dataset.with_format("arrow")[:], commit
+    return Rows.of(dataset.with_format("arrow")[:], str(spec), files=set(files)), commit

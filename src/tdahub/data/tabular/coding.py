@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,38 +13,41 @@ from torch import Tensor
 
 from tdahub._progress import notice
 from tdahub.config.strict import Strict
-from tdahub.data.rows import Rows
+from tdahub.data.rows import MAX_WIDTH, Rows, check_width
 from tdahub.data.sizes import check_size
 from tdahub.data.table import allocate
-from tdahub.data.tabular.column_roles import is_mostly_distinct
-from tdahub.data.tabular.text_columns import in_order, whole_number
+from tdahub.data.tabular.text_columns import in_order, is_mostly_distinct, whole_number
 from tdahub.errors import DataError
 
 MAX_CATEGORIES = 1_000
 MAX_CLASSES = 25_000
-MAX_WIDTH = 100_000
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
 _MOSTLY = 0.9
 
 
 class ColumnCoding(Strict):
-    """An input column. It is one-hot coded if it has `categories`."""
+    """A column. It is one-hot coded if it has `categories`; `fill` stands for a missing number."""
 
     name: str
     categories: list[str] | None = Field(default=None, max_length=MAX_CATEGORIES)
+    fill: float | None = None
     mean: float | None = None
     std: PositiveFloat | None = None
 
     @property
     def changes_values(self) -> bool:
-        return self.categories is not None or self.mean is not None
+        return (self.categories, self.fill, self.mean) != (None, None, None)
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        filled = values if self.fill is None else np.where(np.isnan(values), self.fill, values)
+        return (filled - (self.mean or 0.0)) / (self.std or 1.0)
 
 
 class Coding(Strict):
     """What the training data decides for all the data of a card.
 
     Labels are named `classes`, or the numbers in `targets` (int64 if `whole`), or else class
-    numbers already. `verbatim` is the card's ``categorical``.
+    numbers already. `verbatim` is the card's ``categorical``, and `missing` its policy.
     """
 
     label: str | None = None
@@ -52,6 +56,7 @@ class Coding(Strict):
     whole: bool = False
     columns: list[ColumnCoding] = Field(default=[], max_length=MAX_WIDTH)
     verbatim: list[str] = Field(default=[], max_length=MAX_WIDTH)
+    missing: Literal["fill", "drop"] | None = None
     channels: int | None = Field(default=None, ge=1, le=3)
 
     @property
@@ -140,26 +145,30 @@ def _class_numbers(rows: Rows, name: str, labels: np.ndarray) -> Tensor:
 
 
 def fit_column(
-    rows: Rows, name: str, values: np.ndarray, *, standardize: bool, verbatim: bool
+    rows: Rows, name: str, values: np.ndarray, *, standardize: bool, verbatim: bool, fill: bool
 ) -> ColumnCoding:
     if values.dtype == object:
         categories = in_order(values)
         counted = f"{name!r} has {len(categories):,} values in {len(rows):,} rows of {rows.origin}"
         if len(categories) > MAX_CATEGORIES:
             raise DataError(
-                f"{counted}, over the limit of {MAX_CATEGORIES:,} categories. Leave the column "
-                "out; text needs `model: {name: transformers}`."
+                f"{counted}, over the limit of {MAX_CATEGORIES:,} categories. List the column "
+                "under `ignore`; text needs `model: {name: transformers}`."
             )
-        if not verbatim and is_mostly_distinct(len(categories), len(rows)):
+        if not verbatim and is_mostly_distinct(len(categories), len(rows), _MOSTLY):
             raise DataError(
                 f"{counted}, so it is an id or text. Leave it out, use `model: {{name: "
                 "transformers}`, or list it under `categorical` to have it one-hot coded."
             )
         return ColumnCoding(name=name, categories=categories)
-    if not standardize or values.ndim > 1:
-        return ColumnCoding(name=name)
-    mean, std = moments(values)
-    return ColumnCoding(name=name, mean=mean, std=std)
+    median = mean = std = None
+    if values.ndim == 1 and fill:
+        missing = np.isnan(values)
+        median = 0.0 if missing.all() else float(np.median(values[~missing]))
+        values = np.where(missing, median, values)
+    if values.ndim == 1 and standardize:
+        mean, std = moments(values)
+    return ColumnCoding(name=name, fill=median, mean=mean, std=std)
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:
@@ -172,12 +181,8 @@ def moments(values: np.ndarray) -> tuple[float, float]:
 
 def code_targets(rows: Rows, values: Mapping[str, np.ndarray], coding: Coding) -> Tensor:
     """Return ``[N]`` for one column of numbers, and ``[N, D]`` for several."""
-    if len(values) != len(coding.targets):
-        raise DataError(f"{rows.origin} needs as many label columns as the training data has.")
-    parts = [
-        (column - (target.mean or 0.0)) / (target.std or 1.0)
-        for column, target in zip(values.values(), coding.targets, strict=True)
-    ]
+    codings = codings_for(coding.targets, list(values))
+    parts = [target.scaled(column) for column, target in zip(values.values(), codings, strict=True)]
     targets = parts[0] if len(parts) == 1 else np.hstack([p.reshape(len(p), -1) for p in parts])
     if coding.whole and (broken := (targets % 1).reshape(len(rows), -1).any(1)).any():
         raise DataError(
@@ -187,26 +192,32 @@ def code_targets(rows: Rows, values: Mapping[str, np.ndarray], coding: Coding) -
     return torch.tensor(targets, dtype=torch.int64 if coding.whole else torch.float32)
 
 
-def code_columns(
-    rows: Rows, values: Mapping[str, np.ndarray], codings: list[ColumnCoding]
-) -> Tensor:
+def codings_for(trained: list[ColumnCoding], names: list[str]) -> list[ColumnCoding]:
+    """Return the training data's codings, to be applied to the columns `names` in order."""
+    if not any(column.changes_values for column in trained):
+        return [ColumnCoding(name=name) for name in names]
+    if len(names) != len(trained):
+        raise DataError(
+            f"The columns {names!r:.200} cannot be coded as the {len(trained):,} of the "
+            "training data are. Give every data set the same `input` and `label`."
+        )
+    return trained
+
+
+def code_columns(rows: Rows, values: Mapping[str, np.ndarray], trained: Coding) -> Tensor:
     """Return float32 ``[N, width]``. A lone column of arrays keeps their shape."""
+    codings = codings_for(trained.columns, list(values))
     widths = [
         column[0].size if coding.categories is None else len(coding.categories)
         for column, coding in zip(values.values(), codings, strict=True)
     ]
-    hot = sum(len(coding.categories or ()) for coding in codings)
-    if hot > MAX_WIDTH or len(codings) > MAX_WIDTH:
-        raise DataError(
-            f"Once coded, {rows.origin} has {sum(widths):,} columns, over the limit of "
-            f"{MAX_WIDTH:,}. Name fewer with `input`."
-        )
+    check_width(max(sum(len(c.categories or ()) for c in codings), len(codings)), rows.origin)
     check_size(len(rows), [sum(widths)], 4, rows.origin)
     inputs = allocate([len(rows), sum(widths)], torch.float32)
     blocks = np.split(inputs.numpy(), np.cumsum(widths)[:-1], axis=1)
     for (name, column), coding, block in zip(values.items(), codings, blocks, strict=True):
         if coding.categories is None:
-            block[:] = ((column - (coding.mean or 0.0)) / (coding.std or 1.0)).reshape(block.shape)
+            block[:] = coding.scaled(column).reshape(block.shape)
             continue
         numbers = _numbered(column, coding.categories)
         block[:] = numbers[:, None] == np.arange(len(coding.categories))

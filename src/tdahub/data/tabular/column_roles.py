@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdahub.data.rows import Rows, plain_name
+from tdahub.data.rows import Rows, check_width, plain_name
 from tdahub.data.tabular.number_columns import is_numeric
-from tdahub.data.tabular.text_columns import is_nested, strings
+from tdahub.data.tabular.text_columns import FEW_ROWS, is_mostly_distinct, is_nested, strings
 
 _ID_NAME = re.compile(
     r"(.* )?(id|uuid|guid)|id .*|idx|index( level \d+)?|unnamed: \d+|row( ?(names?|num(ber)?))?"
@@ -18,8 +19,10 @@ _ID_NAME = re.compile(
 _TEXT_NAME = re.compile(
     r"(text|sentence|review|tweet|comment|message|content|question|premise|hypothesis) ?\d?"
 )
-_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([ T]\d.*)?$|^$"
-_FEW_ROWS = 20  # With fewer, any column may well differ in every row.
+_DATE = re.compile(
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([ T]\d.*)?|", re.ASCII
+)
+_WHOLE = re.compile(r"-?[0-9]{1,15}(\.0*)?")
 _SAMPLE = 20_000
 _AGREEMENT = 0.98
 
@@ -29,15 +32,17 @@ class Survey(NamedTuple):
 
     images: list[str]
     features: list[str]
+    categories: list[str]  # among the features
     texts: list[str]
     distinct: list[str]  # among those left out: short strings that seldom repeat
     left_out: dict[str, str]
 
 
 def survey(rows: Rows, label: str | None, names: Sequence[str]) -> Survey:
-    found = Survey([], [], [], [], {})
+    check_width(len(names), rows.origin)
+    found = Survey([], [], [], [], [], {})
     rows = rows.take(slice(None, None, -(-len(rows) // _SAMPLE)))
-    classes = _codes(rows, label) if label else None
+    classes = _codes(strings(rows, label)) if label and not is_nested(rows, label) else None
     for name in names:
         if rows.is_image(name):
             found.images.append(name)
@@ -52,11 +57,8 @@ def survey(rows: Rows, label: str | None, names: Sequence[str]) -> Survey:
             found.left_out[name] = "differs in most rows, as an id or a name does"
         else:
             found.features.append(name)
+            found.categories.append(name)
     return found
-
-
-def is_mostly_distinct(distinct: int, count: int) -> bool:
-    return count >= _FEW_ROWS and 2 * distinct > count
 
 
 def is_mainly_text(rows: Rows, name: str) -> bool:
@@ -64,16 +66,19 @@ def is_mainly_text(rows: Rows, name: str) -> bool:
     return bool(_TEXT_NAME.fullmatch(plain_name(name))) or _mean_words(rows, name) >= 8
 
 
-def doubt_about(rows: Rows, name: str, label: str) -> str | None:
-    """Say why an input may be an id or give the label away, where that is not certain."""
-    if is_nested(rows, name) or len(rows) < _FEW_ROWS:
-        return None
-    codes = _codes(rows, name)
-    if codes.max() + 1 == len(rows) and _whole_numbers(rows, name) is not None:
-        return "is another whole number in every row: remove it if it is an id"
-    if 4 * codes.max() < len(rows) and _determines(codes, _codes(rows, label)):
-        return "alone gives the label: remove it if it was made from the label"
-    return None
+def doubts_about(rows: Rows, names: Sequence[str], label: str) -> dict[str, str]:
+    """Say why inputs may be ids or give the label away, where that is not certain."""
+    doubts: dict[str, str] = {}
+    if len(rows) < FEW_ROWS or is_nested(rows, label):
+        return doubts
+    classes = _codes(strings(rows, label))
+    for name in (name for name in names if not is_nested(rows, name)):
+        codes = _codes(cells := strings(rows, name))
+        if codes.max() + 1 == len(rows) and _all_match(cells, _WHOLE):
+            doubts[name] = "is another whole number in every row: remove it if it is an id"
+        elif 4 * codes.max() < len(rows) and _determines(codes, classes):
+            doubts[name] = "alone gives the label: remove it if it was made from the label"
+    return doubts
 
 
 def _unfit(rows: Rows, name: str, classes: np.ndarray | None) -> str | None:
@@ -82,38 +87,31 @@ def _unfit(rows: Rows, name: str, classes: np.ndarray | None) -> str | None:
     # Words in camel case count too: PassengerId, but not humid.
     if _ID_NAME.fullmatch(plain_name(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))):
         return "is named like an id"
-    if not pc.max(pc.utf8_length(strings(rows, name))).as_py():
-        return "is empty"
-    if pc.all(pc.match_substring_regex(strings(rows, name), _DATE)).as_py():
-        return "holds dates"
-    codes = _codes(rows, name)
-    repeats = classes is not None and 0 < classes.max() < len(rows) // 2
-    if repeats and classes is not None and _is_copy(codes, classes):
+    if _all_match(cells := strings(rows, name), _DATE):
+        return "holds dates" if pc.max(pc.utf8_length(cells)).as_py() else "is empty"
+    codes = _codes(cells)
+    if classes is not None and 0 < classes.max() < len(rows) // 2 and _is_copy(codes, classes):
         return "is a copy of the label"
-    if len(rows) >= _FEW_ROWS and codes.max() + 1 == len(rows):
-        numbers = _whole_numbers(rows, name)
-        if numbers is not None and (np.ptp(numbers) < 2 * len(rows) or all(np.diff(numbers) > 0)):
+    if len(rows) >= FEW_ROWS and codes.max() + 1 == len(rows) and _all_match(cells, _WHOLE):
+        numbers = cells.cast("float64").to_numpy()
+        if np.ptp(numbers) < 2 * len(rows) or all(np.diff(numbers) > 0):
             return "numbers the rows"
     return None
 
 
-def _codes(rows: Rows, name: str) -> np.ndarray:
-    cells = strings(rows, name)
-    return pc.index_in(cells, cells.unique()).to_numpy().astype(np.int64)
+def _codes(cells: pa.ChunkedArray) -> np.ndarray:
+    return cells.combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
 
 
-def _whole_numbers(rows: Rows, name: str) -> np.ndarray | None:
-    cells = strings(rows, name)
-    if pc.all(pc.match_substring_regex(cells, r"^-?\d{1,15}(\.0*)?$")).as_py():
-        return cells.cast("float64").to_numpy()
-    return None
+def _all_match(cells: pa.ChunkedArray, pattern: re.Pattern[str]) -> bool:
+    return all(pattern.fullmatch(cell.as_py()) for cell in cells)
 
 
 def _is_copy(codes: np.ndarray, classes: np.ndarray) -> bool:
     # Where one class is nearly all rows, a constant agrees with the label nearly everywhere.
     varied = np.bincount(classes).max() < _AGREEMENT * len(classes)
     share = _AGREEMENT if varied else 1.0
-    return _determines(codes, classes, share) and _determines(classes, codes, share)
+    return _determines(classes, codes, share) and _determines(codes, classes, share)
 
 
 def _determines(first: np.ndarray, second: np.ndarray, share: float = 1.0) -> bool:

@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tdahub.data.rows import Rows
-from tdahub.data.tabular.text_columns import is_missing, is_nested, refuse_missing, strings
+from tdahub.data.tabular.text_columns import (
+    is_missing,
+    is_mostly_distinct,
+    is_nested,
+    refuse_missing,
+    strings,
+)
 from tdahub.errors import DataError
 
 # With units, currency and any grouping too: such a column is refused, and not taken for categories.
@@ -32,42 +39,49 @@ def is_numeric(rows: Rows, name: str) -> bool:
     if is_typed(rows, name) or is_nested(rows, name):
         return is_typed(rows, name)
     cells = strings(rows, name)
-    if _plain(cells) is not None:
+    if _plain(pc.replace_substring(cells, ",", ".")) is not None:
         return True
-    present = ~is_missing(cells)
-    return 2 * int((_matches(cells, _NUMBER_LIKE) & present).sum()) > present.sum()
+    present = cells.filter(~is_missing(cells))
+    words = present.filter(~_matches(present, _NUMBER_LIKE))
+    # Many different words are no slips: the column holds codes, such as a ticket's.
+    return 2 * len(words) < len(present) and not is_mostly_distinct(len(words.unique()), len(words))
 
 
 def read_numbers(
-    rows: Rows, names: Sequence[str], decimal: str | None = None
+    rows: Rows, names: Sequence[str], decimal: str | None = None, *, fill: bool = False
 ) -> dict[str, np.ndarray]:
-    """Return each column as float64 ``[N, ...]``."""
+    """Return each column as float64 ``[N, ...]``. A value that is left to `fill` is NaN."""
     values = {name: _typed(rows, name) for name in names if is_typed(rows, name)}
-    texts = {name: strings(rows, name) for name in names if name not in values}
-    plain = {name: None if decimal == "," else _plain(cells) for name, cells in texts.items()}
-    if rows.semicolons or any(column is None for column in plain.values()):
-        decimal = decimal or _decimal_mark(rows, texts)
-        plain = {name: _spelt(rows, name, cells, decimal) for name, cells in texts.items()}
-    values |= {name: column for name, column in plain.items() if column is not None}
+    texts = [name for name in names if name not in values]
+    for name in () if rows.semicolons or decimal == "," else texts:
+        if (column := _plain(strings(rows, name))) is None:
+            break
+        values[name] = column
+    if len(values) < len(names):
+        values |= zip(texts, _spelt(rows, texts, decimal), strict=True)
     for name, column in values.items():
-        fits = np.abs(column.reshape(len(rows), -1)) <= np.finfo(np.float32).max
-        if not fits.all():
+        if column.ndim == 1 and not fill:
+            refuse_missing(rows, name, np.isnan(column))
+        large = np.abs(column) > np.finfo(np.float32).max
+        if (unfit := large | np.isnan(column) if column.ndim > 1 else large).any():
             raise DataError(
                 f"{rows.origin} has NaN, infinity or a number too large for float32 for {name!r} "
-                f"in {rows.where(~fits.all(1))}. Mend or remove those rows."
+                f"in {rows.where(unfit.reshape(len(rows), -1).any(1))}. Mend or remove those rows."
             )
     return values
 
 
 def _typed(rows: Rows, name: str) -> np.ndarray:
-    cells = rows.cells(name)
-    refuse_missing(rows, name, cells.is_null().to_numpy())
+    cells, shape = rows.cells(name), [len(rows)]
     if pa.types.is_float32(cells.type):
         # By way of its digits, so that 5.1 is the number that it is in a CSV.
-        return cells.cast(pa.string()).cast(pa.float64()).to_numpy()
-    if not is_nested(rows, name):
-        return cells.cast(pa.float64(), safe=False).to_numpy()
-    lists = cells.to_pylist()
+        cells = cells.cast(pa.string())
+    while pa.types.is_fixed_size_list(cells.type) and not cells.null_count:
+        cells, shape = pc.list_flatten(cells), [*shape, cells.type.list_size]
+    if not pa.types.is_nested(getattr(cells.type, "storage_type", cells.type)):
+        return cells.cast(pa.float64(), safe=False).to_numpy().reshape(shape)
+    refuse_missing(rows, name, rows.cells(name).is_null().to_numpy())
+    lists = rows.cells(name).to_pylist()
     try:
         return np.array(lists, dtype=np.float64)
     except (ValueError, TypeError):
@@ -79,10 +93,12 @@ def _typed(rows: Rows, name: str) -> np.ndarray:
 
 
 def _plain(cells: pa.ChunkedArray) -> np.ndarray | None:
-    try:
+    """Return the numbers, with NaN where one is missing, if all are spelt as in a program."""
+    with suppress(pa.ArrowInvalid):
         return cells.cast(pa.float64()).to_numpy()
-    except pa.ArrowInvalid:
-        return None
+    with suppress(pa.ArrowInvalid):
+        return pc.if_else(is_missing(cells), None, cells).cast(pa.float64()).to_numpy()
+    return None
 
 
 def _matches(cells: pa.ChunkedArray, pattern: str) -> np.ndarray:
@@ -100,43 +116,38 @@ def _fits(cells: pa.ChunkedArray, decimal: str) -> np.ndarray:
     return _matches(cells, rf"(?i)^([-+−]?({whole}({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?|true|false)$")
 
 
-def _decimal_mark(rows: Rows, texts: dict[str, pa.ChunkedArray]) -> str:
-    """Find the mark from the cells that can be read in one way only."""
-    proofs: dict[str, str] = {}
-    doubt, doubtful = None, "[.,]" if rows.semicolons else ","
-    for name, cells in texts.items():
-        point, comma = _fits(cells, "."), _fits(cells, ",")
-        for mark, only in ((".", point & ~comma), (",", comma & ~point)):
-            if only.any() and mark not in proofs:
-                proofs[mark] = _example(rows, name, cells, only)
-        if not doubt and (either := point & comma & _matches(cells, doubtful)).any():
-            doubt = _example(rows, name, cells, either)
-    if len(proofs) > 1:
-        raise DataError(
-            f"{rows.origin} mixes decimal points and commas: {proofs['.']}, and {proofs[',']}. "
-            "Use one of the two throughout."
-        )
-    if doubt and not proofs:
-        raise DataError(
-            f"In {rows.origin}, the mark in {doubt} may be for decimals or for thousands. "
-            'Give the decimal mark: `decimal: ","` or `decimal: "."`.'
-        )
-    return next(iter(proofs), ".")
+def _spelt(rows: Rows, names: list[str], decimal: str | None) -> np.ndarray:
+    """Return ``[len(names), N]``. The decimal mark is found from cells that allow only one."""
+    # As one array, since a pattern is compiled anew for each.
+    chunks = [chunk for name in names for chunk in strings(rows, name).chunks]
+    cells = pa.chunked_array([pa.concat_arrays(chunks)])
 
+    def example(mask: np.ndarray) -> str:
+        column, row = divmod(place := int(mask.argmax()), len(rows))
+        return f"{cells[place].as_py()!r:.60} for {names[column]!r} in {rows.where(row)}"
 
-def _spelt(rows: Rows, name: str, cells: pa.ChunkedArray, decimal: str) -> np.ndarray:
-    refuse_missing(rows, name, is_missing(cells))
-    if (bad := ~_fits(cells, decimal)).any():
+    fits = {mark: _fits(cells, mark) for mark in decimal or ".,"}
+    if not decimal:
+        point, comma = fits["."] & ~fits[","], fits[","] & ~fits["."]
+        if point.any() and comma.any():
+            raise DataError(
+                f"{rows.origin} mixes decimal points and commas: {example(point)}, and "
+                f"{example(comma)}. Use one of the two throughout."
+            )
+        either = fits["."] & _matches(cells, "[.,]" if rows.semicolons else ",")
+        if either.any() and not (point | comma).any():
+            raise DataError(
+                f"In {rows.origin}, the mark in {example(either)} may be for decimals or for "
+                'thousands. Give the decimal mark: `decimal: ","` or `decimal: "."`.'
+            )
+        decimal = "," if comma.any() else "."
+    if (bad := ~fits[decimal] & ~(missing := is_missing(cells))).any():
         raise DataError(
-            f"In {rows.origin}, {_example(rows, name, cells, bad)} is not a number. Mend it, "
-            "or name the column in `ignore` or `categorical` (--ignore, --categorical for init)."
+            f"In {rows.origin}, {example(bad)} is not a number. Mend it, or name the column in "
+            "`ignore` or `categorical` (--ignore, --categorical for init)."
         )
-    cells = pc.replace_substring_regex(pc.utf8_lower(cells), _grouping(decimal), "")
+    cells = pc.utf8_lower(pc.if_else(missing, None, cells))
+    cells = pc.replace_substring_regex(cells, _grouping(decimal), "")
     for old, new in ((",", "."), ("−", "-"), ("true", "1"), ("false", "0")):
         cells = pc.replace_substring(cells, old, new)
-    return cells.cast(pa.float64()).to_numpy()
-
-
-def _example(rows: Rows, name: str, cells: pa.ChunkedArray, mask: np.ndarray) -> str:
-    row = int(mask.argmax())
-    return f"{cells[row].as_py()!r:.60} for {name!r} in {rows.where(row)}"
+    return cells.cast(pa.float64()).to_numpy().reshape(len(names), -1)

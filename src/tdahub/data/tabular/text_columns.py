@@ -11,8 +11,13 @@ from tdahub.data.rows import Rows
 from tdahub.errors import DataError
 
 # As pandas, R, SQL, Excel and the UCI repository write a missing value.
-_MISSING = pa.array(["", "na", "n/a", "nan", "null", "<na>", "#n/a", "?"])
+_MISSING = pa.array(["", "na", "n/a", "nan", "null", "<na>", "#n/a", "?"], pa.large_string())
+FEW_ROWS = 20  # With fewer, any column may well differ in every row.
 _WHOLE = re.compile(r"[-+]?[0-9]{1,18}([.,]0*)?")
+
+
+class MissingValues(DataError):
+    """A data set lacks values, and has no `missing` policy that covers them."""
 
 
 def is_nested(rows: Rows, name: str) -> bool:
@@ -34,30 +39,38 @@ def strings(rows: Rows, name: str, *, trimmed: bool = True) -> pa.ChunkedArray:
 
 
 def is_missing(cells: pa.ChunkedArray) -> np.ndarray:
-    return pc.is_in(pc.utf8_lower(cells), _MISSING.cast(cells.type)).to_numpy()
+    return pc.is_in(pc.utf8_lower(cells), _MISSING).to_numpy()
+
+
+def gaps(rows: Rows, name: str, *, verbatim: bool) -> np.ndarray:
+    """Return the rows that lack a value, as a mask. If `verbatim`, a word such as NA is one."""
+    if is_nested(rows, name):
+        return rows.cells(name).is_null().to_numpy()
+    cells = strings(rows, name)
+    return pc.equal(cells, "").to_numpy() if verbatim else is_missing(cells)
 
 
 def refuse_missing(rows: Rows, name: str, missing: np.ndarray, advice: str = "") -> None:
     if missing.any():
-        raise DataError(
-            f"{rows.origin} has no value for {name!r} in {rows.where(missing)}. "
-            f"Fill in what is missing, or remove those rows or that column. {advice}".strip()
+        raise MissingValues(
+            f"{rows.origin} has no value for {name!r} in {rows.where(missing)}. Mend those rows, "
+            f"or give the data set `missing: fill` or `missing: drop`. {advice}".strip()
         )
 
 
-def read_categories(rows: Rows, name: str, *, verbatim: bool) -> np.ndarray:
-    """Return ``[N]`` strings. Unless `verbatim`, 1.0 is 1, TRUE is true, and NA is missing."""
-    cells = strings(rows, name)
-    refuse_missing(rows, name, pc.equal(cells, "").to_numpy())
-    if not verbatim:
+def read_categories(rows: Rows, name: str, *, verbatim: bool, fill: bool = False) -> np.ndarray:
+    """Return ``[N]`` strings, empty where missing. Unless `verbatim`, 1.0 is 1 and TRUE is true."""
+    cells, missing = strings(rows, name), gaps(rows, name, verbatim=verbatim)
+    if not fill:
         advice = "If a word such as NA is a value there, list the column under `categorical`."
-        refuse_missing(rows, name, is_missing(cells), advice)
+        refuse_missing(rows, name, missing, advice * (not verbatim))
+    cells = pc.if_else(missing, "", cells)
     distinct = cells.unique()
     values = [unicodedata.normalize("NFC", value) for value in distinct.to_pylist()]
     values = values if verbatim else [_canonical(value) for value in values]
     column = np.array(values, dtype=object)[pc.index_in(cells, distinct).to_numpy()]
     spellings: dict[str, str] = {}
-    for value in () if verbatim else values:
+    for value in () if verbatim else filter(None, values):
         if (first := spellings.setdefault(_letters(value), value)) != value:
             raise DataError(
                 f"{name!r} in {rows.origin} has both {first!r}, in "
@@ -66,6 +79,10 @@ def read_categories(rows: Rows, name: str, *, verbatim: bool) -> np.ndarray:
                 "column under `categorical`."
             )
     return column
+
+
+def is_mostly_distinct(distinct: int, count: int, share: float = 0.5) -> bool:
+    return count >= FEW_ROWS and distinct > share * count
 
 
 def _letters(value: str) -> str:
