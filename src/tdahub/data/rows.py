@@ -27,7 +27,7 @@ def _from_zero(row: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The rows `places` of `table`, which errors call `origin`.
+    """The rows `places` of `table`, in order, which errors call `origin`.
 
     `describe` names a row of `table`. In an image folder, the column ``image`` holds paths under
     `folder`. Any other path in a cell is followed only to one of the source's own `files`.
@@ -69,15 +69,12 @@ class Rows:
             found.setdefault(plain_name(name), []).append(name)
         return found
 
-    @cached_property
-    def _indices(self) -> pa.Array:
-        return pa.array(self.places)
-
     def take(self, rows: np.ndarray | slice) -> "Rows":
         return replace(self, places=self.places[rows])
 
     def cells(self, name: str) -> pa.ChunkedArray:
-        column = self.table[name].take(self._indices)
+        column = self.table[name]
+        column = column if len(self) == len(column) else column.take(self.places)
         kind = column.type
         return column.cast(kind.value_type) if pa.types.is_dictionary(kind) else column
 

@@ -37,10 +37,10 @@ class Draft:
 
     def summary(self) -> list[str]:
         coding, label = self.train.coding, _quoted(self.found.label)
-        classes = [f"{k} = {_quoted(name)}" for k, name in enumerate(coding.classes or ())]
+        classes = coding.classes or []
         lines = [
             f"{len(self.train):,} training rows and {self.held_out:,} held out.",
-            f"Classes, from {label}: {_some(classes)}.",
+            f"Classes, from {label}: {_some(classes, numbered=True)}.",
         ]
         if coding.targets:
             lines[1] = f"The objective is {self.objective}, and the target is {label}."
@@ -59,7 +59,7 @@ class Draft:
             "Read as it is": [c for c in coding.columns if not c.changes_values],
         }
         return lines + [
-            f"{how}: {_some([_quoted(column.name) for column in group])}."
+            f"{how}: {_some([column.name for column in group])}."
             for how, group in columns.items()
             if group and self.found.form != "images"
         ]
@@ -140,6 +140,7 @@ def _comment(text: str) -> list[str]:
     return [f"# {line}" for line in textwrap.wrap(text, 98, break_on_hyphens=False)]
 
 
-def _some(items: list[str]) -> str:
+def _some(items: list[str], *, numbered: bool = False) -> str:
     more = f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else ""
-    return ", ".join(item[:200] for item in items[:_SHOWN]) + more
+    shown = (f"{k} = " * numbered + _quoted(item) for k, item in enumerate(items[:_SHOWN]))
+    return ", ".join(item[:200] for item in shown) + more

@@ -179,8 +179,8 @@ def _table(records: Iterator[_Record], origin: str, header: bool | None) -> Rows
                 )
         places += [(record.row, record.line) for record in batch]
         for chunk, cells in zip(chunks, zip_longest(*(r.cells for r in batch)), strict=False):
-            chunk.append(pa.array(cells, pa.string()))
-    table = pa.table([pa.chunked_array(chunk, pa.string()) for chunk in chunks], names)
+            chunk.append(pa.array(cells, pa.large_string()))
+    table = pa.table([pa.chunked_array(chunk, pa.large_string()) for chunk in chunks], names)
     _refuse_totals(table, origin, places)
     return Rows.of(table, origin, describe=lambda row: _place(*places[row]), doubt=doubt)
 

@@ -108,6 +108,8 @@ def _all_match(cells: pa.ChunkedArray, pattern: re.Pattern[str]) -> bool:
 
 
 def _is_copy(codes: np.ndarray, classes: np.ndarray) -> bool:
+    if codes.max() - classes.max() > len(codes) / 10:  # which spares most columns the sorting
+        return False
     # Where one class is nearly all rows, a constant agrees with the label nearly everywhere.
     varied = np.bincount(classes).max() < _AGREEMENT * len(classes)
     share = _AGREEMENT if varied else 1.0

@@ -29,7 +29,9 @@ def is_nested(rows: Rows, name: str) -> bool:
 def strings(rows: Rows, name: str, *, trimmed: bool = True) -> pa.ChunkedArray:
     """Return a column as text without outer white space, in which a missing value is empty."""
     try:
-        cells = rows.cells(name).cast(pa.large_string()).fill_null("")
+        cells = rows.cells(name)
+        if cells.null_count or cells.type != pa.large_string():
+            cells = cells.cast(pa.large_string()).fill_null("")
         return pc.utf8_trim_whitespace(cells) if trimmed else cells
     except pa.ArrowException:
         raise DataError(
