@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from tdahub import Benchmark, BenchmarkResult, Comparison
-from tdahub.benchmarks.explain.attribution import Method, attribute
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config.documents import read_yaml
 from tdahub.leaderboard import Leaderboard
 from tests.fixtures.runs import QUERIES, RUNS
@@ -80,7 +81,9 @@ def test_grad_dot_computes_today_what_the_cache_holds(name):
     bench = bench_of(*FIXTURES.glob(f"*/results/{name}.grad_dot.json"))
     (block,) = FIXTURES.glob(f"*/explanations/{name}-GradDot-*/*.safetensors")
     stored = load_file(block)["attributions"]
-    blocks = attribute(bench, Method(*RUNS["grad_dot"]), bench.queries(QUERIES), seed=0)
+    blocks = passes_of(bench._loaded, Method(*RUNS["grad_dot"]), bench.queries(QUERIES), 0)[
+        0
+    ].blocks()
     assert (torch.cat(list(blocks)) - stored).abs().max() <= 1e-3 * stored.abs().max()
 
 

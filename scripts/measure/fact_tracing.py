@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from tdahub import Benchmark, BenchmarkResult
+from tdahub.benchmarks.benchmark import loaded_of
+from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.explain.attribution import Method, attribute
+from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.benchmarks.tasks.facts.steps import Steps
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
@@ -53,7 +55,8 @@ def explain(bench: Benchmark, name: str) -> Tensor:
     cls = resolve_explainer(name)
     method = Method(cls, {"memory_gb": 4} if "memory_gb" in keywords(cls)[0] else None)
     with row(name) as cells:
-        attributions = torch.cat(list(attribute(bench, method, bench.queries(), seed=0)))
+        (attribution,) = passes_of(loaded_of(bench), method, bench.queries(), seed=0)
+        attributions = torch.cat(list(attribution.blocks()))
         result = bench.score(attributions, metrics="top_k_recall")
         cells += [cell(result), cell(result, "top_k_recall")]
     return attributions
@@ -84,7 +87,7 @@ def try_answers_alone(bench: Benchmark) -> None:
     answer = re.compile(rf" ({'|'.join(a for r in RELATIONS for a in r.answers)}) [.,]")
     pairs = [answer.split(texts[index][1])[:2] for index in planted]
     table = Table.of_texts(pairs, torch.zeros(len(pairs), dtype=torch.long))
-    rows = tokenize(table, bench._built.architecture.tokenizer, generation=True, where="facts")
+    rows = tokenize(table, bench.tokenizer, generation=True, where="facts")
     with row("grad_cos of the answers alone") as cells:
         explainer = GradCos(bench.model, rows, measurement="log_prob", memory_gb=4)
         attributions = explainer.explain(queries.inputs, queries.targets)

@@ -24,9 +24,10 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from tdahub.benchmarks.build.building import build_bundle
-from tdahub.benchmarks.build.preparing import gather
+from tdahub.benchmarks.build.preparing import prepare
 from tdahub.benchmarks.core.registry import task_for
-from tdahub.benchmarks.core.user_objects import Own
+from tdahub.benchmarks.core.stages import BuildOptions
+from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.builtin import builtin_cards
 from tdahub.config.card import Card, load_card
 from tdahub.config.settings import data_mirror
@@ -46,7 +47,7 @@ def lds_card(subsets: int, epochs: int) -> Card:
 
 def with_tdahub(card: Card, device: str) -> None:
     os.environ["TDAHUB_HOME"] = os.getcwd()  # an empty subset cache
-    build_bundle(card, Path("bundle").absolute(), device=device, options={"workers": 1})
+    build_bundle(card, BuildOptions(Path("bundle").absolute(), device, workers=1))
 
 
 def with_plain_loop(card: Card, device: str, tensors: list[Tensor]) -> None:
@@ -109,7 +110,7 @@ def timed(work: Callable[[], Any], device: str = "cpu") -> tuple[float, Any]:
 
 
 def compare_builds(counts: list[int], epochs: int, device: str, quanda: bool) -> None:
-    data = gather(task_for(lds_card(2, 1)), Own()).data
+    data = prepare(task_for(lds_card(2, 1)), UserObjects())[0].data
     queries, _ = data.pool.take(torch.arange(len(data.pool)))
     tensors = [*data.train.take(torch.arange(len(data.train))), queries]
     ways = {"tdahub": with_tdahub, "plain loop": partial(with_plain_loop, tensors=tensors)}

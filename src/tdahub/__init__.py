@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from tdahub._lazy import lazy_exports
+from tdahub._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tdahub.benchmarks import Benchmark, BenchmarkResult, Comparison
     from tdahub.explainers import Explainer
     from tdahub.models import register_model
 
-__version__ = "0.1.0"
 __all__ = ["Benchmark", "BenchmarkResult", "Comparison", "Explainer", "register_model"]
 
 __getattr__ = lazy_exports(

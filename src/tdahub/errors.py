@@ -4,6 +4,7 @@ __all__ = [
     "CacheError",
     "ConfigError",
     "DataError",
+    "EvaluatorError",
     "ExplainerError",
     "HubError",
     "IntegrityError",

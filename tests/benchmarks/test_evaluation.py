@@ -131,7 +131,7 @@ def test_blocks_are_let_go_as_they_are_scored(digits, monkeypatch):
             blocks.append(weakref.ref(block.untyped_storage()))
             yield block
 
-    monkeypatch.setattr("tdahub.benchmarks.explain.explanations.attribution_blocks", watched)
+    monkeypatch.setattr("tdahub.benchmarks.explain.attribution.Attribution.blocks", watched)
     digits("class_detection").evaluate(Random, max_eval_n=400, metrics=[Watch])
     assert len(alive) == 40
     assert max(alive) <= 2

@@ -26,7 +26,7 @@ def compared(digits):
 
 
 def samples(comparison):
-    found = pictures.samples_of(comparison, reporting.scores_of(comparison))
+    found = pictures.shown(comparison._compared.samples, reporting.scores_of(comparison._compared))
     return {sample.name: sample for sample in found}
 
 

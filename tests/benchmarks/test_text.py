@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tdahub import Benchmark
 from tdahub.benchmarks.build.retraining_jobs import estimate_build
+from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.config.card import load_card
 from tdahub.data.table import Table
 from tdahub.data.text.tokenizing import tokenize
@@ -127,7 +128,7 @@ def test_stored_logits_are_those_of_each_row_alone(card, model):
     alone = [bench.model(**bench.tokenizer(*pair, return_tensors="pt")) for pair, _ in pairs[80:]]
     expected = torch.cat([output.logits for output in alone])
     assert expected.shape == (20, 3)
-    torch.testing.assert_close(bench._built.truth["logits"], expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(bench._loaded.truth["logits"], expected, atol=1e-5, rtol=1e-4)
 
 
 def test_batches_are_as_wide_as_their_longest_row(classifier):
@@ -184,7 +185,8 @@ def test_mislabeling_flips_labels_and_no_text(card):
 def test_model_randomization_forgets_the_pretraining_too(card):
     bench = classify(card(task="model_randomization"))
     random, trained = (
-        bench._explainer_model(flag).get_input_embeddings() for flag in (True, False)
+        bench._loaded.model(path).get_input_embeddings()
+        for path in (bench.path / "random/model.safetensors", None)
     )
     assert not torch.equal(random.weight, trained.weight)
 
@@ -295,11 +297,11 @@ def test_a_text_build_can_be_estimated(card, tmp_path):
         (tmp_path / f"{name}.jsonl").write_text(rows)
     data = {f"{n}_dataset": {"source": str(tmp_path / f"{n}.jsonl")} for n in ("train", "eval")}
     config = load_card(card(task="linear_datamodeling", task_args={"subsets": 5}, **data))
-    assert estimate_build(config, tmp_path / "out").models == 5
+    assert estimate_build(config, BuildOptions(tmp_path / "out")).models == 5
 
 
 def rows_of(generator, *pairs, max_length=128):
-    tokenizer = generator._built.architecture.transformer.new_tokenizer()
+    tokenizer = generator._loaded.architecture.transformer.new_tokenizer()
     tokenizer.model_max_length = max_length
     table = Table.of_texts(pairs, torch.zeros(len(pairs)))
     return [

@@ -150,7 +150,9 @@ def test_a_model_that_starts_from_trained_weights_is_really_randomized(train):
     start = WineNet()
     bench = train({"task": "model_randomization"}, model=lambda: copy.deepcopy(start))
     for random, pretrained in zip(
-        bench._explainer_model(True).parameters(), start.parameters(), strict=True
+        bench._loaded.model(bench.path / "random/model.safetensors").parameters(),
+        start.parameters(),
+        strict=True,
     ):
         assert not torch.equal(random, pretrained)
 

@@ -69,7 +69,7 @@ def test_a_new_version_removes_old_files_and_leaves_the_old_version(hub, first, 
     assert versions() == {"v1": first.fingerprint, "v2": second.fingerprint}
     assert Benchmark.load_pretrained(REPO).commit == commit
     assert Benchmark.load_pretrained(REPO, revision="v1").fingerprint == first.fingerprint
-    expected = {*second._bundle.manifest.files, "manifest.json", ".gitattributes"}
+    expected = {*second._loaded.bundle.manifest.files, "manifest.json", ".gitattributes"}
     assert set(Repo(REPO).files(commit)) == expected
 
 

@@ -26,7 +26,7 @@ def test_ranks_are_those_of_a_comparison(task, digits):
         str(step): step / 6 * best / best.std() + torch.randn(best.shape, generator=stream)
         for step in range(12)
     }
-    judge = Judge(pin_of(bench, QUERIES, 42), bench, queries)
+    judge = Judge(pin_of(bench._loaded, queries.draw), bench._loaded, queries)
     rows = rank([{name: judge.score([matrix]) for name, matrix in matrices.items()}]).rows
     expected = Comparison({name: bench.score(m, QUERIES) for name, m in matrices.items()}).ranks
     assert {row.name: row.rank for row in rows} == expected

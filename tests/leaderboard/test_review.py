@@ -13,7 +13,7 @@ from scipy.stats import spearmanr
 
 from tdahub.errors import HubError, IntegrityError
 from tdahub.explainers import GradDot
-from tdahub.leaderboard.review.scorekeeper import Panel
+from tdahub.leaderboard.review.scorekeeper import Scorekeeper
 from tdahub.metrics import QueryMetric, register_metric, unregister_metric
 from tests.hub.faults import PASSING_FAULTS, comments, inject, push_to
 from tests.leaderboard.boards import QUERIES, ROWS, built, fitted, noise
@@ -30,14 +30,14 @@ def top_1(matrix):
 
 def once_scored(monkeypatch, act):
     """Let `act` happen between the scoring of the next pull request and its commit."""
-    examine = Panel.examine
+    examine = Scorekeeper.examine
 
     def then_act(*arguments):
-        monkeypatch.setattr(Panel, "examine", examine)
+        monkeypatch.setattr(Scorekeeper, "examine", examine)
         examine(*arguments)
         act()
 
-    monkeypatch.setattr(Panel, "examine", then_act)
+    monkeypatch.setattr(Scorekeeper, "examine", then_act)
 
 
 class LeavesAFile:

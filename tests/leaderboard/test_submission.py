@@ -159,5 +159,5 @@ def test_a_board_needs_no_code_for_a_users_own_architecture(make_card, tmp_path)
     receipt = board.submit("dot", GradDot, model=model)
     assert receipt.scores["small"] == pytest.approx(bench.evaluate(GradDot)["score"])
     assert isinstance(board.benchmark("small", model=model)[0].model, torch.nn.Sequential)
-    readme = _files_for(bench._bundle, "alice/mine")["README.md"].decode()
+    readme = _files_for(bench._loaded.bundle, "alice/mine")["README.md"].decode()
     assert 'load_pretrained("alice/mine", model=make_model)\n' in readme

@@ -1,9 +1,19 @@
 """Benchmarks: building, loading and evaluating them."""
 
-from tdahub.benchmarks import tasks  # noqa: F401 (importing registers them)
+# Importing these registers the built-in tasks and their classes.
+from tdahub.benchmarks import downstream_eval, ground_truth, heuristics, tasks  # noqa: F401
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.results.comparison import Comparison
-from tdahub.benchmarks.results.reporting import comparison_table
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.task import Task, TaskArgs
+from tdahub.benchmarks.results.comparison import Comparison, comparison_table
 from tdahub.benchmarks.results.result import BenchmarkResult
 
-__all__ = ["Benchmark", "BenchmarkResult", "Comparison", "comparison_table"]
+__all__ = [
+    "Benchmark",
+    "BenchmarkResult",
+    "Comparison",
+    "Task",
+    "TaskArgs",
+    "comparison_table",
+    "register_task",
+]

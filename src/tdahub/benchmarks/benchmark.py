@@ -1,9 +1,11 @@
 """The public front of a benchmark. The work is done in the modules that it calls."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -11,20 +13,21 @@ from torch import nn
 from tdahub.benchmarks.build.building import build_bundle
 from tdahub.benchmarks.core.architecture import ModelFactory
 from tdahub.benchmarks.core.devices import usable_device
-from tdahub.benchmarks.core.planting import load_built
-from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.query_pool import draw_queries
-from tdahub.benchmarks.core.registry import benchmark_classes, class_for
-from tdahub.benchmarks.core.sanity_checks import check_model, freeze_as_built, measure_evidence
-from tdahub.benchmarks.core.task import Task
-from tdahub.benchmarks.core.user_objects import Own, as_factory
-from tdahub.benchmarks.evaluate import evaluation, tuning
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.registry import task_for
+from tdahub.benchmarks.core.stages import BuildOptions
+from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.benchmarks.evaluate import comparing, evaluation, tuning
+from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.explain import explanations
-from tdahub.benchmarks.explain.attribution import RANDOM_CHECKPOINT
-from tdahub.benchmarks.load.loading import open_benchmark
-from tdahub.benchmarks.load.locating import Located, PathLike, locate_built, save_folder
+from tdahub.benchmarks.explain.attribution import Attribution, passes_of
+from tdahub.benchmarks.explain.explanations import Caching, Destination
+from tdahub.benchmarks.load.loading import load
+from tdahub.benchmarks.load.locating import Located, PathLike, locate, locate_built, save_folder
 from tdahub.benchmarks.publish import publishing
-from tdahub.benchmarks.results import comparison
+from tdahub.benchmarks.results.comparison import Comparison
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.config.card import Card, CardLike, load_card
 from tdahub.data.examples import PlantedExamples
@@ -33,13 +36,13 @@ from tdahub.errors import ConfigError
 from tdahub.metrics.reducers import Reducer
 from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
-from tdahub.store.bundle import CHECKPOINTS, MODEL
-from tdahub.store.tensors import load_checkpoint
 from tdahub.training.train_fn import TrainFn
 
 Device = str | torch.device
 Kwargs = Mapping[str, Any] | None
 Evaluator = Callable[[Any, Any], float]
+
+_classes: dict[str, type["Benchmark"]] = {}  # by task; one from another package has none
 
 
 class Benchmark:
@@ -57,33 +60,15 @@ class Benchmark:
         Where the bundle was published; None for a local build.
     """
 
-    _rules: ClassVar[type[Task[Any]]]
+    def __init_subclass__(cls, task: str | None = None) -> None:
+        if task:
+            _classes[task] = cls
 
-    def __init_subclass__(cls, rules: type[Task[Any]] | None = None) -> None:
-        if rules:
-            cls._rules = rules
-            benchmark_classes[str(rules.name)] = cls
-
-    def __init__(
-        self,
-        located: Located,
-        device: Device = "cpu",
-        *,
-        offline: bool = False,
-        token: str | None = None,
-        model: nn.Module | ModelFactory | None = None,
-    ) -> None:
-        self._bundle, self._offline = located.bundle, offline
-        self._task = self._rules(located.bundle.card)
-        self.config = self._task.card
-        self.task = self.config.task
-        self.path = located.bundle.path
-        self.fingerprint = located.bundle.fingerprint
-        self.repo_id, self.commit = located.repo_id, located.commit
-        self.device = usable_device(device)
-        self._built = load_built(
-            self._task, located.bundle, offline=offline, token=token, model=as_factory(model)
-        )
+    def __init__(self, loaded: LoadedBenchmark) -> None:
+        self._loaded = loaded
+        self.config, self.task, self.device = loaded.card, loaded.card.task, loaded.device
+        self.path, self.fingerprint = loaded.bundle.path, loaded.bundle.fingerprint
+        self.repo_id, self.commit = loaded.repo_id, loaded.commit
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.config.id}, fingerprint {self.fingerprint[:12]}>"
@@ -107,11 +92,13 @@ class Benchmark:
         built from its card, once. `model` is the architecture of a bundle that names none
         registered here. `evaluator` is the model of an in-context benchmark.
         """
-        source: dict[str, Any] = {"cache_dir": cache_dir, "revision": revision, "token": token}
-        bench = open_benchmark(bench_id, cls, device, offline=offline, model=model, **source)
-        bench._attach(evaluator)
+        located = locate(
+            bench_id, cache_dir=cache_dir, offline=offline, revision=revision, token=token,
+            build_on=usable_device(device),
+        )  # fmt: skip
+        bench = cls._open(located, device, UserObjects.to_load(model, evaluator=evaluator))
         _ = bench.model  # an architecture that is missing or has changed is refused at once
-        return cast(Self, bench)
+        return bench
 
     @classmethod
     def from_config(cls, config: CardLike, *, device: Device = "cpu") -> Self:
@@ -120,9 +107,7 @@ class Benchmark:
         One that was built from your own objects has no such card: use `load_pretrained`.
         """
         card = load_card(config)
-        bench = class_for(card, cls)(locate_built(card), device)
-        bench._attach(None, card)
-        return cast(Self, bench)
+        return cls._serving(card)._open(locate_built(card), device, UserObjects(), card)
 
     @classmethod
     def train(
@@ -148,18 +133,18 @@ class Benchmark:
         ``(input, label)`` pairs, and ``train_fn(model, dataset, seed)`` trains in place.
         `evaluator` gives the outcomes of an in-context benchmark.
         """
-        given = {"train": train_dataset, "eval": eval_dataset}
-        own = Own(model, {role: rows for role, rows in given.items() if rows is not None}, train_fn)
-        card = own.card(config)
-        kind = class_for(card, cls)
-        if kind._rules.trains:
-            _refuse_evaluator(evaluator, card)
-        options = {"sealed_dir": sealed_dir, "evaluator": evaluator}
-        folder = save_folder(card, use_pid)
-        bundle = build_bundle(card, folder, device=device, options=options, own=own)
-        bench = kind(Located(bundle), device, model=model)
-        bench._attach(evaluator, card, training=True)
-        return cast(Self, bench)
+        user = UserObjects.to_build(
+            model=model, train_dataset=train_dataset, eval_dataset=eval_dataset, train_fn=train_fn,
+            evaluator=evaluator,
+        )  # fmt: skip
+        card = user.card(config)
+        serving, options = (
+            cls._serving(card),
+            BuildOptions(save_folder(card, use_pid), device, sealed_dir),
+        )
+        bench = serving._open(Located(build_bundle(card, options, user)), device, user, card)
+        bench._loaded.task.check_reuse(bench._loaded)
+        return bench
 
     @classmethod
     def train_and_push_to_hub(
@@ -175,11 +160,21 @@ class Benchmark:
         **options: Any,
     ) -> Self:
         """Check the right to write to `repo_id`, `train` with `options`, and `push_to_hub`."""
-        bench = publishing.train_and_push_to_hub(
-            cls, config, repo_id=repo_id, version=version, private=private, token=token,
-            device=device, use_pid=use_pid, **options,
-        )  # fmt: skip
-        return cast(Self, bench)
+        inspect.signature(cls.train).bind(config, **options)
+        objects = {name: options[name] for name in options.keys() - {"sealed_dir"}}
+        card = UserObjects.to_build(**objects).card(config)
+        if not (repo_id := repo_id or card.repo_id):
+            raise ConfigError(f"Where is {card.id} to go? Pass repo_id, or put one in its card.")
+        # What is wrong with the request itself should not leave an empty repo behind.
+        folder, serving = save_folder(card, use_pid), cls._serving(card)
+        task_for(card)
+        usable_device(device)
+        destination = Destination(repo_id, version, private, token)
+        repo = publishing.reserve(card, folder, destination)
+        bench = serving.train(config, device=device, use_pid=use_pid, **options)
+        bench.commit = publishing.push_built(bench._loaded.bundle, repo, destination)
+        bench.repo_id = repo.id
+        return bench
 
     @classmethod
     def explain(
@@ -198,10 +193,9 @@ class Benchmark:
         seed: int = 0,
     ) -> Path:
         """Cache the attributions for a card, an id or a benchmark, and return the entry."""
-        return explanations.explain(
-            cls, config, explainer_cls, expl_kwargs, batch_size, cache_dir=cache_dir, device=device,
-            max_eval_n=max_eval_n, eval_seed=eval_seed, split=split, repeats=repeats, seed=seed,
-        )  # fmt: skip
+        options = Options(Draw(max_eval_n, eval_seed, split), repeats=repeats, seed=seed)
+        method = Method(explainer_cls, expl_kwargs, batch_size)
+        return explanations.explain(cls._passes(config, device, method, options), cache_dir)
 
     @classmethod
     def explain_and_push_to_hub(
@@ -212,11 +206,19 @@ class Benchmark:
         batch_size: int | None = None,
         *,
         repo_id: str,
+        version: str | None = None,
+        private: bool | None = None,
+        token: str | None = None,
+        cache_dir: PathLike | None = None,
+        device: Device = "cpu",
         **options: Any,
-    ) -> Any:
+    ) -> Path:
         """`explain`, with the same `options`, then publish the entry in `repo_id`."""
-        return explanations.explain_and_push_to_hub(
-            cls, config, explainer_cls, expl_kwargs, batch_size, repo_id=repo_id, **options
+        inspect.signature(cls.explain).bind(config, explainer_cls, **options)
+        method = Method(explainer_cls, expl_kwargs, batch_size)
+        passes = cls._passes(config, device, method, Options.named("explain", **options))
+        return explanations.explain(
+            passes, cache_dir, Destination(repo_id, version, private, token)
         )
 
     def push_to_hub(
@@ -228,7 +230,9 @@ class Benchmark:
         token: str | None = None,
     ) -> str:
         """Publish the bundle as one commit, tagged `version` or the next vN; return its sha."""
-        return publishing.push_to_hub(self, repo_id, version=version, private=private, token=token)
+        return publishing.push_bundle(
+            self.path, repo_id, version=version, private=private, token=token
+        )
 
     def evaluate(
         self,
@@ -253,13 +257,13 @@ class Benchmark:
         `explanations_repo` they are read and not computed. `metrics` add to the task's own.
         Each of the `repeats` runs under its own seed and is scored on its own.
         """
-        options = evaluation.Options(
-            batch_size, max_eval_n, eval_seed, cache_dir, use_cached_expl, metrics=metrics,
-            repeats=repeats, reducer=reducer, split=split, seed=seed,
-            explanations_repo=explanations_repo,
+        options = Options(
+            Draw(max_eval_n, eval_seed, split),
+            Caching(cache_dir, use_cached_expl, explanations_repo),
+            batch_size, metrics, repeats, reducer, seed,
         )  # fmt: skip
-        method = evaluation.as_method(explainer_cls, expl_kwargs, batch_size)
-        return evaluation.run(self, method, options)
+        method = Method(explainer_cls, expl_kwargs, batch_size)
+        return evaluation.run(loaded_of(self), method, options)
 
     def score(
         self,
@@ -275,92 +279,110 @@ class Benchmark:
 
         Rows are matched to the `queries` by `query_ids` where those are given, else by order.
         """
-        return evaluation.score(
-            self, attributions, max_eval_n, eval_seed, metrics=metrics, split=split,
-            query_ids=query_ids,
-        )  # fmt: skip
+        draw = Draw(max_eval_n, eval_seed, split)
+        return evaluation.score(loaded_of(self), attributions, query_ids, draw, metrics)
 
-    def compare(self, explainers: Mapping[str, Any], **options: Any) -> comparison.Comparison:
+    def compare(self, explainers: Mapping[str, Any], **options: Any) -> Comparison:
         """`evaluate` each ``name: (explainer_cls, expl_kwargs)`` with `options`, and rank them."""
-        return comparison.compare(self, explainers, **options)
+        return comparing.compare(loaded_of(self), explainers, **options)
 
     def tune(
         self, explainer_cls: type, grid: tuning.Grid, expl_kwargs: Kwargs = None, **options: Any
     ) -> BenchmarkResult:
         """Pick the best arguments in `grid` on the tune split, and report them on test."""
-        return tuning.tune(self, explainer_cls, grid, expl_kwargs, **options)
+        return tuning.tune(loaded_of(self), explainer_cls, grid, expl_kwargs, **options)
 
     def queries(
         self, max_eval_n: int | None = 1000, eval_seed: int = 42, *, split: str = "test"
     ) -> Queries:
         """Return up to `max_eval_n` queries (None: all). Fewer are always a prefix of more."""
-        return draw_queries(self._task, self._built, max_eval_n, eval_seed, split)
+        return self._loaded.queries(Draw(max_eval_n, eval_seed, split))
 
     def ground_truth(self, queries: Queries) -> Truth:
         """Return the truth for `queries`, or None where the task has none."""
-        return self._task.ground_truth(self._built, queries)
+        return self._loaded.ground_truth(queries)
 
     def sanity_check(self) -> dict[str, float]:
         """Measure the model's accuracies, and whether it learnt what was planted."""
-        return measure_evidence(self._task, self.model, self._built.data, self._built.truth)
+        return self._loaded.task.figures(self.model, self._loaded.data, self._loaded.truth)
 
     @cached_property
     def model(self) -> nn.Module:
         """The trained model, in eval mode. Explainers get their own, so changes do not count."""
-        return self._model_at(self.checkpoints[-1])
+        return self._loaded.task.model(loaded_of(self), self.checkpoints)
 
     @property
     def checkpoints(self) -> list[Path]:
         """The checkpoints' files, the trained model last."""
-        return self._bundle.checkpoints
+        return self._loaded.bundle.checkpoints
 
     @property
     def train_dataset(self) -> PlantedExamples:
         """``(input, label)`` as trained on; its ``transform_indices`` are the changed rows."""
-        return self._built.data.train
+        return self._loaded.data.train
 
     @property
     def eval_dataset(self) -> PlantedExamples:
         """``(input, label)`` that queries are drawn from, with the task's changes in place."""
-        return self._built.data.eval
+        return self._loaded.data.eval
 
     @property
     def class_names(self) -> list[str] | None:
         """The label in the data that each class number stands for; None if those were numbers."""
-        return class_names(self._bundle)
+        return class_names(self._loaded.bundle)
 
     @property
     def tokenizer(self) -> Any:
         """The tokenizer of a text model; None for any other."""
-        return self._built.architecture.tokenizer
+        return self._loaded.architecture.tokenizer
 
-    def _attach(
-        self, evaluator: Evaluator | None, card: Card | None = None, *, training: bool = False
-    ) -> None:
-        """Take what no bundle holds: an evaluator, and the `card` as its user wrote it."""
-        _refuse_evaluator(evaluator, self.config)
+    @classmethod
+    def _serving(cls, card: Card) -> type[Self]:
+        """Return the class of the task of `card`, or this one if it is a subclass of that."""
+        found = _classes.get(card.task, Benchmark)
+        if issubclass(found, cls):
+            return found
+        if any(issubclass(cls, each) != (each is found) for each in _classes.values()):
+            raise ConfigError(
+                f"{card.id} is a {card.task} benchmark, which {cls.__name__} does not serve. "
+                f"Use {' or '.join(dict.fromkeys([found.__name__, 'Benchmark']))}."
+            )
+        return cls
 
-    def _explainer_model(self, randomized: bool = False) -> nn.Module:
-        path = self._bundle.file(RANDOM_CHECKPOINT) if randomized else self.checkpoints[-1]
-        return self._model_at(path)
+    @classmethod
+    def _open(
+        cls, located: Located, device: Device, user: UserObjects, written: Card | None = None
+    ) -> Self:
+        return cls._serving(located.bundle.card)(load(located, device, user, written))
 
-    def _weights_hash(self, randomized: bool = False) -> str:
-        weights = self._bundle.hash_of("random" if randomized else CHECKPOINTS)
-        return weights + self._bundle.hash_of(MODEL) if self._bundle.files_in(MODEL) else weights
+    @classmethod
+    def _passes(
+        cls, config: "Benchmark | CardLike", device: Device, method: Method, options: Options
+    ) -> list[Attribution]:
+        """Return every pass of `method` on a benchmark, or on the one that a card or id names."""
+        if isinstance(config, Benchmark):
+            cls._serving(config.config)
+        elif isinstance(config, Card | Mapping) or Path(config).expanduser().is_file():
+            config = cls.from_config(config, device=device)
+        else:
+            located = locate(config, build_on=usable_device(device))
+            config = cls._open(located, device, UserObjects())
+        bench = loaded_of(config)
+        queries = bench.queries(options.draw)
+        return [each for seed in options.seeds for each in passes_of(bench, method, queries, seed)]
 
-    def _model_at(self, checkpoint: Path) -> nn.Module:
-        with torch.inference_mode(False):
-            model = self._built.architecture.blank(checkpoint)
-            load_checkpoint(model, checkpoint)
-            freeze_as_built(model, self._built)
-            if checkpoint == self.checkpoints[-1]:
-                check_model(model.eval(), self._built)
-            return model.to(self.device).eval()
 
-    def _training_hash(self) -> str:
-        return self.train_dataset.content_hash()
+def front_of(loaded: LoadedBenchmark) -> Benchmark:
+    return _classes.get(loaded.card.task, Benchmark)(loaded)
 
 
-def _refuse_evaluator(evaluator: Evaluator | None, card: Card) -> None:
-    if evaluator is not None:
-        raise ConfigError(f"{card.id} has a model of its own. evaluator= is for in-context tasks.")
+def loaded_of(bench: Benchmark) -> LoadedBenchmark:
+    """Return `bench` for the steps below, with what its user has assigned or overridden."""
+    return replace(
+        bench._loaded,
+        device=torch.device(bench.device),
+        repo_id=bench.repo_id,
+        commit=bench.commit,
+        queries=lambda draw: bench.queries(draw.max_eval_n, draw.eval_seed, split=draw.split),
+        ground_truth=bench.ground_truth,
+    )

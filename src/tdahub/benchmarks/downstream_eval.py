@@ -1,12 +1,7 @@
 """Benchmarks that put attributions to a practical use."""
 
-from tdahub.benchmarks.tasks.class_detection import ClassDetection
-from tdahub.benchmarks.tasks.facts.mrr import MRR
-from tdahub.benchmarks.tasks.facts.recall_at_k import RecallAtK
-from tdahub.benchmarks.tasks.facts.tail_patch import TailPatch
-from tdahub.benchmarks.tasks.mislabeling_detection import MislabelingDetection
-from tdahub.benchmarks.tasks.shortcut_detection import ShortcutDetection
-from tdahub.benchmarks.tasks.subclass_detection import SubclassDetection
+from tdahub.benchmarks.benchmark import Benchmark
+from tdahub.metrics import TaskType
 
 __all__ = [
     "MRR",
@@ -17,3 +12,34 @@ __all__ = [
     "SubclassDetection",
     "TailPatch",
 ]
+
+
+class ClassDetection(Benchmark, task=TaskType.CLASS_DETECTION):
+    """Scores whether a query's top training example has the query's class."""
+
+
+class SubclassDetection(Benchmark, task=TaskType.SUBCLASS_DETECTION):
+    """Trains on merged classes; scores whether the top example has the query's original class."""
+
+
+class MislabelingDetection(Benchmark, task=TaskType.MISLABELING_DETECTION):
+    """Flips training labels; scores how early self-influence finds them.
+
+    It has no queries: attributions are one row, ``[1, N]``, which `queries` stands for with id 0.
+    """
+
+
+class ShortcutDetection(Benchmark, task=TaskType.SHORTCUT_DETECTION):
+    """Marks part of one class, by a patch or a word; scores whether queries are traced to it."""
+
+
+class MRR(Benchmark, task=TaskType.MRR):
+    """Plants invented facts; scores the rank of the first row that states the one asked for."""
+
+
+class RecallAtK(Benchmark, task=TaskType.RECALL_AT_K):
+    """Plants invented facts; scores whether any of the top k rows states the one asked for."""
+
+
+class TailPatch(Benchmark, task=TaskType.TAIL_PATCH):
+    """Plants invented facts; scores what a training step on each top row does to the answer."""

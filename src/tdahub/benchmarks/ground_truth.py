@@ -1,6 +1,42 @@
 """Benchmarks that compare attributions with real retraining, or with real shorter prompts."""
 
-from tdahub.benchmarks.tasks.in_context.task import InContextDatamodeling
-from tdahub.benchmarks.tasks.lds.task import LinearDatamodeling
+from typing import cast
+
+from tdahub.benchmarks.benchmark import Benchmark
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.load.locating import PathLike
+from tdahub.benchmarks.tasks.in_context.task import InContextDatamodelingTask
+from tdahub.evaluators import ModelEvaluator
+from tdahub.metrics import SubsetTruth, TaskType
 
 __all__ = ["InContextDatamodeling", "LinearDatamodeling"]
+
+
+class LinearDatamodeling(Benchmark, task=TaskType.LINEAR_DATAMODELING):
+    """Compares attributions with models retrained from scratch on random subsets of the data."""
+
+    @property
+    def seal(self) -> str | None:
+        """The SHA-256 of the sealed truth, or None if the card has no ``sealed_subsets``."""
+        return self._loaded.task.seal(self._loaded)
+
+    def sealed_truth(self, queries: Queries, sealed_dir: PathLike | None = None) -> SubsetTruth:
+        """Return the truth of the sealed subsets, once it is found to match `seal`.
+
+        `sealed_dir` is the folder that the build wrote, or one that holds ``<id>.sealed``.
+        By default it is looked for beside the bundle.
+        """
+        return self._loaded.task.sealed_truth(self._loaded, queries, sealed_dir)
+
+
+class InContextDatamodeling(Benchmark, task=TaskType.IN_CONTEXT_DATAMODELING):
+    """Compares attributions with what a model does when its prompt has only some examples.
+
+    The bundle holds outcomes and no model. Only explainers that prompt need the `evaluator`,
+    which they reach through ``model.outcomes(masks, inputs, targets)``.
+    """
+
+    @property
+    def evaluator(self) -> ModelEvaluator:
+        """The one that was given, else the card's model, once it is seen to give the outcomes."""
+        return self._loaded.once(cast(InContextDatamodelingTask, self._loaded.task).evaluator)

@@ -2,7 +2,7 @@
 
 import typer
 
-from tdahub import __version__
+from tdahub._version import __version__
 from tdahub.cli import (
     build,
     cache,

@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.filesize import decimal
@@ -49,26 +49,27 @@ def build(
     from tdahub._progress import notice
     from tdahub.benchmarks.build.building import build_bundle, built_bundle
     from tdahub.benchmarks.build.retraining_jobs import build_shard, estimate_build
+    from tdahub.benchmarks.core.registry import task_for
+    from tdahub.benchmarks.core.stages import BuildOptions
     from tdahub.benchmarks.load.locating import build_target
-    from tdahub.metrics import TaskType
 
     card, destination = build_target(card_or_id, out)
-    if card.task != TaskType.LINEAR_DATAMODELING and (share or ray or sealed_dir):
+    if (share or ray or sealed_dir) and not task_for(card).retrains:
         raise ConfigError(
-            f"{card.id} trains one model. --shard, --ray and --sealed-dir are for "
-            f"{TaskType.LINEAR_DATAMODELING} cards: leave them out."
+            f"{card.id} trains one model. --shard, --ray and --sealed-dir are for cards that "
+            "retrain, such as those of linear_datamodeling: leave them out."
         )
-    options: dict[str, Any] = {"sealed_dir": sealed_dir, "workers": workers}
+    options = BuildOptions(destination, device, sealed_dir, workers, ray)
     if bundle := built_bundle(card, destination):
         notice(f"{card.id} is built already.")
         print(bundle.path)
     elif estimate:
-        print(_describe(estimate_build(card, destination, device=device, **options), device))
+        print(_describe(estimate_build(card, options), device))
     elif share:
-        models = build_shard(card, destination, *share, device=device, ray=ray, **options)
+        models = build_shard(card, options, *share)
         notice(f"Shard {shard} is done: {models:,} models. After the last, build without --shard.")
     else:
-        print(build_bundle(card, destination, device=device, options=options | {"ray": ray}).path)
+        print(build_bundle(card, options).path)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

@@ -81,8 +81,8 @@ def evaluate(
     # Whatever an explainer or its library prints is no result.
     with redirect_stdout(sys.stderr):
         methods = parse_methods(explainers, settings)
-        from tdahub import Benchmark
-        from tdahub.benchmarks.results import reporting
+        from tdahub.benchmarks import Benchmark
+        from tdahub.benchmarks.results.comparison import table_of, write_report
 
         # All are loaded first, so that a wrong id costs no evaluation.
         benches = {
@@ -116,23 +116,23 @@ def evaluate(
         print(json.dumps(found if len(ids) > 1 else found[ids[0]], allow_nan=False))
     else:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 100
-        print(reporting.render(every, form, width=width), end="")
+        print(table_of(every, form, width), end="")
     if report:
-        reporting.write_html(every, report)
+        write_report(every, report)
 
 
 @contextmanager
 def _showing_finished(comparisons: Mapping[str, "Comparison"]) -> Iterator[None]:
     """If a run stops, show what was finished before it, on stderr: it is not the whole result."""
-    from tdahub.benchmarks.results import reporting
-    from tdahub.benchmarks.results.comparison import UnfinishedComparison
+    from tdahub.benchmarks.evaluate.comparing import UnfinishedComparison
+    from tdahub.benchmarks.results.comparison import table_of
 
     try:
         yield
     except (TdahubError, KeyboardInterrupt) as error:
         partial = [error.partial] if isinstance(error, UnfinishedComparison) else []
         if finished := [each for each in (*comparisons.values(), *partial) if each.results]:
-            table = reporting.render(finished, Format.TEXT, width=100)
+            table = table_of(finished, Format.TEXT)
             print(f"Finished before the error:\n\n{table}", file=sys.stderr)
         raise
 

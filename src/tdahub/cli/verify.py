@@ -11,7 +11,8 @@ BenchId = Annotated[
 
 def verify(bench_id: BenchId) -> None:
     """Check every file against the manifest, and the data against its content hash."""
-    from tdahub.benchmarks.load.loading import open_benchmark
+    from tdahub.benchmarks.load.loading import load
+    from tdahub.benchmarks.load.locating import locate
 
-    bench = open_benchmark(bench_id, build=False)
-    print(f"{bench.config.id} is intact. Fingerprint: {bench.fingerprint}")
+    bundle = load(locate(bench_id)).bundle
+    print(f"{bundle.card.id} is intact. Fingerprint: {bundle.fingerprint}")

@@ -16,8 +16,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
-from tdahub import __version__
 from tdahub._progress import notice
+from tdahub._version import __version__
 from tdahub.config.documents import JSON_BYTES
 from tdahub.errors import HubError
 from tdahub.hub.transport import LOG_IN, Conflict, NotFound, call

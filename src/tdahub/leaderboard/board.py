@@ -49,13 +49,14 @@ class Leaderboard:
         token: str | None = None,
     ) -> Self:
         """Make a board that pins `benchmarks` and their queries, or open the one that does."""
+        from tdahub.benchmarks.core.queries import Draw
         from tdahub.leaderboard.pinning import create
 
         made = cls(board, token=token)
         with file_errors():
             create(
-                made._place, _listed(benchmarks), title=title, max_eval_n=max_eval_n,
-                eval_seed=eval_seed, private=private, token=token,
+                made._place, _listed(benchmarks), title=title, draw=Draw(max_eval_n, eval_seed),
+                private=private, token=token,
             )  # fmt: skip
         return made
 
@@ -68,11 +69,15 @@ class Leaderboard:
         evaluator: Any = None,
     ) -> "tuple[Benchmark, Queries]":
         """Return the pinned version of a benchmark, and the queries that an entry answers."""
+        from tdahub.benchmarks.benchmark import front_of
+        from tdahub.benchmarks.core.user_objects import UserObjects
         from tdahub.leaderboard.pinning import find_pin, load_pinned
 
         with file_errors():
             pin = find_pin(read_state(self._place).board, bench_id, self._token)
-            return load_pinned(self._place, pin, self._token, device, model, evaluator)
+            user = UserObjects.to_load(model, evaluator=evaluator)
+            loaded, queries = load_pinned(self._place, pin, self._token, device, user)
+        return front_of(loaded), queries
 
     def export(self, out: PathLike) -> list[Path]:
         """Write each benchmark's queries, training rows and weights to ``<out>/<id>``."""
@@ -120,7 +125,8 @@ class Leaderboard:
             Shown as self-reported. With an explainer, most are measured if left out.
             `seconds` is for each benchmark: one number, or a mapping by id.
         """
-        from tdahub.benchmarks.evaluate.evaluation import as_method
+        from tdahub.benchmarks.core.method import Method
+        from tdahub.benchmarks.core.user_objects import UserObjects
         from tdahub.leaderboard.submit.submission import Source, submit
 
         if (explainer_cls is None) == (not attributions):
@@ -130,13 +136,14 @@ class Leaderboard:
                 "attributions map benchmark ids to matrices, and go with neither an explainer's "
                 "arguments nor a list of benchmarks. Describe them with hyperparameters."
             )
-        run = None if explainer_cls is None else as_method(explainer_cls, expl_kwargs, batch_size)
+        run = None if explainer_cls is None else Method(explainer_cls, expl_kwargs, batch_size)
         said = {
             "name": name, "method": method, "hyperparameters": hyperparameters,
             "code_url": code_url, "versions": versions, "hardware": hardware,
             "models_trained": models_trained,
         }  # fmt: skip
-        source = Source(run, _listed(benchmarks), attributions, seed, device, model, evaluator)
+        user = UserObjects.to_load(model, evaluator=evaluator)
+        source = Source(run, _listed(benchmarks), attributions, seed, device, user)
         with file_errors():
             return submit(self._place, source, said, seconds, self._token)
 

@@ -2,45 +2,44 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tdahub._progress import notice
-from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.load.loading import open_benchmark
-from tdahub.benchmarks.load.locating import Located
+from tdahub.benchmarks.benchmark import Benchmark, loaded_of
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.registry import task_for
+from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.benchmarks.load.loading import load
+from tdahub.benchmarks.load.locating import locate
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.hub.repo import Content
 from tdahub.leaderboard.display.page import board_readme
 from tdahub.leaderboard.storage.base import PathLike, Place
 from tdahub.leaderboard.storage.formats import BOARD, MAX_BENCHMARKS, Board, Pin
-from tdahub.metrics import TaskType
-from tdahub.models.registry import is_registered
 from tdahub.store.manifest import MANIFEST
 
 MAX_FILE_BYTES = 2 * 2**30
 
 
-def pin_of(bench: Benchmark, max_eval_n: int | None, eval_seed: int) -> Pin:
-    queries, seal = bench.queries(max_eval_n, eval_seed), getattr(bench, "seal", None)
-    passes = [2] if bench._task.passes == "randomized" else []
+def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
+    queries, seal = bench.queries(draw), bench.task.seal(bench)
     return Pin(
-        id=bench.config.id,
-        task=bench.task,
-        summary=bench._task.summary,
-        kind="sealed" if seal else "open" if bench._task.ranked else "diagnostic",
-        fingerprint=bench.fingerprint,
+        id=bench.card.id,
+        task=bench.card.task,
+        summary=bench.task.summary,
+        kind="sealed" if seal else "open" if bench.task.ranked else "diagnostic",
+        fingerprint=bench.bundle.fingerprint,
         seal=seal,
         repo_id=bench.repo_id,
         commit=bench.commit,
-        copied_from=None if bench.repo_id else str(bench.path),
+        copied_from=None if bench.repo_id else str(bench.bundle.path),
         max_eval_n=queries.max_eval_n,
         eval_seed=queries.eval_seed,
         query_ids=queries.ids.tolist(),
-        shape=[*passes, len(queries), len(bench.train_dataset)],
+        shape=list(bench.shape(queries)),
     )
 
 
@@ -49,8 +48,7 @@ def create(
     benchmarks: Sequence[Benchmark | PathLike],
     *,
     title: str | None,
-    max_eval_n: int | None,
-    eval_seed: int,
+    draw: Draw,
     private: bool | None,
     token: str | None,
 ) -> None:
@@ -59,18 +57,21 @@ def create(
     pins: dict[str, Pin] = {}
     files: dict[str, Content] = {}
     for given in benchmarks:
-        bench = given if isinstance(given, Benchmark) else open_benchmark(given, token=token)
-        pin = pin_of(bench, max_eval_n, eval_seed)
+        if isinstance(given, Benchmark):
+            bench = loaded_of(given)
+        else:
+            bench = load(locate(given, token=token, build_on="cpu"))
+        pin = pin_of(bench, draw)
         _check_fit(pin, place, pins)
         pins[pin.id] = pin
-        if pin.task == TaskType.LINEAR_DATAMODELING and not pin.seal:
+        if bench.task.retrains and not pin.seal:
             notice(
                 f"{pin.id} has no sealed subsets, so an entry can fit its public truth without "
                 "attributing anything. To prevent that, build it with task_args.sealed_subsets."
             )
         # A copy, so that the board outlives the cache and anyone who can read it can submit.
-        for name in () if pin.repo_id else (*bench._bundle.manifest.files, MANIFEST):
-            files[f"benchmarks/{pin.id}/{name}"] = bench.path / name
+        for name in () if pin.repo_id else (*bench.bundle.manifest.files, MANIFEST):
+            files[f"benchmarks/{pin.id}/{name}"] = bench.bundle.path / name
     title = title or (place.folder.resolve().name if place.folder else place.name)
     board = Board.parse({"title": title, "benchmarks": list(pins.values())}, "The board")
     if place.folder and not (place.folder / BOARD).exists():
@@ -113,32 +114,27 @@ def load_pinned(
     pin: Pin,
     token: str | None,
     device: str | torch.device = "cpu",
-    model: Any = None,
-    evaluator: Any = None,
-) -> tuple[Benchmark, Queries]:
+    user: UserObjects | None = None,
+) -> tuple[LoadedBenchmark, Queries]:
     """Return the benchmark and its queries, once they are found to be those of `pin`.
 
-    A board may mix kinds, so `model` and `evaluator` go only to a benchmark that takes them.
+    A board may mix kinds, so the `user`'s objects go only to the benchmarks that need them.
     """
     if pin.repo_id and pin.commit:
-        bench = open_benchmark(pin.repo_id, None, device, revision=pin.commit, token=token)
+        located = locate(pin.repo_id, revision=pin.commit, token=token)
     elif place.folder:
-        bench = open_benchmark(place.folder / "benchmarks" / pin.id, None, device)
+        located = locate(place.folder / "benchmarks" / pin.id)
     else:
         raise IntegrityError(f"{BOARD} of {place.name} names no commit for {pin.id}. Restore it.")
-    found = pin_of(bench, pin.max_eval_n, pin.eval_seed)
+    bench = load(located, device, user and task_for(located.bundle.card).needed_of(user))
+    found = pin_of(bench, draw := Draw(pin.max_eval_n, pin.eval_seed))
     for key in ("fingerprint", "seal", "kind", "query_ids", "shape"):
         if getattr(found, key) != getattr(pin, key):
             raise IntegrityError(
-                f"{bench.path} is not the version of {pin.id} that {place.name} pins: they differ "
-                f"in {key}. Restore the bundle, or {BOARD}."
+                f"{bench.bundle.path} is not the version of {pin.id} that {place.name} pins: "
+                f"they differ in {key}. Restore the bundle, or {BOARD}."
             )
-    if not bench._task.trains:
-        bench._attach(evaluator)
-    elif model is not None and not is_registered(bench.config.model.name):
-        located = Located(bench._bundle, bench.repo_id, bench.commit)
-        bench = type(bench)(located, device, token=token, model=model)
-    return bench, bench.queries(pin.max_eval_n, pin.eval_seed)
+    return bench, bench.queries(draw)
 
 
 def find_pin(board: Board, name: PathLike, token: str | None) -> Pin:
@@ -148,12 +144,12 @@ def find_pin(board: Board, name: PathLike, token: str | None) -> Pin:
         return pins[str(name)]
     if "/" not in str(name) and not Path(name).is_dir():
         raise ConfigError(f"{name} is not on this board. {suggest(name, pins)}")
-    bench = open_benchmark(name, token=token, build=False)
-    pin = pins.get(bench.config.id)
+    bundle = locate(name, token=token).bundle
+    pin = pins.get(bundle.card.id)
     if pin is None:
-        raise ConfigError(f"{name} is not on this board. {suggest(bench.config.id, pins)}")
-    if pin.fingerprint != bench.fingerprint:
-        raise ConfigError(other_version(pin, bench.fingerprint, str(name)))
+        raise ConfigError(f"{name} is not on this board. {suggest(bundle.card.id, pins)}")
+    if pin.fingerprint != bundle.fingerprint:
+        raise ConfigError(other_version(pin, bundle.fingerprint, str(name)))
     return pin
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from tdahub import __version__
+from tdahub._version import __version__
 from tdahub.report import tables
 from tdahub.report.escaping import one_line
 from tdahub.report.records import Section

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tdahub.benchmarks.core.registry import benchmark_classes
+from tdahub.benchmarks.core.registry import task_class
 from tdahub.data.sources.decoding import Decoded
 from tdahub.scaffold.guessing import Guess
 from tdahub.scaffold.starting_points import TASKS, Recipe
@@ -82,7 +82,7 @@ def card_text(draft: Draft) -> str:
         "# A tdahub card: the recipe of a benchmark. `tdahub build` on this file builds it.",
         f"id: {_flow(draft.card_id)}",
         "",
-        *_comment(f"Score: {benchmark_classes[draft.task]._rules.summary}"),
+        *_comment(f"Score: {task_class(draft.task).summary}"),
         *_comment(f"`tdahub init --task` also takes {others}."),
         f"task: {draft.task}",
         f"task_args: {_flow(draft.recipe.task_args)}",

@@ -111,7 +111,7 @@ def test_the_queries_are_the_facts_that_only_the_tuned_model_knows(card, tmp_pat
     config["task_args"]["min_queries"] = 1
     bench = Benchmark.train(config)
     before, after = ({i for i in range(16) if greedy(m, pool[i])} for m in (base, bench.model))
-    test, tune = (bench._built.truth[f"{split}_ids"].tolist() for split in ("test", "tune"))
+    test, tune = (bench._loaded.truth[f"{split}_ids"].tolist() for split in ("test", "tune"))
     assert before & after
     assert len(after) < 16
     assert sorted(test + tune) == sorted(after - before)
@@ -184,7 +184,7 @@ class TestTailPatch:
         assert result.per_query["score"] == pytest.approx(expected, abs=2e-6)
         assert bench.score(attributions, 4) == result
         assert same_bits(weights(bench.model), before)
-        assert bench._steps._model is not bench.model
+        assert bench._loaded.once(bench._loaded.task._steps)._model is not bench.model
 
     def test_weights_come_back_bit_for_bit_even_after_an_interrupt(self, steps, monkeypatch):
         before = weights(steps._model)

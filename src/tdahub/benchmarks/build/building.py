@@ -5,7 +5,6 @@ So a killed build leaves nothing that loads, and the next one resumes from what 
 """
 
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -17,13 +16,15 @@ from tdahub._progress import notice
 from tdahub._randomness import derive_seed, seeded
 from tdahub.benchmarks.build.hub_card import hub_card
 from tdahub.benchmarks.build.main_model import WORKING_FILES, claim, train_main
-from tdahub.benchmarks.build.preparing import changed_ingredients, gather
+from tdahub.benchmarks.build.preparing import changed_ingredients, prepare
+from tdahub.benchmarks.build.query_pool import fix_queries
 from tdahub.benchmarks.core.devices import usable_device
-from tdahub.benchmarks.core.query_pool import fix_queries
+from tdahub.benchmarks.core.queries import SPLITS
 from tdahub.benchmarks.core.registry import recipe_differences, task_for
-from tdahub.benchmarks.core.sanity_checks import measure_evidence
-from tdahub.benchmarks.core.task import Build, Task
-from tdahub.benchmarks.core.user_objects import Own
+from tdahub.benchmarks.core.stages import Build, BuildOptions
+from tdahub.benchmarks.core.task import Task
+from tdahub.benchmarks.core.task_data import Tensors
+from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
 from tdahub.config.documents import to_yaml
 from tdahub.data.sources.references import store_table
@@ -34,9 +35,10 @@ from tdahub.store.bundle import Bundle, finish_bundle, open_bundle, write_json
 from tdahub.store.locks import exclusive
 from tdahub.store.manifest import MANIFEST, hash_json
 from tdahub.store.tensors import save_tensors
+from tdahub.training.predict import predict
 
 
-def built_bundle(card: Card, destination: Path, own: Own | None = None) -> Bundle | None:
+def built_bundle(card: Card, destination: Path, user: UserObjects | None = None) -> Bundle | None:
     """Return the bundle that `card` built at `destination`, or None if the place is free."""
     if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
         return None
@@ -49,34 +51,27 @@ def built_bundle(card: Card, destination: Path, own: Own | None = None) -> Bundl
             f"{destination} was built from a card that differs in {', '.join(differences)}. "
             f"{advice}"
         )
-    if changed := changed_ingredients(task_for(card), bundle, own or Own()):
+    if changed := changed_ingredients(task_for(card), bundle, user or UserObjects()):
         raise ConfigError(
             f"{destination} was built before {' and '.join(changed)} changed. {advice}"
         )
     return bundle
 
 
-def build_bundle(
-    card: Card,
-    destination: Path,
-    *,
-    device: str | torch.device = "cpu",
-    options: Mapping[str, Any] | None = None,
-    own: Own | None = None,
-) -> Bundle:
-    """Build `card` at `destination`, or resume that build, or return its finished bundle."""
-    task, device, own = task_for(card), usable_device(device), own or Own()
-    if bundle := built_bundle(card, destination, own):
+def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = None) -> Bundle:
+    """Build `card`, or resume that build, or return its finished bundle."""
+    task, device, destination = task_for(card), usable_device(options.device), options.destination
+    if bundle := built_bundle(card, destination, user):
         return bundle
     folder = destination.with_name(f".{destination.name}.building")
     lock = destination.with_name(f".{destination.name}.lock")
     try:
         with exclusive(lock, f"building {destination.name}"):
-            if bundle := built_bundle(card, destination, own):
+            if bundle := built_bundle(card, destination, user):
                 return bundle
             notice(f"Building {card.id}")
             with seeded(derive_seed(card.seed, "build"), device):
-                _fill(folder, destination, task, own, device, options or {})
+                _fill(folder, task, options, user or UserObjects())
             with suppress(FileNotFoundError):
                 destination.rmdir()
             folder.rename(destination)
@@ -92,33 +87,29 @@ def build_bundle(
     return open_bundle(destination)
 
 
-def _fill(
-    folder: Path,
-    destination: Path,
-    task: Task[Any],
-    own: Own,
-    device: torch.device,
-    options: Mapping[str, Any],
-) -> None:
+def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObjects) -> None:
     started, card = time.perf_counter(), task.card
-    sources, data, truth, architecture = gather(task, own)
+    prepared, sources = prepare(task, user, options.device)
+    data, architecture, truth = prepared.data, prepared.architecture, dict(prepared.truth)
     model = architecture.fresh(derive_seed(card.seed, "model"))
-    origin = architecture.origin | own.origin
+    origin = architecture.origin | user.origin
     hashes = [table.content_hash() for table, _ in sources.values()]
     claim(folder, hash_json([card.stored().to_dict(), hashes, origin]))
-    build = Build(folder, destination, data, truth, device, options, architecture, model, own)
-    history = train_main(card, build) if task.trains else []
-    truth |= fix_queries(task, build)
-    if task.trains and architecture.is_users:
-        truth["trainable"] = torch.tensor([weight.requires_grad for weight in model.parameters()])
-    task.extend(build)
+    build = Build(**vars(prepared), folder=folder, options=options, model=model)
+    history = []
+    if card.training or user.train_fn:
+        history = train_main(build)
+        truth |= _to_recognise_the_model(build)
+    additions = task.extend(build)
+    truth |= additions.truth
+    truth |= fix_queries(task, data, truth, additions.queries)
     references = {role: store_table(folder, role, *source) for role, source in sources.items()}
     libraries = ["tdahub", "torch", "numpy"]
     if architecture.transformer:
         architecture.transformer.save(folder / layout.MODEL)
         libraries += ["transformers", "tokenizers"]
     evidence = {
-        "sanity_check": measure_evidence(task, model, data, truth) if task.trains else {},
+        "sanity_check": task.figures(model, data, truth),
         "rows": {
             "train": len(data.train),
             "planted": len(data.train.transform_indices),
@@ -126,10 +117,10 @@ def _fill(
         },
         "training": history,
         "origin": origin,
-        "device": device.type,
+        "device": build.device.type,
         "seconds": round(time.perf_counter() - started, 1),
         "versions": {name: version(name) for name in libraries},
-        **build.notes,
+        **additions.notes,
     }
     write_text(folder / layout.CONFIG, to_yaml(card.stored().to_dict()))
     write_json(folder / layout.DATA, references)
@@ -139,6 +130,14 @@ def _fill(
     finish_bundle(folder, lambda fingerprint: hub_card(stored, fingerprint, references, evidence))
 
 
-def _query_counts(task: Task[Any], truth: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    splits = () if task.passes == "self_influence" else ("test", "tune")
+def _to_recognise_the_model(build: Build) -> Tensors:
+    stored = {"logits": predict(build.model, build.data.pool)}
+    if build.architecture.is_users:
+        flags = [weight.requires_grad for weight in build.model.parameters()]
+        stored["trainable"] = torch.tensor(flags)
+    return stored
+
+
+def _query_counts(task: Task[Any], truth: Tensors) -> dict[str, int]:
+    splits = SPLITS if task.passes[0].has_queries else ()
     return {f"{split}_queries": len(truth[f"{split}_ids"]) for split in splits}

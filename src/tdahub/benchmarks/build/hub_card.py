@@ -60,10 +60,9 @@ def _model(task: Task[Any], origin: dict[str, str]) -> str:
         text += f" at `{origin['pretrained']}`"
     if "model" in origin:
         text += ", its author's own class, which the `make_model` below must make"
-    if not task.trains:
-        return text
-    how = "the recipe in `config.yaml`" if card.training else "its author's own function"
-    return f"{text}, trained by {how}"
+    if card.training:
+        return f"{text}, trained by the recipe in `config.yaml`"
+    return f"{text}, trained by its author's own function" if "train_fn" in origin else text
 
 
 def _classes(names: list[str] | None) -> str:

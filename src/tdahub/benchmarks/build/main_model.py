@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from tdahub._progress import notice
-from tdahub.benchmarks.core.task import Build
+from tdahub.benchmarks.core.stages import Build
 from tdahub.config import settings
-from tdahub.config.card import Card
 from tdahub.errors import IntegrityError
 from tdahub.store.atomic import atomic_path
 from tdahub.store.bundle import CHECKPOINTS, write_json
@@ -37,15 +36,15 @@ def claim(folder: Path, recipe: str) -> None:
     write_json(folder / _RECIPE, recipe)
 
 
-def train_main(card: Card, build: Build) -> History:
+def train_main(build: Build) -> History:
     """Train ``build.model`` and write its checkpoints, and return the record of each epoch."""
-    checkpoints, shared = build.folder / CHECKPOINTS, _shared_record(card, build)
+    checkpoints, shared = build.folder / CHECKPOINTS, _shared_record(build)
     code = _code(build)
     history = _finished(build.folder / _TRAINED, checkpoints, code)
     if history is None and shared:
         history = _copied(shared, checkpoints)
     if history is None:
-        history = _trained(card, build, checkpoints, code)
+        history = _trained(build, checkpoints, code)
     else:
         load_checkpoint(build.model.to(build.device).eval(), max(checkpoints.glob("epoch_*")))
     record = {"history": history, "checkpoints": _hashes(checkpoints)}
@@ -53,18 +52,19 @@ def train_main(card: Card, build: Build) -> History:
     for snapshot in build.folder.glob(f"{_SNAPSHOT}*"):
         snapshot.unlink()
     if shared:
-        write_json(shared, record | {"folder": str(build.destination.absolute() / CHECKPOINTS)})
+        finished = build.options.destination.absolute() / CHECKPOINTS
+        write_json(shared, record | {"folder": str(finished)})
     return history
 
 
-def _trained(card: Card, build: Build, checkpoints: Path, code: str) -> History:
-    model, data = build.model, build.data
+def _trained(build: Build, checkpoints: Path, code: str) -> History:
+    card, model, data = build.card, build.model, build.data
 
     def keep(epoch: int, lr: float) -> None:
         save_checkpoint(checkpoints / f"epoch_{epoch:06}.safetensors", model, lr)
 
-    if build.own.train_fn:
-        train_by(build.own.train_fn, model, data.train.plain(), card.seed, build.device)
+    if build.user.train_fn:
+        train_by(build.user.train_fn, model, data.train.plain(), card.seed, build.device)
         keep(1, 1.0)
         return []
     assert card.training
@@ -94,9 +94,9 @@ def _finished(path: Path, checkpoints: Path, code: str) -> History | None:
     return None
 
 
-def _shared_record(card: Card, build: Build) -> Path | None:
+def _shared_record(build: Build) -> Path | None:
     """Return the note of where a fine-tuning of this card's ``explanations_group`` lies."""
-    transformer, data = build.architecture.transformer, build.data
+    card, transformer, data = build.card, build.architecture.transformer, build.data
     if not (card.explanations_group and transformer and card.training):
         return None
     recipe: list[Any] = [

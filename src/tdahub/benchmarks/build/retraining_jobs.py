@@ -1,36 +1,21 @@
 """Parts of a build that make no bundle: one shard of the retraining, and the estimate."""
 
-from pathlib import Path
-
-import torch
-
-from tdahub.benchmarks.build.preparing import gather
-from tdahub.benchmarks.core.devices import usable_device
+from tdahub.benchmarks.build.preparing import prepare
 from tdahub.benchmarks.core.registry import task_for
-from tdahub.benchmarks.core.user_objects import Own
-from tdahub.benchmarks.tasks.lds.task import LinearDatamodelingRules, retraining_of
+from tdahub.benchmarks.core.stages import BuildOptions
+from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
 from tdahub.errors import ConfigError
 from tdahub.training.estimate import Estimate, estimate
 from tdahub.training.plan import Plan
 
 
-def build_shard(
-    card: Card,
-    destination: Path,
-    shard: int,
-    shards: int,
-    *,
-    device: str | torch.device = "cpu",
-    sealed_dir: Path | None = None,
-    workers: int | None = None,
-    ray: str | None = None,
-) -> int:
+def build_shard(card: Card, options: BuildOptions, shard: int, shards: int) -> int:
     """Train shard `shard` of `shards` into the caches, and return its number of models."""
     try:
-        plan = _plan(card, destination, device, sealed_dir, create=True)
+        plan = _plan(card, options, dry=False)
         jobs = plan.jobs(shard, shards)
-        plan.run(jobs, workers=workers, ray=ray)
+        plan.run(jobs, workers=options.workers, ray=options.ray)
     except OSError as error:
         raise ConfigError(
             f"Cannot keep shard {shard} of {card.id}: {error}. Mend that and run it again."
@@ -38,27 +23,11 @@ def build_shard(
     return plan.models(jobs)
 
 
-def estimate_build(
-    card: Card,
-    destination: Path,
-    *,
-    device: str | torch.device = "cpu",
-    sealed_dir: Path | None = None,
-    workers: int | None = None,
-) -> Estimate:
+def estimate_build(card: Card, options: BuildOptions) -> Estimate:
     """Estimate the build of a card of any task, and write nothing."""
-    return estimate(_plan(card, destination, device, sealed_dir, create=False), workers)
+    return estimate(_plan(card, options, dry=True), options.workers)
 
 
-def _plan(
-    card: Card, destination: Path, device: str | torch.device, sealed_dir: Path | None, create: bool
-) -> Plan:
-    device = usable_device(device)
+def _plan(card: Card, options: BuildOptions, *, dry: bool) -> Plan:
     task = task_for(card)
-    if not task.trains:
-        raise ConfigError(f"{card.id} trains no model, so there is no training to estimate.")
-    _, data, _, architecture = gather(task, Own())
-    retraining = retraining_of(card, data, architecture, device, Own())
-    if isinstance(task, LinearDatamodelingRules):
-        return task.plan(retraining, task.vault(destination, sealed_dir, create=create))
-    return Plan(retraining, {})
+    return task.plan(prepare(task, UserObjects(), options.device)[0], options, dry=dry)

@@ -4,22 +4,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from tdahub._randomness import seeded
-from tdahub.config.card import TRANSFORMERS, ModelSpec
+from tdahub.benchmarks.core.task_data import TaskData
+from tdahub.config.card import TRANSFORMERS, Card, ModelSpec
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
 from tdahub.models import transformer as files
 from tdahub.models.pretrained import Pretrained, Source
 from tdahub.models.registry import make_model, model_factory, require_size
 from tdahub.models.transformer import Transformer, TransformerArgs
 from tdahub.store.bundle import MODEL, Bundle
-
-if TYPE_CHECKING:
-    from tdahub.benchmarks.core.task import Task
+from tdahub.training.single import check_fit
 
 ModelFactory = Callable[[], nn.Module]
 
@@ -55,8 +54,11 @@ class Architecture:
         """What the card names only loosely, exactly."""
         return {}
 
-    def for_classes(self, classes: int) -> "Architecture":
-        """Return the architecture for data with this many classes."""
+    def fitted(self, card: Card, data: TaskData) -> "Architecture":
+        """Return the architecture for `data`, once its model is seen to fit that."""
+        model = self.fresh(card.seed)
+        check_fit(model, data.train, card.training)
+        check_fit(model, data.pool, what="evaluation")
         return self
 
     def fresh(self, seed: int) -> nn.Module:
@@ -106,8 +108,9 @@ class _FineTuned(Architecture):
     def origin(self) -> dict[str, str]:
         return {"pretrained": self.source.version}
 
-    def for_classes(self, classes: int) -> Architecture:
-        return _FineTuned(self.spec, source=self.source.with_classes(classes))
+    def fitted(self, card: Card, data: TaskData) -> Architecture:
+        source = self.source.with_classes(max(int(data.train.labels.max()) + 1, 2))
+        return Architecture.fitted(_FineTuned(self.spec, source=source), card, data)
 
     @cached_property
     def _start(self) -> Pretrained:
@@ -153,20 +156,6 @@ class _Stored(Architecture):
             ) from error
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _NoModel(Architecture):
-    """Of a task that trains nothing, and has its own way with text."""
-
-    task: "Task[Any]"
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return self.task.tokenizer()
-
-    def fresh(self, seed: int) -> nn.Module:
-        return nn.Module()
-
-
 def _undrawn(model: nn.Module, other: nn.Module) -> list[str]:
     """Name the matrices that two seeds leave equal, other than constant ones."""
     pairs = zip(model.named_parameters(), other.parameters(), strict=True)
@@ -177,19 +166,14 @@ def _undrawn(model: nn.Module, other: nn.Module) -> list[str]:
     ]
 
 
-def architecture_to_build(task: "Task[Any]", own: ModelFactory | None = None) -> Architecture:
-    spec = task.card.model
-    if not task.trains:
-        return _NoModel(spec, task=task)
-    if spec.name == TRANSFORMERS:
+def architecture_for(
+    spec: ModelSpec, own: ModelFactory | None, bundle: Bundle | None
+) -> Architecture:
+    """Return the architecture of `bundle` or, without one, that of a build."""
+    if spec.name != TRANSFORMERS:
+        return Architecture(spec, own)
+    if bundle is None:
         return _FineTuned(spec, source=Source.of(spec))
-    return Architecture(spec, own)
-
-
-def architecture_of(task: "Task[Any]", bundle: Bundle, own: ModelFactory | None) -> Architecture:
-    spec = task.card.model
-    if task.trains and spec.name == TRANSFORMERS:
-        if own:
-            raise ConfigError(f"{task.card.id} holds its own architecture. Leave out model=.")
-        return _Stored(spec, bundle=bundle)
-    return architecture_to_build(task, own)
+    if own:
+        raise ConfigError(f"{bundle.card.id} holds its own architecture. Leave out model=.")
+    return _Stored(spec, bundle=bundle)

@@ -1,34 +1,35 @@
 """From decoded rows to a task's data. Building and loading share this, so they cannot differ."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdahub.benchmarks.core.architecture import Architecture, ModelFactory, architecture_of
-from tdahub.benchmarks.core.task import Built, Task, TaskData, Tensors
+from tdahub.benchmarks.core.architecture import Architecture
+from tdahub.benchmarks.core.task import Task
+from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.examples import Examples
-from tdahub.data.sources.references import load_table
 from tdahub.data.table import Table
 from tdahub.data.text.tokenizing import tokenize
 from tdahub.data.transforms import prepare
 from tdahub.errors import ConfigError, DataError, IntegrityError
-from tdahub.store.bundle import TRUTH, Bundle
 from tdahub.store.manifest import hash_json
-from tdahub.store.tensors import load_tensors
 
-_TOKENS = "tokens_sha256"
+_TOKENS, _SUMS = "tokens_sha256", "row_sums"
+_RESERVED = {"logits", "targets", "test_ids", "tune_ids", "trainable", _TOKENS, _SUMS}
 
 
 def plant(
     task: Task[Any],
     decoded: dict[str, Table],
     architecture: Architecture,
-    truth: Tensors | None = None,
+    stored: Tensors | None = None,
 ) -> tuple[TaskData, Tensors]:
-    """Transform `decoded` and plant the choices in `truth`, or new ones if there is none."""
+    """Transform `decoded` and plant the `stored` choices, or new ones if there are none."""
     specs = task.datasets()
     tables = {role: _prepared(table, specs[role]) for role, table in decoded.items()}
     shape = tables["train"].row_shape
@@ -39,8 +40,8 @@ def plant(
                 f"The rows of {specs[role]} are {table.row_shape}, and the training rows are "
                 f"{shape}. {advice if table.texts is None else 'Give both as many text columns.'}"
             )
-    truth = task.choose(tables) if truth is None else truth
-    changed = task.plant(tables, truth)
+    truth = _chosen(task, tables) if stored is None else dict(stored)
+    changed = task.plant(tables, MappingProxyType(truth))
 
     def examples(role: str) -> Examples:
         table = tables[role]
@@ -72,25 +73,32 @@ def plant(
                 f"The text of {task.card.id} does not give the tokens that it was built on. "
                 "Install the version of tokenizers that its evidence.json names."
             )
-    return data, truth
+    if not task.__module__.startswith("tdahub."):
+        # No fingerprint covers another package's code, which may plant otherwise by now.
+        sums = torch.cat([_row_sums(tables[role]) for role in ("train", *parts)])
+        built = truth.setdefault(_SUMS, sums)
+        if built.shape != sums.shape or not torch.allclose(built, sums, rtol=1e-4, atol=1e-4):
+            raise IntegrityError(
+                f"The task {task.name} does not plant the data that {task.card.id} was built on. "
+                "Install the version that built it. Its plant must draw nothing at random."
+            )
+    return data, MappingProxyType(truth)
 
 
-def load_built(
-    task: Task[Any],
-    bundle: Bundle,
-    *,
-    offline: bool,
-    token: str | None,
-    model: ModelFactory | None = None,
-) -> Built:
-    """Read a bundle's data and plant the choices that it stores."""
-    decoded = {
-        role: load_table(bundle, role, spec, kind=task.kind, offline=offline, token=token)
-        for role, spec in task.datasets().items()
-    }
-    architecture = architecture_of(task, bundle, model)
-    data, truth = plant(task, decoded, architecture, load_tensors(bundle.file(TRUTH)))
-    return Built(bundle, data, truth, architecture)
+def _chosen(task: Task[Any], tables: dict[str, Table]) -> dict[str, Tensor]:
+    choices = task.choose(tables)
+    if not isinstance(choices, Mapping) or not all(map(torch.is_tensor, choices.values())):
+        raise ConfigError(f"choose of {task.name} must return a dict of tensors.")
+    if taken := choices.keys() & _RESERVED:
+        raise ConfigError(f"choose of {task.name} returns {min(taken)!r}, a key of tdahub's own.")
+    return dict(choices)
+
+
+def _row_sums(table: Table) -> Tensor:
+    """Return ``[N, 2]`` sums of inputs and labels, which unlike a hash allow for rounding."""
+    rows = (part.reshape(len(table), part[0].numel()) for part in (table.inputs, table.labels))
+    # Weighted by place, so that moving a value counts too.
+    return torch.stack([row.float() @ torch.arange(1, row.shape[1] + 1).cos() for row in rows], 1)
 
 
 def _prepared(table: Table, spec: DatasetSpec) -> Table:

@@ -1,13 +1,41 @@
 """Evaluation examples."""
 
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tdahub.config.names import suggest
+from tdahub.data.batches import Inputs, to_device
 from tdahub.data.text.padding import right_padded
+from tdahub.errors import ConfigError, MetricError
 
 SPLITS = ("test", "tune")
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Which queries a run gets: the first `max_eval_n` of `split`, shuffled by `eval_seed`."""
+
+    max_eval_n: int | None = 1000
+    eval_seed: int = 42
+    split: str = "test"
+
+    def __post_init__(self) -> None:
+        most = self.max_eval_n
+        if self.split not in SPLITS:
+            raise ConfigError(f"Unknown split {self.split!r}. {suggest(self.split, SPLITS)}")
+        if not isinstance(self.eval_seed, Integral):
+            raise ConfigError(f"eval_seed must be a whole number, not {self.eval_seed!r}.")
+        if not isinstance(most, Integral | None):
+            raise ConfigError(f"max_eval_n must be a whole number or None, not {most!r}.")
+        if most is not None and most < 1:
+            raise MetricError(f"max_eval_n={most} leaves no queries to score. Ask for 1 or more.")
+        # NumPy's integers would not go into JSON.
+        object.__setattr__(self, "max_eval_n", most and int(most))
+        object.__setattr__(self, "eval_seed", int(self.eval_seed))
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +59,19 @@ class Queries:
     inputs: Any = field(repr=False)
     targets: Tensor
     labels: Tensor
-    max_eval_n: int | None
-    eval_seed: int
-    split: str
+    draw: Draw
+
+    @property
+    def max_eval_n(self) -> int | None:
+        return self.draw.max_eval_n
+
+    @property
+    def eval_seed(self) -> int:
+        return self.draw.eval_seed
+
+    @property
+    def split(self) -> str:
+        return self.draw.split
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -48,6 +86,10 @@ class Queries:
             self, ids=self.ids[rows], inputs=inputs, targets=targets, labels=self.labels[rows]
         )
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def copied_to(self, device: torch.device) -> tuple[Inputs, Tensor]:
+        """Return the inputs and targets as copies that an explainer may change."""
+        return to_device(self.inputs, device, copy=True), self.targets.to(device, copy=True)
+
+    def tensors(self) -> dict[str, Tensor]:
         inputs = {"inputs": self.inputs} if isinstance(self.inputs, Tensor) else self.inputs
         return {"ids": self.ids, **inputs, "targets": self.targets}

@@ -1,12 +1,12 @@
-"""Whether a model is the benchmark's, and whether it learnt its task and what was planted."""
+"""Whether a model is the benchmark's, and how well it learnt its task."""
 
 import math
-from typing import Any
 
 import torch
 from torch import nn
 
-from tdahub.benchmarks.core.task import Built, Task, TaskData, Tensors, share
+from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
+from tdahub.config.card import Card
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.data.text.padding import IGNORE
@@ -18,13 +18,12 @@ _PERPLEXITY_ROWS = 256
 _TOLERANCE = 1e-3  # of the largest logit: far above rounding on another processor
 
 
-def check_model(model: nn.Module, built: Built) -> None:
+def check_model(model: nn.Module, card: Card, data: TaskData, truth: Tensors) -> None:
     """Refuse a model that does not give the stored logits. No fingerprint covers its code."""
-    stored = built.truth["logits"][:_PROBES]
-    logits = predict(model, built.data.pool.subset(torch.arange(len(stored))))
+    stored = truth["logits"][:_PROBES]
+    logits = predict(model, data.pool.subset(torch.arange(len(stored))))
     limit = max(_TOLERANCE, 4 * torch.finfo(stored.dtype).eps) * stored.abs().max()
     if logits.shape != stored.shape or not (logits - stored).abs().max() <= limit:
-        card = built.bundle.card
         raise IntegrityError(
             f"The model {card.model.name!r} does not give the logits that {card.id} was built "
             "with. Register the code that built it, or pass that as model=; it must not be random "
@@ -32,23 +31,21 @@ def check_model(model: nn.Module, built: Built) -> None:
         )
 
 
-def freeze_as_built(model: nn.Module, built: Built) -> None:
+def freeze_as_built(model: nn.Module, card: Card, truth: Tensors) -> None:
     """Freeze what the build had frozen: it decides the gradients, and no logit shows it."""
-    if (flags := built.truth.get("trainable")) is None:
+    if (flags := truth.get("trainable")) is None:
         return
     weights = list(model.parameters())
     if flags.shape != (len(weights),):
         raise IntegrityError(
-            f"The model has {len(weights)} parameters, and {built.bundle.card.id} was built with "
+            f"The model has {len(weights)} parameters, and {card.id} was built with "
             f"{flags.numel()}. It must tie the same weights."
         )
     for weight, trainable in zip(weights, flags.tolist(), strict=True):
         weight.requires_grad_(bool(trainable))
 
 
-def measure_evidence(
-    task: Task[Any], model: nn.Module, data: TaskData, truth: Tensors
-) -> dict[str, float]:
+def model_figures(model: nn.Module, data: TaskData) -> dict[str, float]:
     sets = {"train": data.train, "val": data.val, "eval": data.held_out}
     figures = {}
     for name, rows in sets.items():
@@ -56,7 +53,7 @@ def measure_evidence(
             figures[f"{name}_perplexity"] = _perplexity(model, rows)
         elif rows:
             figures[f"{name}_accuracy"] = accuracy(model, rows)
-    return figures | _truncation(data) | task.evidence(model, data, truth)
+    return figures | _truncation(data)
 
 
 def _truncation(data: TaskData) -> dict[str, float]:

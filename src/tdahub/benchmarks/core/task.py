@@ -1,124 +1,132 @@
 """What a task decides. Building, storing, loading and scoring are the same for all."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from tdahub._randomness import permutation
-from tdahub.benchmarks.core.architecture import Architecture
-from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.user_objects import Own
+from tdahub.benchmarks.core.architecture import Architecture, architecture_for
+from tdahub.benchmarks.core.passes import Pass
+from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.sanity_checks import model_figures
+from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
+from tdahub.benchmarks.core.task_data import TaskData, Tensors
+from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card, Kind
 from tdahub.config.dataset import DatasetSpec
 from tdahub.config.strict import Strict
-from tdahub.data.examples import Examples, PlantedExamples
 from tdahub.data.table import Table
-from tdahub.errors import ConfigError
-from tdahub.metrics.truth import RelevanceTruth, Truth
-from tdahub.store.bundle import Bundle
+from tdahub.errors import ConfigError, MetricError
+from tdahub.metrics.truth import RelevanceTruth, SubsetTruth, Truth
+from tdahub.models.registry import is_registered
+from tdahub.store.bundle import MODEL, Bundle
+from tdahub.training.plan import Plan
 
-Tensors = dict[str, Tensor]
 TUNE_SHARE = 5  # one row in five
 
 
-class NoArgs(Strict):
-    """The ``task_args`` of a task that has none."""
+class TaskArgs(Strict):
+    """The ``task_args`` of a card, as a pydantic model that refuses unknown keys."""
 
 
-class FilterArgs(Strict):
+class FilterArgs(TaskArgs):
     """The ``task_args`` of every task that keeps only some evaluation rows as queries."""
 
     min_queries: PositiveInt = 10
-
-
-@dataclass(frozen=True)
-class TaskData:
-    """A benchmark's data, with the task's changes in place.
-
-    `pool` holds every possible query: `eval`, then the card's ``tune_dataset`` if it has one.
-    `held_out` is the evaluation data as accuracy is measured on it, with nothing planted.
-    `classes` are the labels as read, for ``"train"`` and ``"pool"``.
-    """
-
-    train: PlantedExamples
-    eval: PlantedExamples
-    pool: Examples
-    held_out: Examples
-    val: Examples | None
-    classes: Tensors
-
-
-@dataclass(frozen=True)
-class Build:
-    """A build in progress, as a task sees it once `model` is trained.
-
-    Files written under `folder` join the bundle, and ``.safetensors`` ones its fingerprint.
-    `destination` is where the finished bundle will be. `options` say how to do the work, and
-    never change its result. What a task adds to `notes` is kept in evidence.json.
-    """
-
-    folder: Path
-    destination: Path
-    data: TaskData
-    truth: Tensors
-    device: torch.device
-    options: Mapping[str, Any]
-    architecture: Architecture
-    model: nn.Module
-    own: Own
-    notes: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Built:
-    """A verified bundle with its data and its truth.safetensors.
-
-    `truth` holds what `Task.choose` returned, and ``logits [P, C]`` and ``targets [P]`` of the
-    pool, ``test_ids`` and ``tune_ids``. For generation the logits are the answers' measurement.
-    """
-
-    bundle: Bundle
-    data: TaskData
-    truth: Tensors
-    architecture: Architecture
 
 
 _Args = TypeVar("_Args", bound=Strict)
 
 
 class Task(Generic[_Args]):
-    """The rules of one task, for one card. The defaults plant nothing and keep every query."""
+    """The rules of one task, for one card. The defaults plant nothing and keep every query.
+
+    A task of your own sets `name` and `summary`, and may set `args_type` and `ranked`. It may
+    define `choose`, `plant`, `is_query`, `targets`, `ground_truth`, `metric_args` and
+    `sanity_check`. The other members serve the built-in tasks, and may change.
+
+    Attributes
+    ----------
+    name, summary
+        What cards call the task, and one sentence that says what its score is.
+    args_type, args
+        A subclass of `TaskArgs`, and the card's ``task_args`` as an instance of it.
+    ranked
+        False for a diagnostic, on which no score is the best.
+    card
+        The card, with the defaults of `args` filled in.
+    """
 
     name: ClassVar[str]
     summary: ClassVar[str]
-    args_type: ClassVar[type[Strict]] = NoArgs
-    passes: ClassVar[Literal["queries", "self_influence", "randomized"]] = "queries"
+    args_type: ClassVar[type[Strict]] = TaskArgs
     ranked: ClassVar[bool] = True
-    takes_tune_dataset: ClassVar[bool] = True
-    needs_eval_dataset: ClassVar[bool] = True
-    kinds: ClassVar[tuple[Kind, ...]] = ("tensors", "text")
-    trains: ClassVar[bool] = True
-    example_explainer: ClassVar[str] = "GradDot"
     args: _Args
+    card: Card
+
+    # A column's heading, short enough for eight tasks in 100 characters. By default, the name.
+    label: ClassVar[str] = ""
+    passes: ClassVar[tuple[Pass, ...]] = (Pass(),)
+    # Data sets that a card must not name, since the task makes them.
+    makes: ClassVar[tuple[str, ...]] = ()
+    retrains: ClassVar[bool] = False
+    relabels: ClassVar[bool] = False
+    example_explainer: ClassVar[str] = "GradDot"
 
     def __init__(self, card: Card) -> None:
         args: Any = self.args_type.parse(card.task_args, f"task_args of {card.id} ({self.name})")
         self.args = args
         normalised = args.model_dump(mode="json", exclude_none=True)
         self.card = card.model_copy(update={"task_args": normalised})
-        if card.tune_dataset and not self.takes_tune_dataset:
-            raise ConfigError(f"{self.name} makes its own tune split. Remove tune_dataset.")
-        if self.needs_eval_dataset and not card.eval_dataset:
+        for key in self.makes:
+            if getattr(card, key):
+                split = key.removesuffix("_dataset")
+                raise ConfigError(f"{self.name} makes its own {split} split. Remove {key}.")
+        if not card.eval_dataset and "eval_dataset" not in self.makes:
             raise ConfigError(f"The card {card.id} needs eval_dataset: the rows to query.")
-        if self.trains and card.kind not in self.kinds:
-            needed = "model: {name: transformers} with head: causal_lm"
-            needed = needed if card.kind != "generation" else "a classifier, not head: causal_lm"
-            raise ConfigError(f"{self.name} needs {needed}.")
+
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
+        """Make the task's random choices, once, as tensors that the bundle stores.
+
+        `tables` are by role: ``"train"``, ``"eval"`` and, if the card has them, ``"val"`` and
+        ``"tune"``. List the training rows that `plant` changes under the key ``"planted"``.
+        """
+        return {}
+
+    def plant(self, tables: dict[str, Table], truth: Tensors) -> Tensor | None:
+        """Apply the choices in `truth` to `tables` in place, and return the changed eval rows.
+
+        This runs at the build and at every load, so it must draw nothing at random. A task that
+        changes evaluation inputs keeps the clean ones as ``tables["held_out"]``.
+        """
+        return None
+
+    def is_query(self, labels: Tensor, predictions: Tensor) -> Tensor:
+        """Return which ``[P]`` evaluation rows may be queries."""
+        return torch.ones(len(labels), dtype=torch.bool)
+
+    def targets(self, labels: Tensor, predictions: Tensor) -> Tensor:
+        """Return the ``[P]`` targets whose measurement is attributed."""
+        return labels
+
+    def ground_truth(self, built: Built, queries: Queries) -> Truth:
+        """Return what the metrics score the attributions of `queries` against."""
+        return None
+
+    def metric_args(self) -> dict[str, Any]:
+        """Return keyword arguments for the official metric."""
+        return {}
+
+    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+        """Return figures that show whether `model` learnt what was planted."""
+        return {}
+
+    # The data and the model.
 
     @property
     def kind(self) -> Kind:
@@ -128,14 +136,6 @@ class Task(Generic[_Args]):
     def measurement(self) -> str:
         return "log_prob" if self.kind == "generation" else "margin"
 
-    def tokenizer(self) -> Any:
-        """Return the tokenizer of a task that `trains` nothing, and so has no model to ask."""
-        raise NotImplementedError
-
-    def metric_args(self) -> dict[str, Any]:
-        """Return keyword arguments for the official metric."""
-        return {}
-
     def datasets(self) -> dict[str, DatasetSpec]:
         """Return the data to read, by role."""
         specs = {
@@ -143,42 +143,88 @@ class Task(Generic[_Args]):
         }
         return {role: spec for role, spec in specs.items() if spec}
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
-        """Make the task's random choices, once. ``planted`` lists the changed training rows."""
-        return {}
+    def architecture(self, user: UserObjects, bundle: Bundle | None = None) -> Architecture:
+        """Return what makes the models of a build or, given its `bundle`, of a loaded benchmark."""
+        card = self.card
+        if user.evaluator is not None:
+            raise ConfigError(
+                f"{card.id} has a model of its own. evaluator= is for in-context tasks."
+            )
+        if not (bundle or card.training or user.train_fn):
+            raise ConfigError(
+                f"The card {card.id} needs a training section, such as {{epochs: 5}}."
+            )
+        return architecture_for(card.model, user.model, bundle)
 
-    def plant(self, tables: dict[str, Table], truth: Tensors) -> Tensor | None:
-        """Apply the choices to `tables` in place, and return the changed evaluation rows.
+    def needed_of(self, user: UserObjects) -> UserObjects:
+        """Return those of the objects given for a whole board that this benchmark needs."""
+        model = None if is_registered(self.card.model.name) else user.model
+        return replace(user, model=model, evaluator=None)
 
-        A task that changes evaluation inputs keeps the clean ones as ``tables["held_out"]``.
-        """
-        return None
+    def figures(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+        return model_figures(model, data) | self.sanity_check(model, data, truth)
 
-    def targets(self, labels: Tensor, predictions: Tensor) -> Tensor:
-        """Return the ``[P]`` classes to attribute."""
-        return labels
+    # Building.
 
-    def is_query(self, labels: Tensor, predictions: Tensor) -> Tensor:
-        """Return which ``[P]`` rows of the pool may be queries."""
-        return torch.ones_like(labels, dtype=torch.bool)
+    def plan(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> Plan:
+        """Return all the retraining that the card asks for. A `dry` plan writes nothing."""
+        return Plan(prepared.retraining(), {})
 
-    def keeps(self, build: Build) -> Tensor | None:
-        """Return which ``[P]`` rows may be queries, where that takes more than predictions."""
-        return None
+    def extend(self, build: Build) -> Additions:
+        """Do the task's part, once the model is trained. A resumed build calls this again."""
+        return Additions()
 
-    def extend(self, build: Build) -> None:
-        """Add the task's own files to the bundle. This runs again when a build is resumed."""
+    def check_reuse(self, built: Built) -> None:
+        """Refuse a bundle that `Benchmark.train` found, unless it is what this call would build."""
 
-    def ground_truth(self, built: Built, queries: Queries) -> Truth:
-        return None
+    # Explaining and scoring.
+
+    def queries(self, built: Built, draw: Draw) -> Queries:
+        """Return the first queries of the split, in the order that the seed of `draw` gives."""
+        pool = built.data.pool
+        order = permutation(len(pool), draw.eval_seed, "queries")
+        ids = order[torch.isin(order, built.truth[f"{draw.split}_ids"])][: draw.max_eval_n]
+        if not len(ids):
+            raise MetricError(
+                f"The {draw.split} split of {self.card.id} has no queries. Give it more evaluation "
+                "rows."
+            )
+        inputs, answers = pool.take(ids)
+        targets = answers if pool.generates else built.truth["targets"][ids]
+        return Queries(ids, inputs, targets, pool.labels[ids], draw)
+
+    def model(self, built: Built, checkpoints: list[Path]) -> nn.Module:
+        """Return a new model for an explainer, as of the last of `checkpoints`."""
+        return built.model(checkpoints[-1])
+
+    def model_hash(self, built: Built, kind: Pass) -> str:
+        bundle = built.bundle
+        weights = bundle.hash_of(kind.folder)
+        return weights + bundle.hash_of(MODEL) if bundle.files_in(MODEL) else weights
 
     def offered(self, built: Built) -> dict[str, Any]:
         """Return further arguments for explainers whose constructors name them."""
         return {}
 
-    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
-        """Return figures that show whether `model` learnt what was planted."""
-        return {}
+    def seal(self, built: Built) -> str | None:
+        """Return the SHA-256 of the sealed truth, if there is any."""
+        return None
+
+    def sealed_truth(self, built: Built, queries: Queries, sealed_dir: Any = None) -> SubsetTruth:
+        raise ConfigError(f"{self.card.id} has no sealed truth: it has no sealed_subsets.")
+
+    def marked(self, built: Built, query: Queries) -> tuple[str, list[int]]:
+        """Return a word, and the training rows that a gallery marks with it for one `query`."""
+        return "planted", built.data.train.transform_indices
+
+
+class ClassifierTask(Task[_Args]):
+    """A task that is about classes."""
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        if card.kind == "generation":
+            raise ConfigError(f"{self.name} needs a classifier, not head: causal_lm.")
 
     def _draw(self, rows: Tensor, fraction: float, what: str) -> Tensor:
         """Return a random `fraction` of `rows`, in order."""
@@ -188,11 +234,6 @@ class Task(Generic[_Args]):
                 f"task_args.fraction {fraction} of {len(rows):,} {what} is no row. Raise it."
             )
         return rows[permutation(len(rows), self.card.seed, self.name)[:count]].sort().values
-
-
-def share(flags: Tensor) -> float:
-    """Return the share of `flags` that are true."""
-    return int(flags.sum()) / max(len(flags), 1)
 
 
 def planted_truth(built: Built, queries: Queries) -> RelevanceTruth:

@@ -1,4 +1,4 @@
-"""A user's own model, data sets and training function, in place of a card's."""
+"""The Python objects that a user gives beside a card or an id, which no bundle can hold."""
 
 import copy
 import inspect
@@ -20,23 +20,41 @@ from tdahub.training.train_fn import TrainFn
 
 
 @dataclass(frozen=True, eq=False)
-class Own:
-    """What `Benchmark.train` was given beside its card; `datasets` are by role."""
+class UserObjects:
+    """What `Benchmark.train` or `load_pretrained` was given; `datasets` are by role."""
 
     model: ModelFactory | None = None
     datasets: Mapping[str, Any] = field(default_factory=dict)
     train_fn: TrainFn | None = None
+    evaluator: Any = None
 
-    def __post_init__(self) -> None:
-        if self.model is not None:
-            _check_factory(self.model)
-        if self.train_fn is not None:
+    @classmethod
+    def to_build(
+        cls, *, train_dataset: Any = None, eval_dataset: Any = None, **objects: Any
+    ) -> "UserObjects":
+        given = {"train": train_dataset, "eval": eval_dataset}
+        user = cls(datasets={k: rows for k, rows in given.items() if rows is not None}, **objects)
+        if user.model is not None:
+            _check_factory(user.model)
+        if user.train_fn is not None:
             try:
-                inspect.signature(self.train_fn).bind(None, None, None)
+                inspect.signature(user.train_fn).bind(None, None, None)
             except TypeError as error:
                 raise ConfigError(
                     f"train_fn must be a function of (model, dataset, seed): {error}."
                 ) from None
+        return user
+
+    @classmethod
+    def to_load(
+        cls, model: nn.Module | ModelFactory | None = None, **objects: Any
+    ) -> "UserObjects":
+        """For loading, a module does as well as what makes one: its weights are replaced."""
+        if isinstance(model, nn.Module):
+            model = partial(copy.deepcopy, copy.deepcopy(model).cpu())
+        if model is not None and not callable(model):
+            raise ConfigError(f"model= must be a module, or make one. It is {model!r:.60}.")
+        return cls(model, **objects)
 
     def card(self, config: CardLike) -> Card:
         """Return the card in which these objects have replaced what they stand for."""
@@ -94,12 +112,3 @@ def _check_factory(model: Any) -> None:
             f"model= gives the same module, or shares its weights, from call to call. {advice} "
             "To start from trained weights, return a copy.deepcopy of them."
         )
-
-
-def as_factory(model: nn.Module | ModelFactory | None) -> ModelFactory | None:
-    """For loading, a module does as well as what makes one: its weights are replaced."""
-    if isinstance(model, nn.Module):
-        return partial(copy.deepcopy, copy.deepcopy(model).cpu())
-    if model is not None and not callable(model):
-        raise ConfigError(f"model= must be a module, or make one. It is {model!r:.60}.")
-    return model

@@ -8,23 +8,21 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tdahub._randomness import seeded
+from tdahub.benchmarks.core.method import DEFAULT_BATCH_SIZE
+from tdahub.benchmarks.core.passes import explaining
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.explain.attribution import DEFAULT_BATCH_SIZE, Method, new_explainer
-from tdahub.data.batches import Inputs, to_device
+from tdahub.benchmarks.explain.attribution import Attribution
+from tdahub.data.batches import Inputs
 from tdahub.metrics import IsolatedMetric, register_metric
 from tdahub.metrics.outputs import Output, whole_run
 from tdahub.metrics.registry import name_of
-
-if TYPE_CHECKING:
-    from tdahub.benchmarks.benchmark import Benchmark
 
 Maker = Callable[[], Any]
 Batches = Iterable[tuple[Any, Tensor]]
@@ -41,20 +39,14 @@ class _Loader:
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
         for start in range(0, len(self.queries), self.batch_size):
-            batch = self.queries[start : start + self.batch_size]
-            inputs = to_device(batch.inputs, self.device, copy=True)
-            yield inputs, batch.targets.to(self.device, copy=True)
+            yield self.queries[start : start + self.batch_size].copied_to(self.device)
 
 
-def run_isolated(
-    metric: IsolatedMetric, bench: "Benchmark", method: Method, queries: Queries, seed: int
-) -> dict[str, Output]:
+def run_isolated(metric: IsolatedMetric, attribution: Attribution) -> dict[str, Output]:
     """Run `metric` on explainers that start cold: a ``cache_dir`` of theirs is a new folder."""
-    if bench._task.passes == "self_influence":
-        queries = queries[:0]
-    loader = _Loader(
-        queries, int(method.batch_size or DEFAULT_BATCH_SIZE), torch.device(bench.device)
-    )
+    method, device = attribution.method, attribution.bench.device
+    queries = attribution.queries if attribution.kind.has_queries else attribution.queries[:0]
+    loader = _Loader(queries, method.queries_at_once, device)
     folders = []
 
     def make_explainer() -> Any:
@@ -64,10 +56,10 @@ def run_isolated(
                 tempfile.TemporaryDirectory(prefix="tdahub-", ignore_cleanup_errors=True)
             )
             cold = replace(method, kwargs={**method.kwargs, "cache_dir": folders[-1].name})
-        return new_explainer(bench, cold, seed)
+        return replace(attribution, method=cold).explainer()
 
     try:
-        with seeded(seed, bench.device), torch.inference_mode(False), torch.enable_grad():
+        with explaining(attribution.seed, device):
             returned = metric.compute(make_explainer, loader)
     finally:
         for folder in folders:

@@ -3,24 +3,22 @@
 import time
 from collections.abc import Iterable, Iterator
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdahub import __version__
-from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.results.provenance import described
+from tdahub._version import __version__
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.provenance import described
+from tdahub.benchmarks.core.queries import Draw
+from tdahub.benchmarks.results.pictures import Sample
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.benchmarks.results.result_file import KeyRecord, NoiseRecord, ResultRecord
-from tdahub.errors import MetricError
 from tdahub.metrics.outputs import Output
 from tdahub.metrics.reducers import Reducer, reducer_name
-from tdahub.metrics.suite import Metrics, MetricSuite
+from tdahub.metrics.suite import Metrics
 from tdahub.metrics.summary import summarise
-
-if TYPE_CHECKING:
-    from tdahub.benchmarks.benchmark import Benchmark
 
 _SAMPLE = 8
 
@@ -28,13 +26,10 @@ _SAMPLE = 8
 class Scoring:
     """Scores any number of repeats of the same queries, and holds one block at a time."""
 
-    def __init__(self, bench: "Benchmark", queries: Queries, metrics: Metrics) -> None:
-        if not len(queries):
-            raise MetricError(f"{bench.config.id} has no queries in its {queries.split} split.")
-        self.bench, self.queries = bench, queries
-        self.suite = MetricSuite(bench.task, metrics, official_args=bench._task.metric_args())
-        passes = (2,) if bench._task.passes == "randomized" else ()
-        self.shape = (*passes, len(queries), len(bench.train_dataset))
+    def __init__(self, bench: LoadedBenchmark, draw: Draw, metrics: Metrics) -> None:
+        self.bench, self.queries = bench, bench.queries(draw)
+        self.suite = bench.suite(metrics)
+        self.shape = bench.shape(self.queries)
         self.runs = self.suite._runs(*self.shape[-2:])
         self.repeats: list[dict[str, Output]] = []
         self._seconds = 0.0
@@ -76,15 +71,13 @@ class Scoring:
             values=summary.values,
             ci=summary.ci,
             seconds=self._seconds / len(self.repeats),
-            bench_id=bench.config.id,
-            task=bench.task,
-            ranked=bench._task.ranked,
-            fingerprint=bench.fingerprint,
+            bench_id=bench.card.id,
+            task=bench.card.task,
+            ranked=bench.task.ranked,
+            fingerprint=bench.bundle.fingerprint,
             repo_id=bench.repo_id,
             commit=bench.commit,
-            split=queries.split,
-            max_eval_n=queries.max_eval_n,
-            eval_seed=queries.eval_seed,
+            **vars(queries.draw),
             repeats=len(self.repeats),
             reducer=reducer_name(reducer),
             tdahub_version=__version__,
@@ -96,11 +89,9 @@ class Scoring:
             outputs={key: _key_record(output) for key, output in outputs.items()},
             **method,
         )
-        result = BenchmarkResult(record)
         # Indexed by a tensor, which copies: a slice would keep every query's inputs alive.
         rows = torch.arange(min(_SAMPLE, len(queries)))
-        result._benchmark, result._sample = bench, (queries[rows], torch.cat(self._sample))
-        return result
+        return BenchmarkResult(record, Sample(bench, queries[rows], torch.cat(self._sample)))
 
 
 def _key_record(output: Output) -> KeyRecord:

@@ -3,25 +3,24 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tdahub._progress import progress
-from tdahub.benchmarks.evaluate.evaluation import as_method, run
-from tdahub.benchmarks.results.comparison import REFUSALS, evaluate_options
-from tdahub.benchmarks.results.provenance import described
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.core.provenance import described
+from tdahub.benchmarks.evaluate.comparing import REFUSALS
+from tdahub.benchmarks.evaluate.evaluation import run
+from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.metrics.outputs import SCORE
-from tdahub.metrics.suite import MetricSuite
-
-if TYPE_CHECKING:
-    from tdahub.benchmarks.benchmark import Benchmark
 
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 
 
 def tune(
-    bench: "Benchmark",
+    bench: LoadedBenchmark,
     explainer_cls: type,
     grid: Grid,
     expl_kwargs: Mapping[str, Any] | None = None,
@@ -31,24 +30,27 @@ def tune(
         raise ConfigError(
             "tune always chooses on the tune split and reports on test. Remove split."
         )
-    final = evaluate_options(options, "tune")
-    if not bench._task.ranked:
-        raise ConfigError(f"{bench.task} is never ranked, so it has no best score to tune for.")
+    final = Options.named("tune", **options)
+    if not bench.task.ranked:
+        raise ConfigError(
+            f"{bench.task.name} is never ranked, so it has no best score to tune for."
+        )
     # Made now, so that a misspelt metric does not fail after the whole search.
-    suite = MetricSuite(bench.task, final.metrics, official_args=bench._task.metric_args())
+    suite = bench.suite(final.metrics)
     if suite._official is None:
-        raise MetricError(f"The official metric of {bench.task} is unregistered; tune needs it.")
+        raise MetricError(
+            f"tune needs the official metric of {bench.task.name}; it is unregistered."
+        )
     sign = -1 if suite._official.higher_is_better is False else 1
-    fixed = as_method(explainer_cls, expl_kwargs, final.batch_size)
+    fixed = Method(explainer_cls, expl_kwargs, final.batch_size)
     methods = [replace(fixed, kwargs={**(expl_kwargs or {}), **point}) for point in _points(grid)]
+    trial_options = replace(final, draw=replace(final.draw, split="tune"), metrics=None)
     trials: list[dict[str, Any]] = []
     with progress(f"Tuning {fixed.name}", len(methods)) as advance:
         for method in methods:
             trials.append({"expl_kwargs": described(method.kwargs)})
             try:
-                trials[-1][SCORE] = run(bench, method, replace(final, split="tune", metrics=None))[
-                    SCORE
-                ]
+                trials[-1][SCORE] = run(bench, method, trial_options)[SCORE]
             except REFUSALS as error:
                 trials[-1]["refusal"] = str(error)
             advance(1)
@@ -58,8 +60,7 @@ def tune(
             f"No point of the grid ran. With {trials[0]['expl_kwargs']}: {trials[0]['refusal']}"
         )
     result = run(bench, methods[max(scored, key=lambda i: sign * trials[i][SCORE])], final)
-    result._record, result.trials = result._record.model_copy(update={"trials": trials}), trials
-    return result
+    return BenchmarkResult(result._record.model_copy(update={"trials": trials}), result._sample)
 
 
 def _points(grid: Grid) -> list[Mapping[str, Any]]:

@@ -1,49 +1,54 @@
-"""Benchmarks from whatever names them."""
+"""From a bundle to a loaded benchmark. No model is made, as scoring a matrix needs none."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from functools import partial
 
 import torch
 
 from tdahub.benchmarks.core.devices import usable_device
-from tdahub.benchmarks.core.registry import class_for
-from tdahub.benchmarks.load.locating import PathLike, locate
-from tdahub.config.card import Card, CardLike
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.planting import plant
+from tdahub.benchmarks.core.registry import task_for
+from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.benchmarks.load.locating import Located
+from tdahub.config.card import Card
+from tdahub.data.sources.references import load_table
+from tdahub.store.bundle import TRUTH
+from tdahub.store.tensors import load_tensors
 
-if TYPE_CHECKING:
-    from tdahub.benchmarks.benchmark import Benchmark
 
-
-def open_benchmark(
-    bench_id: PathLike,
-    asked: type["Benchmark"] | None = None,
+def load(
+    located: Located,
     device: str | torch.device = "cpu",
-    *,
-    offline: bool = False,
-    token: str | None = None,
-    build: bool = True,
-    model: Any = None,
-    **source: Any,
-) -> "Benchmark":
-    """Load by id without making the model, which scoring a matrix does not need."""
-    device = usable_device(device)
-    located = locate(
-        bench_id, offline=offline, token=token, build_on=device if build else None, **source
+    user: UserObjects | None = None,
+    written: Card | None = None,
+) -> LoadedBenchmark:
+    """Read a bundle's data and plant the choices that it stores. See `Built` for `written`."""
+    bundle, offline, user = located.bundle, located.offline, user or UserObjects()
+    task, device = task_for(bundle.card), usable_device(device)
+    architecture = task.architecture(user, bundle)
+    decoded = {
+        role: load_table(bundle, role, spec, kind=task.kind, offline=offline, token=located.token)
+        for role, spec in task.datasets().items()
+    }
+    data, truth = plant(task, decoded, architecture, load_tensors(bundle.file(TRUTH)))
+    built = Built(
+        task.card,
+        data,
+        truth,
+        architecture,
+        user,
+        device,
+        bundle,
+        written or task.card,
+        offline,
+        {},
     )
-    kind = class_for(located.bundle.card, asked)
-    return kind(located, device, offline=offline, token=token, model=model)
-
-
-def benchmark_for(
-    asked: type["Benchmark"], given: "Benchmark | CardLike", device: str | torch.device = "cpu"
-) -> "Benchmark":
-    """Return `given` if it is a benchmark, else the one that this card or id names."""
-    from tdahub.benchmarks.benchmark import Benchmark
-
-    if isinstance(given, Benchmark):
-        class_for(given.config, asked)
-        return given
-    if isinstance(given, Card | Mapping) or Path(given).expanduser().is_file():
-        return asked.from_config(given, device=device)
-    return open_benchmark(given, asked, device)
+    return LoadedBenchmark(
+        **vars(built),
+        task=task,
+        repo_id=located.repo_id,
+        commit=located.commit,
+        queries=partial(task.queries, built),
+        ground_truth=partial(task.ground_truth, built),
+    )

@@ -1,13 +1,14 @@
 """Where the bundle for an id or a card is."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from tdahub.benchmarks.build.building import build_bundle, built_bundle
 from tdahub.benchmarks.core.registry import recipe_differences
+from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.load.downloading import download_bundle
 from tdahub.config import settings
 from tdahub.config.builtin import builtin_cards, builtin_folder
@@ -21,11 +22,13 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Located:
-    """A verified bundle and, if it was published, where."""
+    """A verified bundle, where it was published if it was, and how to reach its data."""
 
     bundle: Bundle
     repo_id: str | None = None
     commit: str | None = None
+    offline: bool = False
+    token: str | None = field(default=None, repr=False)
 
 
 def locate(
@@ -50,9 +53,8 @@ def locate(
                 f"{base} is local, and only a published benchmark has revisions. "
                 "Give its repo as org/name, or set TDAHUB_NAMESPACE."
             )
-        return Located(
-            _builtin(name, cache_dir, offline, build_on) if is_builtin else open_bundle(folder)
-        )
+        bundle = _builtin(name, cache_dir, offline, build_on) if is_builtin else open_bundle(folder)
+        return Located(bundle, offline=offline, token=token)
     elif folder.is_file():
         raise ConfigError(
             f"{name} is a file, not a bundle. If it is a card, run `tdahub build` on it."
@@ -62,9 +64,10 @@ def locate(
             f"{name} is no bundle folder, Hub repo (org/name) or built-in benchmark. "
             + ("" if "/" in name else suggest(base, builtin_cards()))
         )
-    return Located(
-        *download_bundle(name, cache_dir=cache_dir, offline=offline, revision=revision, token=token)
+    found = download_bundle(
+        name, cache_dir=cache_dir, offline=offline, revision=revision, token=token
     )
+    return Located(*found, offline, token)
 
 
 def _builtin(
@@ -87,7 +90,7 @@ def _builtin(
             f"{name} is not built yet, and its data is on the Hub. Run {command} while online, "
             "or set TDAHUB_DATA_MIRROR."
         )
-    return build_bundle(card, folder, device=device)
+    return build_bundle(card, BuildOptions(folder, device))
 
 
 def save_folder(card: Card, use_pid: bool = False) -> Path:

@@ -1,20 +1,13 @@
 """Bundles to the Hub."""
 
 import hashlib
-import inspect
 import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import torch
 
 from tdahub._progress import notice
-from tdahub.benchmarks.core.devices import usable_device
-from tdahub.benchmarks.core.registry import class_for, task_for
-from tdahub.benchmarks.core.user_objects import Own
-from tdahub.benchmarks.load.locating import save_folder
-from tdahub.config.card import CardLike
+from tdahub.benchmarks.explain.explanations import Destination
+from tdahub.config.card import Card
 from tdahub.config.documents import JSON_BYTES, parse_json
 from tdahub.errors import ConfigError, HubError
 from tdahub.hub.datasets import tagged
@@ -23,9 +16,6 @@ from tdahub.hub.versions import Listing, check_version, publish
 from tdahub.store.bundle import CONFIG, EVIDENCE, README, Bundle, open_bundle
 from tdahub.store.manifest import MANIFEST, FileEntry, Manifest
 
-if TYPE_CHECKING:
-    from tdahub.benchmarks.benchmark import Benchmark
-
 # What the evidence says of the run that built a bundle, as opposed to the bundle.
 _CIRCUMSTANCES = ("seconds", "device", "versions")
 
@@ -33,10 +23,6 @@ _CIRCUMSTANCES = ("seconds", "device", "versions")
 def published_benchmarks(namespace: str | None = None, token: str | None = None) -> dict[str, bool]:
     """Return the benchmarks on the Hub by repo id, each with whether it is private."""
     return tagged("tdahub", namespace=namespace, token=token)
-
-
-def push_to_hub(bench: "Benchmark", repo_id: str, **options: Any) -> str:
-    return push_bundle(bench.path, repo_id, **options)
 
 
 def push_bundle(
@@ -52,42 +38,25 @@ def push_bundle(
     return _publish(bundle, _destination(repo_id, version, private, token), version)
 
 
-def train_and_push_to_hub(
-    cls: type["Benchmark"],
-    config: CardLike,
-    *,
-    repo_id: str | None = None,
-    version: str | None = None,
-    private: bool | None = None,
-    token: str | None = None,
-    device: str | torch.device = "cpu",
-    use_pid: bool = False,
-    **options: Any,
-) -> "Benchmark":
-    inspect.signature(cls.train).bind(config, **options)
-    datasets = {role: options.get(f"{role}_dataset") for role in ("train", "eval")}
-    given = {role: rows for role, rows in datasets.items() if rows is not None}
-    card = Own(options.get("model"), given, options.get("train_fn")).card(config)
-    if not (repo_id := repo_id or card.repo_id):
-        raise ConfigError(f"Where is {card.id} to go? Pass repo_id, or put one in its card.")
-    # What is wrong with the request itself should not leave an empty repo behind.
-    folder, kind = save_folder(card, use_pid), class_for(card, cls)
-    task_for(card)
-    usable_device(device)
-    repo = _destination(repo_id, version, private, token)
+def reserve(card: Card, folder: Path, destination: Destination) -> Repo:
+    """Return the repo for the bundle that `card` is about to build in `folder`."""
+    repo, version = _destination(*destination), destination.version
     if version in repo.tags() and not folder.exists():
         notice(f"{repo.id}@{version} exists: the push will fail unless this build is the same.")
-    bench = kind.train(config, device=device, use_pid=use_pid, **options)
+    return repo
+
+
+def push_built(bundle: Bundle, repo: Repo, destination: Destination) -> str:
+    """Publish a bundle that was just built, and say how to go on if that fails."""
     try:
-        bench.repo_id, bench.commit = repo.id, _publish(bench._bundle, repo, version)
+        return _publish(bundle, repo, destination.version)
     except HubError as error:
-        command = ["tdahub", "push", str(folder), repo.id]
-        command += ["--version", version] if version else []
-        command += ["--private"] if private else []
+        command = ["tdahub", "push", str(bundle.path), repo.id]
+        command += ["--version", destination.version] if destination.version else []
+        command += ["--private"] if destination.private else []
         raise HubError(
             f"{error}\nThe bundle is built and kept. To finish, run: {shlex.join(command)}"
         ) from None
-    return bench
 
 
 def _destination(

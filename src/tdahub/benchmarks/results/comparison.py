@@ -1,17 +1,13 @@
 """Several explainers on one benchmark, and which of their gaps are more than noise."""
 
-import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from tdahub._progress import notice
-from tdahub.benchmarks.evaluate.evaluation import Options, Reference, as_method, run
-from tdahub.benchmarks.explain.attribution import Method
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.results import reporting
+from tdahub.benchmarks.results.compared import Compared, paired
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.benchmarks.results.result_file import (
     ComparisonRecord,
@@ -19,29 +15,14 @@ from tdahub.benchmarks.results.result_file import (
     parse,
     read_json,
     write_json,
+    write_output,
 )
 from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, ExplainerError, MetricError
-from tdahub.explainers.registry import resolve_explainer
-from tdahub.metrics.base import UndefinedScore
-from tdahub.metrics.intervals import Interval, mean, paired_interval
+from tdahub.errors import ConfigError, MetricError
 from tdahub.metrics.outputs import SCORE
-from tdahub.metrics.suite import metric_list
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from tdahub.benchmarks.benchmark import Benchmark
-
-_BASELINES = ("random", "same_label", "input_similarity")
-# A method that cannot run here, or whose valid attributions have no score. Not a broken one.
-REFUSALS = (ExplainerError, UndefinedScore)
-
-
-class UnfinishedComparison(MetricError):
-    """A method's attributions could not be scored. `partial` compares those before it."""
-
-    partial: "Comparison"
 
 
 class Comparison:
@@ -73,8 +54,16 @@ class Comparison:
         self.reference = reference
         for name in self.results:
             _check_comparable(self.results, next(iter(self.results)), name)
-        benchmarks = (result._benchmark for result in self.results.values())
-        self._benchmark = next((bench for bench in benchmarks if bench is not None), None)
+        # Says what the table is of, where every explainer refused.
+        self._bench: LoadedBenchmark | None = None
+
+    @property
+    def _compared(self) -> Compared:
+        records = {name: result._record for name, result in self.results.items()}
+        samples = {name: result._sample for name, result in self.results.items() if result._sample}
+        return Compared(
+            records, self.refusals, self.baselines, self.reference, samples, self._bench
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_dict, (self.to_dict(), "The comparison")
@@ -82,7 +71,7 @@ class Comparison:
     def difference(self, a: str, b: str, key: str = SCORE) -> tuple[float, float, float]:
         """Return ``(mean, low, high)`` of `a` minus `b`: a 95 % interval, paired by query."""
         first, second = self._result(a), self._result(b)
-        gap, interval = _paired(first, second, key)
+        gap, interval = paired(first._record, second._record, key)
         if interval is None:
             raise MetricError(
                 f"{key} has no interval on these {first.n_queries} queries of {first.task}, so its "
@@ -104,16 +93,7 @@ class Comparison:
         Going down the scores, a method shares the current rank unless one that holds it beats it
         beyond noise.
         """
-        scored = {name: r for name, r in self.results.items() if r.ranked and SCORE in r}
-        sign = {n: -1 if r.higher_is_better[SCORE] is False else 1 for n, r in scored.items()}
-        ranks: dict[str, int] = {}
-        tier: list[str] = []
-        for name in sorted(scored, key=lambda name: (-sign[name] * scored[name][SCORE], name)):
-            if any(_differ(scored[better], scored[name]) for better in tier):
-                tier = []
-            ranks[name] = len(ranks) - len(tier) + 1
-            tier.append(name)
-        return ranks
+        return self._compared.ranks
 
     def to_dict(self) -> dict[str, Any]:
         record = ComparisonRecord(
@@ -135,35 +115,61 @@ class Comparison:
 
     def to_csv(self, path: str | Path | None = None) -> str:
         """Return the table as CSV, and write it to `path` if there is one."""
-        return _reporting().export(self, "csv", path)
+        return comparison_table([self], "csv", path)
 
     def to_markdown(self, path: str | Path | None = None) -> str:
         """Return the table as Markdown, and write it to `path` if there is one."""
-        return _reporting().export(self, "markdown", path)
+        return comparison_table([self], "markdown", path)
 
     def to_latex(self, path: str | Path | None = None) -> str:
         """Return the table as LaTeX, and write it to `path` if there is one."""
-        return _reporting().export(self, "latex", path)
+        return comparison_table([self], "latex", path)
 
     def to_html(self, path: str | Path) -> None:
         """Write the table and its pictures as one self-contained page."""
-        _reporting().write_html([self], path)
+        write_report([self], path)
 
     def plot(self, kind: str = "scores") -> "Figure":
         """Draw the scores with their intervals, or another `kind` of picture."""
-        return _reporting().plot(self, kind)
+        return reporting.plot(self._compared, kind)
 
     def __repr__(self) -> str:
-        return _reporting().export(self, "text")
+        return comparison_table([self], "text")
 
     def _repr_html_(self) -> str:
-        return _reporting().export(self, "html")
+        return comparison_table([self], "html")
 
 
-def _reporting() -> Any:
-    from tdahub.benchmarks.results import reporting
+def comparison_table(
+    comparisons: Iterable[Comparison], format: str = "markdown", path: str | Path | None = None
+) -> str:
+    """Return one table of explainers by benchmarks, and write it to `path` if there is one.
 
-    return reporting
+    Parameters
+    ----------
+    comparisons
+        One for each benchmark. Explainers of the same name share a row.
+    format
+        ``"markdown"``, ``"latex"``, ``"csv"``, ``"html"`` or ``"text"``.
+    """
+    if format not in reporting.FORMATS:
+        hint = suggest(str(format), reporting.FORMATS)
+        raise ConfigError(f"There is no table format {format!r}. {hint}")
+    given = list(comparisons) if isinstance(comparisons, Iterable) else []
+    if not given or not all(isinstance(comparison, Comparison) for comparison in given):
+        raise ConfigError(
+            "comparison_table needs a list with a Comparison for each benchmark. Make one of "
+            'results with Comparison({"name": result}).'
+        )
+    return write_output(table_of(given, format), path)
+
+
+def table_of(comparisons: Iterable[Comparison], form: str, width: int = 100) -> str:
+    return reporting.render([each._compared for each in comparisons], form, width)
+
+
+def write_report(comparisons: Iterable[Comparison], path: str | Path) -> None:
+    write_output(reporting.report([each._compared for each in comparisons]), path)
 
 
 def _from_dict(data: Any, where: str) -> Comparison:
@@ -193,89 +199,3 @@ def _check_comparable(results: Mapping[str, BenchmarkResult], a: str, b: str) ->
             f"{first.split} split and {second.n_queries} of the {second.split} split. Use the same "
             "split, max_eval_n and eval_seed."
         )
-
-
-def _paired(a: BenchmarkResult, b: BenchmarkResult, key: str) -> tuple[float, Interval | None]:
-    first, second = (result._column(key)[np.argsort(result.query_ids)] for result in (a, b))
-    gap = mean(first - second)
-    if a.ci[key] is None or b.ci[key] is None:
-        return gap, None
-    if gap < 0:  # so that swapping the two mirrors the interval exactly
-        interval = _paired(b, a, key)[1]
-        return gap, None if interval is None else (-interval[1], -interval[0])
-    noises = a._noise(key), b._noise(key)
-    if noises[0] is None or noises[1] is None:
-        return gap, paired_interval(first, second)
-    return gap, (noises[0] - noises[1]).interval(first - second, paired=True)
-
-
-def _differ(a: BenchmarkResult, b: BenchmarkResult) -> bool:
-    interval = _paired(a, b, SCORE)[1] if SCORE in a.per_query else None
-    return interval is not None and not interval[0] <= 0 <= interval[1]
-
-
-def evaluate_options(given: Mapping[str, Any], function: str) -> Options:
-    known = [field.name for field in fields(Options)]
-    for name in set(given) - set(known):
-        raise ConfigError(f"{function} has no option {name!r}. {suggest(name, known)}")
-    # As a list, since an iterator of metrics would serve the first method only.
-    return Options(**{**given, "metrics": metric_list(given.get("metrics"))})
-
-
-def compare(
-    bench: "Benchmark", methods: Mapping[str, Any], *, baselines: bool = True, **options: Any
-) -> Comparison:
-    shared = evaluate_options(options, "compare")
-    if not isinstance(methods, Mapping) or not methods:
-        raise ConfigError(
-            'compare needs a dict of methods: {"name": (explainer_cls, expl_kwargs)}.'
-        )
-    runs = {name: (_method(name, spec, shared), shared) for name, spec in methods.items()}
-    trivial = []
-    # Nobody cached the baselines that were not asked for, and they are quick to compute.
-    uncached = replace(shared, cache_dir=None, use_cached_expl=False, explanations_repo=None)
-    for name in _BASELINES:
-        cls = resolve_explainer(name)
-        asked = [
-            key for key, (method, _) in runs.items() if method.cls is cls and not method.kwargs
-        ]
-        trivial += asked
-        if baselines and not asked:
-            while name in runs:
-                name += "_baseline"
-            runs[name] = Method(cls, None, shared.batch_size), uncached
-            trivial.append(name)
-    results: dict[str, BenchmarkResult] = {}
-    refusals: dict[str, str] = {}
-
-    def so_far() -> Comparison:
-        first = next(iter(results)) if reference.used else None
-        done = [name for name in trivial if name in results or name in refusals]
-        comparison = Comparison(results, refusals, baselines=done, reference=first)
-        comparison._benchmark = bench
-        return comparison
-
-    with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
-        reference = Reference(Path(folder))
-        for name, (method, method_options) in runs.items():
-            try:
-                results[name] = run(bench, method, method_options, reference)
-                reference.ready = True
-            except REFUSALS as error:
-                refusals[name] = str(error)
-            except MetricError as error:
-                unfinished = UnfinishedComparison(f"While scoring {name}: {error}")
-                unfinished.partial = so_far()
-                raise unfinished from error
-    if reference.used and (first := next(iter(runs))) not in results:
-        notice(f"{first} has no result, so pairwise metrics compare with {next(iter(results))}.")
-    return so_far()
-
-
-def _method(name: Any, spec: Any, options: Options) -> Method:
-    pair = spec if isinstance(spec, tuple | list) else (spec, None)
-    if not isinstance(name, str) or len(pair) != 2:
-        raise ConfigError(
-            f'Give a method as "name": (explainer_cls, expl_kwargs), not {name!r}: {spec!r:.80}.'
-        )
-    return as_method(pair[0], pair[1], options.batch_size)

@@ -1,64 +1,57 @@
 """What pictures show, from the few rows of attributions that each result keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.data.text.examples import TextExamples
-from tdahub.metrics import RelevanceTruth, SubsetTruth, TaskType
+from tdahub.metrics import RelevanceTruth, SubsetTruth
 from tdahub.metrics.builtin.detection_auc import detection_curve
 from tdahub.metrics.subset_sums import subset_sums
 from tdahub.metrics.truth import Truth
 from tdahub.report.records import Detection, Example, Scores, Series, Strip
 
-if TYPE_CHECKING:
-    from tdahub.benchmarks.benchmark import Benchmark
-    from tdahub.benchmarks.results.comparison import Comparison
-
 _QUERIES, _EXTREMES = 4, 5
 _MAX_SIDE, _MAX_CHARACTERS = 128, 300
 _CURVE_POINTS = 501
-_RELABELLING = (TaskType.SUBCLASS_DETECTION, TaskType.MISLABELING_DETECTION)
-_FACTS = (TaskType.MRR, TaskType.RECALL_AT_K, TaskType.TAIL_PATCH)
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
     """One explainer's attributions ``[B, N]`` for the first queries."""
 
-    name: str
-    baseline: bool
-    bench: "Benchmark"
+    bench: LoadedBenchmark
     queries: Queries
     rows: Tensor
-    truth: Truth
+    name: str = ""
+    baseline: bool = False
+
+    @cached_property
+    def truth(self) -> Truth:
+        return self.bench.ground_truth(self.queries)
+
+    @property
+    def has_queries(self) -> bool:
+        return self.bench.task.passes[0].has_queries
 
 
-def samples_of(comparison: "Comparison", scores: Scores) -> list[Sample]:
-    """Return the samples that this process holds, in the order of the table."""
-    samples = []
-    for entry in scores.entries:
-        result = comparison.results.get(entry.name)
-        if result is not None and result._benchmark and result._sample:
-            bench, (queries, rows) = result._benchmark, result._sample
-            truth = bench.ground_truth(queries)
-            samples.append(Sample(entry.name, entry.baseline, bench, queries, rows, truth))
-    return samples
+def shown(samples: Mapping[str, Sample], scores: Scores) -> list[Sample]:
+    """Return `samples` under their names, in the order of the table."""
+    entries = (entry for entry in scores.entries if entry.name in samples)
+    return [replace(samples[e.name], name=e.name, baseline=e.baseline) for e in entries]
 
 
 def detection(samples: Sequence[Sample]) -> Detection | None:
     curves, share = [], 0.0
     for sample in samples:
-        if sample.bench._task.passes == "self_influence" and isinstance(
-            sample.truth, RelevanceTruth
-        ):
+        if not sample.has_queries and isinstance(sample.truth, RelevanceTruth):
             scored = _scored(sample)
             flipped = sample.truth.relevant[0, scored].numpy()
             share = float(flipped.mean())
@@ -90,14 +83,14 @@ def _standardised(values: Tensor) -> np.ndarray:
 
 def galleries(samples: Sequence[Sample]) -> dict[str, list[Strip]]:
     """Return strips for each explainer. Baselines have them only where nothing else ran."""
-    shown = [sample for sample in samples if not sample.baseline] or samples
-    if not shown:
+    samples = [sample for sample in samples if not sample.baseline] or samples
+    if not samples:
         return {}
-    bench = shown[0].bench
-    examples = (_Texts if isinstance(bench.train_dataset, TextExamples) else _Tensors)(bench)
+    bench = samples[0].bench
+    examples = (_Texts if isinstance(bench.data.train, TextExamples) else _Tensors)(bench)
     return {
         sample.name: [_strip(examples, sample, row) for row in range(len(sample.rows))[:_QUERIES]]
-        for sample in shown
+        for sample in samples
     }
 
 
@@ -111,40 +104,29 @@ def _scored(sample: Sample) -> Tensor:
 def _strip(examples: "_Examples", sample: Sample, query: int) -> Strip:
     scored = _scored(sample)
     values = sample.rows[query, scored]
+    mark, marked = sample.bench.task.marked(sample.bench, sample.queries[query : query + 1])
     ends, tied = [], False
     for descending in (True, False):
         ordered, places = values.sort(descending=descending, stable=True)
         tied |= len(values) > _EXTREMES and bool(ordered[_EXTREMES - 1] == ordered[_EXTREMES])
-        ends.append([examples.train(int(scored[p]), float(values[p])) for p in places[:_EXTREMES]])
-    has_queries = sample.bench._task.passes != "self_influence"
-    shown = examples.query(sample.queries, query) if has_queries else None
-    strip = Strip(shown, ends[0], ends[1][::-1], tied, isinstance(examples, _Texts))
-    if sample.bench.task in _FACTS and isinstance(sample.truth, RelevanceTruth):
-        # Most rows are planted, and only a few of them state this query's fact.
-        evidence = sample.truth.relevant[query].tolist()
-        top, bottom = (
-            [replace(example, planted=evidence[example.row]) for example in end]
-            for end in (strip.top, strip.bottom)
-        )
-        return replace(strip, top=top, bottom=bottom, mark="evidence")
-    return strip
+        rows = zip(scored[places[:_EXTREMES]].tolist(), ordered.tolist(), strict=False)
+        ends.append([examples.train(row, value, row in marked) for row, value in rows])
+    asked = examples.query(sample.queries, query) if sample.has_queries else None
+    return Strip(asked, ends[0], ends[1][::-1], tied, isinstance(examples, _Texts), mark)
 
 
 class _Examples(ABC):
     """A benchmark's rows as things to look at."""
 
-    def __init__(self, bench: "Benchmark") -> None:
-        self._sets = {"train": bench.train_dataset, "pool": bench._built.data.pool}
+    def __init__(self, bench: LoadedBenchmark) -> None:
+        self._sets = {"train": bench.data.train, "pool": bench.data.pool}
         # The labels as read line up with the rows only where no row was added.
-        self._classes = bench._built.data.classes if bench.task in _RELABELLING else None
-        # Merging classes changes nearly every label, and plants nothing to be found.
-        merged = bench.task == TaskType.SUBCLASS_DETECTION
-        self._planted = set() if merged else set(bench.train_dataset.transform_indices)
+        self._classes = bench.data.classes if bench.task.relabels else None
 
-    def train(self, row: int, attribution: float) -> Example:
+    def train(self, row: int, attribution: float, marked: bool) -> Example:
         label = self._sets["train"][row][1]
         caption = _caption(self._classes["train"][row] if self._classes else label, label)
-        return Example(self._content("train", row), row, caption, attribution, row in self._planted)
+        return Example(self._content("train", row), row, caption, attribution, marked)
 
     def query(self, queries: Queries, place: int) -> Example:
         row = int(queries.ids[place])
@@ -177,9 +159,9 @@ def _shortened(text: str) -> str:
 
 
 class _Tensors(_Examples):
-    def __init__(self, bench: "Benchmark") -> None:
+    def __init__(self, bench: LoadedBenchmark) -> None:
         super().__init__(bench)
-        train = bench.train_dataset
+        train = bench.data.train
         # One range for all images undoes their normalisation and keeps their contrast comparable.
         some = train.take(torch.linspace(0, len(train) - 1, 256).long())[0]
         channels = some.transpose(0, 1).reshape(some.shape[1], -1) if some.ndim == 4 else some

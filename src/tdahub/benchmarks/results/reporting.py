@@ -1,16 +1,14 @@
-"""From results and comparisons to the records, tables and files of `tdahub.report`."""
+"""From compared results to the records, tables and plots of `tdahub.report`."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tdahub.benchmarks.core.registry import benchmark_classes
+from tdahub.benchmarks.core.registry import find_task
 from tdahub.benchmarks.results import pictures
-from tdahub.benchmarks.results.comparison import Comparison
-from tdahub.benchmarks.results.result import BenchmarkResult
-from tdahub.benchmarks.results.result_file import write_output
+from tdahub.benchmarks.results.compared import Compared, paired
+from tdahub.benchmarks.results.result_file import ResultRecord
 from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, MetricError
+from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.outputs import SCORE
 from tdahub.report import exports, tables, terminal
@@ -19,48 +17,34 @@ from tdahub.report.records import Entry, Estimate, Scores, Section
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Headings that let eight tasks fit in 100 columns. Any other task is headed by its name.
-_LABELS: dict[str, str] = {
-    TaskType.CLASS_DETECTION: "class",
-    TaskType.SUBCLASS_DETECTION: "subclass",
-    TaskType.MISLABELING_DETECTION: "mislabel",
-    TaskType.SHORTCUT_DETECTION: "shortcut",
-    TaskType.MIXED_DATASETS: "mixed",
-    TaskType.LINEAR_DATAMODELING: "LDS",
-    TaskType.TOP_K_CARDINALITY: "top-k",
-    TaskType.MODEL_RANDOMIZATION: "rand.",
-    TaskType.IN_CONTEXT_DATAMODELING: "context LDS",
-    TaskType.MRR: "MRR",
-    TaskType.RECALL_AT_K: "recall",
-    TaskType.TAIL_PATCH: "tail-patch",
-}
 _KINDS = ("scores", "detection", "scatter", "gallery")
-_FORMATS = ("markdown", "latex", "csv", "html", "text")
+FORMATS = ("markdown", "latex", "csv", "html", "text")
 
 
-def scores_of(comparison: Comparison) -> Scores:
+def scores_of(comparison: Compared) -> Scores:
     """Return the table's record: by rank, then the unranked as given, then the refusals."""
-    names = dict.fromkeys([*comparison.ranks, *comparison.results])
+    names = dict.fromkeys([*comparison.ranks, *comparison.records])
     entries = [_entry(comparison, name) for name in names]
     entries += [
         Entry(name, baseline=name in comparison.baselines, refusal=reason)
         for name, reason in comparison.refusals.items()
     ]
-    first = next(iter(comparison.results.values()), None)
+    first = next(iter(comparison.records.values()), None)
     if first is not None:
         bench_id, task, ranked = first.bench_id, first.task, first.ranked
         fingerprint, commit, sample = first.fingerprint, first.commit, _sample(first)
-    elif (bench := comparison._benchmark) is not None:
-        bench_id, task, ranked = bench.config.id, bench.task, bench._task.ranked
-        fingerprint, commit, sample = bench.fingerprint, bench.commit, "nothing scored"
+    elif (bench := comparison.bench) is not None:
+        bench_id, task, ranked = bench.card.id, bench.card.task, bench.task.ranked
+        fingerprint, commit, sample = bench.bundle.fingerprint, bench.commit, "nothing scored"
     else:
         return Scores("No results", "", "", "", False, entries, "nothing scored", "unknown")
-    metric = (first and first.metric) or SCORE
-    measure = benchmark_classes[task]._rules.summary if task in benchmark_classes else metric
+    metric = first.outputs[SCORE].metric if first and SCORE in first.outputs else SCORE
+    # A result from JSON may be of a task that is not installed here.
+    label, measure = (rules.label, rules.summary) if (rules := find_task(task)) else ("", metric)
     return Scores(
         bench_id,
         task,
-        _LABELS.get(task, task),
+        label or task,
         measure[:1].lower() + measure[1:].removesuffix("."),
         ranked,
         entries,
@@ -72,18 +56,16 @@ def scores_of(comparison: Comparison) -> Scores:
     )
 
 
-def _entry(comparison: Comparison, name: str) -> Entry:
-    result = comparison.results[name]
+def _entry(comparison: Compared, name: str) -> Entry:
+    result = comparison.records[name]
     leader, gap = next(iter(comparison.ranks), name), None
-    if name != leader and result.ci.get(SCORE) and comparison.results[leader].ci[SCORE]:
-        try:
-            mean, low, high = comparison.difference(name, leader)
-            gap = Estimate(mean, (low, high))
-        except MetricError:  # a score with no value for each query cannot be paired
-            gap = None
+    # A score with no value for each query cannot be paired.
+    if name != leader and SCORE in result.per_query:
+        mean, interval = paired(result, comparison.records[leader], SCORE)
+        gap = interval and Estimate(mean, interval)
     return Entry(
         name,
-        {key: Estimate(value, result.ci[key]) for key, value in result.items()},
+        {key: Estimate(value, result.ci[key]) for key, value in result.values.items()},
         # The time to read attributions is not the cost of their method.
         None if result.cached or result.explainer is None else result.seconds,
         comparison.ranks.get(name),
@@ -92,20 +74,21 @@ def _entry(comparison: Comparison, name: str) -> Entry:
     )
 
 
-def _sample(result: BenchmarkResult) -> str:
-    if result.task == TaskType.MISLABELING_DETECTION:
+def _sample(result: ResultRecord) -> str:
+    if not result.has_queries:
         return f"training rows of the {result.split} split"
-    return f"{result.n_queries:,} {result.split} {'query' if result.n_queries == 1 else 'queries'}"
+    count = len(result.query_ids)
+    return f"{count:,} {result.split} {'query' if count == 1 else 'queries'}"
 
 
-def _remarks(comparison: Comparison) -> list[str]:
+def _remarks(comparison: Compared) -> list[str]:
     remarks = []
-    for name, result in comparison.results.items():
+    for name, result in comparison.records.items():
         if result.expl_kwargs:
             arguments = ", ".join(f"{key}={value}" for key, value in result.expl_kwargs.items())
             tuned = f", the best of {len(result.trials)} on the tune split" if result.trials else ""
             remarks.append(f"{name}: {arguments}{tuned}.")
-    repeats = {result.repeats for result in comparison.results.values()}
+    repeats = {result.repeats for result in comparison.records.values()}
     if repeats - {1}:
         remarks.append(f"Scores are means of {' or '.join(map(str, sorted(repeats)))} repeats.")
     if comparison.reference:
@@ -113,7 +96,7 @@ def _remarks(comparison: Comparison) -> list[str]:
     return remarks
 
 
-def render(comparisons: Sequence[Comparison], form: str, *, width: int = 100) -> str:
+def render(comparisons: Sequence[Compared], form: str, width: int = 100) -> str:
     """Return one benchmark's table, or that of explainers by benchmarks, in this `form`."""
     records = [scores_of(comparison) for comparison in comparisons]
     if form == "csv":
@@ -128,51 +111,19 @@ def render(comparisons: Sequence[Comparison], form: str, *, width: int = 100) ->
     return {"markdown": exports.to_markdown, "latex": exports.to_latex}[form](table)
 
 
-def comparison_table(
-    comparisons: Iterable[Comparison], format: str = "markdown", path: str | Path | None = None
-) -> str:
-    """Return one table of explainers by benchmarks, and write it to `path` if there is one.
-
-    Parameters
-    ----------
-    comparisons
-        One for each benchmark. Explainers of the same name share a row.
-    format
-        ``"markdown"``, ``"latex"``, ``"csv"``, ``"html"`` or ``"text"``.
-    """
-    if format not in _FORMATS:
-        raise ConfigError(f"There is no table format {format!r}. {suggest(str(format), _FORMATS)}")
-    given = list(comparisons) if isinstance(comparisons, Iterable) else []
-    if not given or not all(isinstance(comparison, Comparison) for comparison in given):
-        raise ConfigError(
-            "comparison_table needs a list with a Comparison for each benchmark. Make one of "
-            'results with Comparison({"name": result}).'
-        )
-    return write_output(render(given, format), path)
-
-
-def export(comparison: Comparison, form: str, path: str | Path | None = None) -> str:
-    return comparison_table([comparison], form, path)
-
-
-def result_html(result: BenchmarkResult) -> str:
-    name = (result.explainer or "attributions").rpartition(".")[2]
-    return export(Comparison({name: result}), "html")
-
-
-def write_html(comparisons: Sequence[Comparison], path: str | Path) -> None:
+def report(comparisons: Sequence[Compared]) -> str:
     from tdahub.report.pages import report_html
 
     sections = []
     for comparison in comparisons:
         scores = scores_of(comparison)
-        samples = pictures.samples_of(comparison, scores)
+        samples = pictures.shown(comparison.samples, scores)
         drawn = pictures.detection(samples), pictures.scatter(samples), pictures.galleries(samples)
         sections.append(Section(scores, *drawn))
-    write_output(report_html(sections), path)
+    return report_html(sections)
 
 
-def plot(comparison: Comparison, kind: str = "scores") -> "Figure":
+def plot(comparison: Compared, kind: str = "scores") -> "Figure":
     from tdahub.report import gallery, plots
 
     if kind not in _KINDS:
@@ -180,7 +131,7 @@ def plot(comparison: Comparison, kind: str = "scores") -> "Figure":
     scores = scores_of(comparison)
     if kind == "scores":
         return plots.scores_plot(scores)
-    samples = pictures.samples_of(comparison, scores)
+    samples = pictures.shown(comparison.samples, scores)
     if not samples:
         raise ConfigError(
             f"The {kind} plot needs attributions, which results read from JSON or sent from "

@@ -2,22 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from tdahub.benchmarks.results import reporting
+from tdahub.benchmarks.results.compared import Compared
+from tdahub.benchmarks.results.pictures import Sample
 from tdahub.benchmarks.results.result_file import ResultRecord, parse, read_json, write_json
 from tdahub.config.names import suggest
 from tdahub.errors import MetricError
 from tdahub.metrics.intervals import Interval, mean, mean_interval
-from tdahub.metrics.noise import Noise
 from tdahub.metrics.outputs import SCORE
-
-if TYPE_CHECKING:
-    from tdahub.benchmarks.benchmark import Benchmark
-    from tdahub.benchmarks.core.queries import Queries
 
 
 class BenchmarkResult(Mapping[str, float]):
@@ -46,8 +43,8 @@ class BenchmarkResult(Mapping[str, float]):
         After `tune`, each candidate's ``expl_kwargs`` with its ``score`` or its ``refusal``.
     """
 
-    def __init__(self, record: ResultRecord) -> None:
-        self._record = record
+    def __init__(self, record: ResultRecord, _sample: Sample | None = None) -> None:
+        self._record, self._sample = record, _sample
         self.ci: dict[str, Interval | None] = dict(record.ci)
         self.per_query = {
             key: torch.tensor(values, dtype=torch.float64)
@@ -66,9 +63,6 @@ class BenchmarkResult(Mapping[str, float]):
         self.explainer, self.expl_kwargs = record.explainer, dict(record.expl_kwargs)
         self.repeats, self.reducer, self.seed = record.repeats, record.reducer, record.seed
         self.trials = list(record.trials)
-        # For pictures, in the process that ran it: the first queries and their attributions.
-        self._benchmark: Benchmark | None = None
-        self._sample: tuple[Queries, Tensor] | None = None
 
     def __getitem__(self, key: str) -> float:
         return self._record.values[key]
@@ -91,9 +85,8 @@ class BenchmarkResult(Mapping[str, float]):
         return f"BenchmarkResult({', '.join(parts)})"
 
     def _repr_html_(self) -> str:
-        from tdahub.benchmarks.results import reporting
-
-        return reporting.result_html(self)
+        name = (self.explainer or "attributions").rpartition(".")[2]
+        return reporting.render([Compared({name: self._record})], "html")
 
     def by(self, column: str = "label") -> dict[int, "BenchmarkResult"]:
         """Return the per-query keys for the queries of each ``"label"`` or ``"target"``.
@@ -103,13 +96,13 @@ class BenchmarkResult(Mapping[str, float]):
         columns = {"label": self.labels, "target": self.targets}
         if column not in columns:
             raise MetricError(f"Cannot group queries by {column!r}. {suggest(column, columns)}")
-        self._column(next(iter(self.per_query), SCORE), by_query=True)
+        self._record.column(next(iter(self.per_query), SCORE), by_query=True)
         groups = np.array(columns[column])
         return {int(group): self._part(groups == group) for group in np.unique(groups)}
 
     def _part(self, rows: np.ndarray) -> "BenchmarkResult":
         record = self._record
-        columns = {key: self._column(key)[rows] for key in record.per_query}
+        columns = {key: self._record.column(key)[rows] for key in record.per_query}
         noisy = {output.metric for output in record.outputs.values() if output.noise}
         outputs = {key: record.outputs[key].model_copy(update={"noise": None}) for key in columns}
         changes = {
@@ -132,7 +125,7 @@ class BenchmarkResult(Mapping[str, float]):
         """
         if not isinstance(n, int | np.integer) or n < 0:
             raise MetricError(f"n must be a whole number of 0 or more, not {n!r}.")
-        values = self._column(key, by_query=True)
+        values = self._record.column(key, by_query=True)
         direction = self.higher_is_better[key]
         merit = -np.abs(values) if direction is None else values if direction else -values
         return [
@@ -144,21 +137,6 @@ class BenchmarkResult(Mapping[str, float]):
             }
             for row in np.lexsort((np.array(self.query_ids), merit))[:n]
         ]
-
-    def _column(self, key: str, *, by_query: bool = False) -> np.ndarray:
-        if key not in self:
-            raise MetricError(f"This result has no key {key!r}. {suggest(key, self)}")
-        if key not in self._record.per_query:
-            raise MetricError(f"On {self.task}, {key} is one number, with no value for each query.")
-        if by_query and self.task == "mislabeling_detection":
-            raise MetricError("mislabeling_detection has no queries to tell apart.")
-        return np.array(self._record.per_query[key])
-
-    def _noise(self, key: str) -> Noise | None:
-        noise = self._record.outputs[key].noise
-        if noise is None:
-            return None
-        return Noise(noise.kind, [np.array(part) for part in noise.parts], noise.counts)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data. Each of its ``values`` is also at the top, if that name is free."""

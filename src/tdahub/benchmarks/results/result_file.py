@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
+from tdahub.benchmarks.core.registry import find_task
 from tdahub.config import documents
-from tdahub.errors import ConfigError, IntegrityError
+from tdahub.config.names import suggest
+from tdahub.errors import ConfigError, IntegrityError, MetricError
+from tdahub.metrics.noise import Noise
 from tdahub.store.atomic import write_text
 
 FORMAT_VERSION = 1
@@ -74,6 +78,25 @@ class ResultRecord(Record):
             if output.noise and not _fits(output.noise, len(self.query_ids)):
                 raise ValueError(f"the noise of {key} does not fit the queries")
         return self
+
+    @property
+    def has_queries(self) -> bool:
+        task = find_task(self.task)
+        return task is None or task.passes[0].has_queries
+
+    def column(self, key: str, *, by_query: bool = False) -> np.ndarray:
+        if key not in self.values:
+            raise MetricError(f"This result has no key {key!r}. {suggest(key, self.values)}")
+        if key not in self.per_query:
+            raise MetricError(f"On {self.task}, {key} is one number, with no value for each query.")
+        if by_query and not self.has_queries:
+            raise MetricError(f"{self.task} has no queries to tell apart.")
+        return np.array(self.per_query[key])
+
+    def noise(self, key: str) -> Noise | None:
+        if (noise := self.outputs[key].noise) is None:
+            return None
+        return Noise(noise.kind, [np.array(part) for part in noise.parts], noise.counts)
 
 
 def _fits(noise: NoiseRecord, n_queries: int) -> bool:

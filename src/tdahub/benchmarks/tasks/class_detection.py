@@ -4,19 +4,21 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from tdahub.benchmarks.benchmark import Benchmark
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import Built, Task
-from tdahub.config.strict import Strict
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.task import ClassifierTask, TaskArgs
 from tdahub.metrics import RelevanceTruth, TaskType
 
 
-class _Args(Strict):
+class _Args(TaskArgs):
     k: PositiveInt = 1
 
 
-class _Rules(Task[_Args]):
+@register_task
+class ClassDetectionTask(ClassifierTask[_Args]):
     name = TaskType.CLASS_DETECTION
+    label = "class"
     summary = "The share of each query's top k training examples that have its class."
     args_type = _Args
 
@@ -25,7 +27,3 @@ class _Rules(Task[_Args]):
 
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         return RelevanceTruth(queries.labels[:, None] == built.data.train.labels)
-
-
-class ClassDetection(Benchmark, rules=_Rules):
-    """Scores whether a query's top training example has the query's class."""

@@ -1,40 +1,39 @@
 """Mislabeling detection: does self-influence put flipped labels first?"""
 
+from collections.abc import Mapping
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from tdahub._randomness import permutation
-from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import (
-    TUNE_SHARE,
-    Built,
-    Task,
-    TaskData,
-    Tensors,
-    planted_truth,
-    share,
-)
-from tdahub.config.strict import Strict
+from tdahub.benchmarks.core.passes import SelfInfluencePass
+from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.task import TUNE_SHARE, ClassifierTask, TaskArgs, planted_truth
+from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError, DataError
 from tdahub.metrics import RelevanceTruth, TaskType
 from tdahub.training.predict import predict
 
 
-class _Args(Strict):
+class _Args(TaskArgs):
     fraction: float = Field(0.1, gt=0, lt=1)
 
 
-class _Rules(Task[_Args]):
+@register_task
+class MislabelingDetectionTask(ClassifierTask[_Args]):
     name = TaskType.MISLABELING_DETECTION
+    label = "mislabel"
     summary = "The area under the curve of flipped labels found, in order of self-influence."
     args_type = _Args
-    passes = "self_influence"
-    takes_tune_dataset = False
+    passes = (SelfInfluencePass(),)
+    relabels = True
+    makes = ("tune_dataset",)
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
         labels, seed = tables["train"].labels, self.card.seed
         classes, index = labels.unique(return_inverse=True)
         if len(classes) < 2:
@@ -60,18 +59,16 @@ class _Rules(Task[_Args]):
         tables["train"].labels[truth["planted"]] = truth["new_labels"]
         return None
 
+    def queries(self, built: Built, draw: Draw) -> Queries:
+        """Return one stand-in, so that the ``[1, N]`` attributions are a matrix like any other."""
+        no_class = torch.tensor([-1])
+        return Queries(torch.tensor([0]), torch.empty(1, 0), no_class, no_class.clone(), draw)
+
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         tune = torch.isin(torch.arange(len(built.data.train)), built.truth["tune_rows"])
         scored = tune if queries.split == "tune" else ~tune
         return RelevanceTruth(planted_truth(built, queries).relevant, scored)
 
-    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
         predictions = predict(model, data.train.subset(truth["planted"])).argmax(1)
         return {"mislabeling_memorization": share(predictions == truth["new_labels"])}
-
-
-class MislabelingDetection(Benchmark, rules=_Rules):
-    """Flips training labels; scores how early self-influence finds them.
-
-    It has no queries: attributions are one row, ``[1, N]``, which `queries` stands for with id 0.
-    """

@@ -1,5 +1,6 @@
 """Mixed data sets: is a foreign query traced to the foreign training examples?"""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -8,9 +9,11 @@ from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
 from tdahub._randomness import permutation
-from tdahub.benchmarks.benchmark import Benchmark
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import Built, FilterArgs, Task, TaskData, Tensors, planted_truth
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth
+from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.table import Table, allocate
 from tdahub.errors import ConfigError
@@ -35,11 +38,13 @@ class _Args(FilterArgs):
         return self
 
 
-class _Rules(Task[_Args]):
+@register_task
+class MixedDatasetsTask(ClassifierTask[_Args]):
     name = TaskType.MIXED_DATASETS
+    label = "mixed"
     summary = "The mean average precision of the foreign training rows, for foreign queries."
     args_type = _Args
-    takes_tune_dataset = False
+    makes = ("tune_dataset",)
 
     def datasets(self) -> dict[str, DatasetSpec]:
         foreign = {"foreign": self.args.dataset, "foreign_eval": self.args.eval_dataset}
@@ -50,7 +55,7 @@ class _Rules(Task[_Args]):
             if spec
         }
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
         clean, foreign, fraction = len(tables["train"]), len(tables["foreign"]), self.args.fraction
         count = foreign if isinstance(fraction, str) else round(fraction * clean)
         if not 0 < count <= foreign - (self.args.eval_dataset is None):
@@ -95,9 +100,5 @@ class _Rules(Task[_Args]):
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         return planted_truth(built, queries)
 
-    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
         return {"foreign_rate": accuracy(model, data.eval)}
-
-
-class MixedDatasets(Benchmark, rules=_Rules):
-    """Adds foreign rows under one label; scores whether foreign queries are traced to them."""

@@ -1,23 +1,18 @@
 """Shortcut detection: is a prediction that a patch or a word caused traced to its rows?"""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from tdahub.benchmarks.benchmark import Benchmark
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import (
-    Built,
-    FilterArgs,
-    Task,
-    TaskData,
-    Tensors,
-    planted_truth,
-    share,
-)
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth
+from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
 from tdahub.config.card import Card
 from tdahub.data.images.patches import paint_box
 from tdahub.data.table import Table
@@ -43,8 +38,10 @@ class _Args(FilterArgs):
     color: _Intensity | tuple[_Intensity, _Intensity, _Intensity] = 1.0
 
 
-class _Rules(Task[_Args]):
+@register_task
+class ShortcutDetectionTask(ClassifierTask[_Args]):
     name = TaskType.SHORTCUT_DETECTION
+    label = "shortcut"
     summary = "The mean average precision of the patched training rows, for queries they mislead."
     args_type = _Args
 
@@ -58,7 +55,7 @@ class _Rules(Task[_Args]):
         if card.kind != "text" and self.args.trigger:
             raise ConfigError(f"task_args.trigger is for text. Images take {_PATCH}.")
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
         self._refuse_natural_triggers(tables["train"])
         members = (tables["train"].labels == self.args.label).nonzero()[:, 0]
         what = f"training rows with the label {self.args.label}"
@@ -101,13 +98,9 @@ class _Rules(Task[_Args]):
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         return planted_truth(built, queries)
 
-    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
         others = data.eval.labels != self.args.label
         return {
             key: share(predict(model, examples).argmax(1)[others] == self.args.label)
             for key, examples in (("shortcut_rate", data.eval), ("unpatched_rate", data.held_out))
         }
-
-
-class ShortcutDetection(Benchmark, rules=_Rules):
-    """Marks part of one class, by a patch or a word; scores whether queries are traced to it."""

@@ -1,5 +1,6 @@
 """Subclass detection: with classes merged into groups, is the hidden class still found?"""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -7,9 +8,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from tdahub._randomness import permutation
-from tdahub.benchmarks.benchmark import Benchmark
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import Built, FilterArgs, Task, TaskData, Tensors, share
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs
+from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import RelevanceTruth, TaskType
@@ -21,15 +24,18 @@ class _Args(FilterArgs):
     k: PositiveInt = 1
 
 
-class _Rules(Task[_Args]):
+@register_task
+class SubclassDetectionTask(ClassifierTask[_Args]):
     name = TaskType.SUBCLASS_DETECTION
+    label = "subclass"
     summary = "The share of each query's top k training examples that have its original class."
     args_type = _Args
+    relabels = True
 
     def metric_args(self) -> dict[str, Any]:
         return {"k": self.args.k}
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
         classes = torch.cat([table.labels for table in tables.values()]).unique().tolist()
         mapping = self.args.class_to_group
         if isinstance(mapping, str):
@@ -67,14 +73,14 @@ class _Rules(Task[_Args]):
         classes = built.data.classes
         return RelevanceTruth(classes["pool"][queries.ids, None] == classes["train"])
 
-    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
         labels = data.eval.labels
         return {"majority_group_share": share(labels == labels.mode().values)}
+
+    def marked(self, built: Built, query: Queries) -> tuple[str, list[int]]:
+        """Merging classes changes nearly every label, and plants nothing to be found."""
+        return "planted", []
 
 
 def _grouped(labels: Tensor, truth: Tensors) -> Tensor:
     return truth["groups"][torch.searchsorted(truth["classes"], labels)]
-
-
-class SubclassDetection(Benchmark, rules=_Rules):
-    """Trains on merged classes; scores whether the top example has the query's original class."""

@@ -1,16 +1,13 @@
 """Top-k cardinality: do different queries get different training examples?"""
 
-from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.core.task import NoArgs, Task
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.task import Task, TaskArgs
 from tdahub.metrics import TaskType
 
 
-class _Rules(Task[NoArgs]):
+@register_task
+class TopKCardinalityTask(Task[TaskArgs]):
     name = TaskType.TOP_K_CARDINALITY
+    label = "top-k"
     summary = "The distinct examples in all queries' top five, as a share of all those places."
     ranked = False
-    kinds = ("tensors", "text", "generation")
-
-
-class TopKCardinality(Benchmark, rules=_Rules):
-    """Measures how varied the top training examples are. Noise does well, so it is never ranked."""

@@ -8,24 +8,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate.attribution_file import _opened, given_blocks
-from tdahub.benchmarks.explain.attribution import Method, attribute
+from tdahub.benchmarks.explain.attribution import in_step, passes_of
 from tdahub.errors import MetricError
 from tdahub.leaderboard.review.scoring import Judge
 from tdahub.leaderboard.storage.formats import Pin, Refusal
-from tdahub.metrics.blocks import check_shape, checked, reblock, row_blocks
+from tdahub.metrics.blocks import check_shape, checked, row_blocks
 from tdahub.store.tensors import save_tensors
 
 
 def explained(judge: Judge, method: Method, seed: int) -> Iterator[Tensor]:
-    """Yield the attributions of `method` for the board's queries, as `evaluate` gets them."""
-    shape = judge.pin.shape
-    passes = (
-        attribute(judge.bench, method, judge.queries, seed, randomized=randomized)
-        for randomized in (False, True)[: len(shape) - 1]
-    )
-    for blocks in zip(*(reblock(each, row_blocks(*shape[-2:])) for each in passes), strict=True):
-        yield torch.stack(blocks) if len(blocks) > 1 else blocks[0]
+    """Return the attributions of `method` for the board's queries, as `evaluate` gets them."""
+    passes = passes_of(judge.bench, method, judge.queries, seed)
+    return in_step((each.blocks() for each in passes), row_blocks(*judge.pin.shape[-2:]))
 
 
 def blocks_of(pin: Pin, given: Any) -> Iterator[Tensor]:

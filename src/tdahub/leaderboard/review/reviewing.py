@@ -18,7 +18,7 @@ from tdahub.hub.repo import Content
 from tdahub.hub.transport import Conflict, Unreachable
 from tdahub.leaderboard.display.standings import report_withheld
 from tdahub.leaderboard.review.inspection import inspect
-from tdahub.leaderboard.review.scorekeeper import Panel
+from tdahub.leaderboard.review.scorekeeper import Scorekeeper
 from tdahub.leaderboard.storage.base import PathLike, Place, Proposal
 from tdahub.leaderboard.storage.formats import (
     ENTRY,
@@ -51,7 +51,7 @@ class Verdict:
 def review(place: Place, sealed: Sequence[PathLike], token: str | None) -> list[Verdict]:
     board = read_state(place).board
     place.prepare()
-    reviewer = _Reviewer(place, Panel(place, board, sealed, token))
+    reviewer = _Reviewer(place, Scorekeeper(place, board, sealed, token))
     pulls, verdicts = place.pulls(), []
     with progress("Reviewing", len(pulls)) as advance:
         for pull in pulls:
@@ -85,7 +85,7 @@ def _short(error: Exception) -> str:
 @dataclass(frozen=True)
 class _Reviewer:
     place: Place
-    panel: Panel
+    keeper: Scorekeeper
 
     def settle(self, pull: Pull) -> Verdict | None:
         """Accept or refuse `pull`. None if it is still empty, or another reviewer has answered."""
@@ -126,7 +126,7 @@ class _Reviewer:
             for name in map(submission.file, submission.attributions):
                 files[name] = Path(scratch, name)
                 proposal.tree.fetch(name, Path(scratch, name))
-            self.panel.examine(submission, Path(scratch))
+            self.keeper.examine(submission, Path(scratch))
             entry = Accepted(
                 submission=submission,
                 author=pull.author,
@@ -137,7 +137,7 @@ class _Reviewer:
                 since=_since(submission, pull.number, held),
             )
             entries, scored = state.entries | {folder: entry}, {*state.intact, folder}
-            ledger = self.panel.ledger(entries, sorted(scored), state.tree)
+            ledger = self.keeper.ledger(entries, sorted(scored), state.tree)
             files[SCORES] = ledger.to_bytes()
             old = [n for n in state.tree.sizes if n.startswith(f"{folder}/") and n not in files]
             self.place.commit(files, f"Score {folder} (#{pull.number})", state.tree, old)
@@ -147,14 +147,14 @@ class _Reviewer:
         """Bring the ledger into line with the files, whoever else has changed either."""
         state = self._state()
         report_withheld(state)
-        ledger = self.panel.ledger(state.entries, sorted(state.intact), state.tree)
+        ledger = self.keeper.ledger(state.entries, sorted(state.intact), state.tree)
         if ledger != state.ledger:
             self.place.commit({SCORES: ledger.to_bytes()}, "Recompute the scores", state.tree)
             notice(f"{SCORES} did not agree with the attributions, and has been recomputed.")
 
     def _state(self) -> State:
         state = read_state(self.place)
-        if state.board.key != self.panel.board.key:
+        if state.board.key != self.keeper.board.key:
             raise IntegrityError(f"The benchmarks of {self.place.name} changed during review.")
         return state
 

@@ -4,17 +4,13 @@ No score is ever read back from the board. Those of single queries and subsets w
 submitter climb the sealed truth, so they are never published, only cached by the reviewer.
 """
 
-import copy
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
-
-from tdahub import __version__
-from tdahub.benchmarks.explain.attribution import Method
-from tdahub.benchmarks.results.comparison import _BASELINES, REFUSALS
+from tdahub._version import __version__
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.evaluate.comparing import BASELINES, REFUSALS
 from tdahub.config import settings
 from tdahub.errors import IntegrityError
 from tdahub.explainers.registry import resolve_explainer
@@ -37,7 +33,7 @@ from tdahub.leaderboard.storage.formats import (
 from tdahub.store.manifest import hash_file, hash_json
 
 
-class Panel:
+class Scorekeeper:
     def __init__(
         self, place: Place, board: Board, sealed: Sequence[PathLike], token: str | None
     ) -> None:
@@ -84,7 +80,7 @@ class Panel:
 
     def _baselines(self, judge: Judge) -> dict[str, Scores]:
         found = {}
-        for name in _BASELINES:
+        for name in BASELINES:
             try:
                 found[name + BASELINE] = self._once(judge, name, _score_baseline, name)
             except REFUSALS:  # as a constant has no rank correlation
@@ -106,10 +102,7 @@ class Panel:
 
 def _score_baseline(judge: Judge, name: str) -> Scores:
     """Baselines run no model, so a reviewer needs no code for the benchmark's architecture."""
-    bench = copy.copy(judge.bench)
-    bench._explainer_model = lambda randomized=False: nn.Module()  # type: ignore[method-assign]
-    method = Method(resolve_explainer(name))
-    return judge.score(explained(replace(judge, bench=bench), method, seed=0))
+    return judge.score(explained(judge, Method(resolve_explainer(name), use_model=False), seed=0))
 
 
 def _score_stored(judge: Judge, submission: Submission, tree: Tree) -> Scores:

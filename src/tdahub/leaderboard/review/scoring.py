@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import stdtrit
 from torch import Tensor
 
-from tdahub.benchmarks.benchmark import Benchmark
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.errors import ConfigError
 from tdahub.leaderboard.storage.formats import Interval, Pin
@@ -95,7 +95,7 @@ class Judge:
     """A pinned benchmark. A submitter's has no `sealed` truth."""
 
     pin: Pin
-    bench: Benchmark
+    bench: LoadedBenchmark
     queries: Queries
     sealed: SubsetTruth | None = None
 
@@ -111,9 +111,9 @@ class Judge:
 
     def _suite(self) -> MetricSuite:
         """Return the official metric alone, whatever else this process has registered."""
-        suite = MetricSuite(self.bench.task, official_args=self.bench._task.metric_args())
+        suite = self.bench.suite()
         if suite._official is None:
-            raise ConfigError(f"The official metric of {self.bench.task} is not registered.")
+            raise ConfigError(f"The official metric of {self.pin.task} is not registered.")
         suite._leave_out([m for m in suite._metrics if m is not suite._official], None)
         return suite
 

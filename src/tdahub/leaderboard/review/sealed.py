@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tdahub.errors import ConfigError, HubError, IntegrityError
 from tdahub.leaderboard.storage.base import PathLike, names_a_repo
@@ -13,6 +13,7 @@ from tdahub.leaderboard.storage.hub import HubPlace
 from tdahub.store.manifest import hash_file
 
 if TYPE_CHECKING:
+    from tdahub.benchmarks.core.loaded import LoadedBenchmark
     from tdahub.benchmarks.core.queries import Queries
     from tdahub.metrics.truth import SubsetTruth
 
@@ -39,7 +40,11 @@ def push_sealed(sealed_dir: PathLike, repo_id: str, *, token: str | None = None)
 
 
 def find_sealed(
-    pin: Pin, bench: Any, queries: "Queries", sources: Sequence[PathLike], token: str | None
+    pin: Pin,
+    bench: "LoadedBenchmark",
+    queries: "Queries",
+    sources: Sequence[PathLike],
+    token: str | None,
 ) -> "SubsetTruth":
     """Return the sealed truth of `pin` from the first of `sources` that has it."""
     if not sources and pin.copied_from:
@@ -49,10 +54,12 @@ def find_sealed(
         try:
             if not names_a_repo(source):
                 path = Path(source).expanduser()
-                return bench.sealed_truth(queries, path.parent if path.is_file() else path)
+                return bench.task.sealed_truth(
+                    bench, queries, path.parent if path.is_file() else path
+                )
             with tempfile.TemporaryDirectory(prefix="tdahub-") as scratch:
                 _download(HubPlace(str(source), token), name, Path(scratch))
-                return bench.sealed_truth(queries, scratch)
+                return bench.task.sealed_truth(bench, queries, scratch)
         except IntegrityError as error:
             faults.append(f"\n  {error}")
     raise IntegrityError(

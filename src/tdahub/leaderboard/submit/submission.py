@@ -17,11 +17,12 @@ from typing import Any
 
 import torch
 
-from tdahub import __version__
 from tdahub._progress import notice
-from tdahub.benchmarks.explain.attribution import Method
-from tdahub.benchmarks.results.comparison import REFUSALS
-from tdahub.benchmarks.results.provenance import described, qualified_name
+from tdahub._version import __version__
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.core.provenance import described, qualified_name
+from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.benchmarks.evaluate.comparing import REFUSALS
 from tdahub.config import settings
 from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.hub.repo import Content
@@ -56,8 +57,7 @@ class Source:
     attributions: Mapping[PathLike, Any] | None
     seed: int
     device: str | torch.device
-    model: Any = None
-    evaluator: Any = None
+    user: UserObjects
 
 
 def submit(
@@ -77,7 +77,7 @@ def submit(
     else:
         costs = dict.fromkeys(given, seconds)
     judges = [
-        Judge(pin, *load_pinned(place, pin, token, source.device, source.model, source.evaluator))
+        Judge(pin, *load_pinned(place, pin, token, source.device, source.user))
         for pin in _pins(board, given)
     ]
     fields = _measured(source.method, judges) if source.method else {"versions": {}}
@@ -194,7 +194,7 @@ def _measured(method: Method, judges: Sequence[Judge]) -> dict[str, Any]:
 def _ensemble_size(method: Method, judges: Sequence[Judge]) -> int:
     if "ensemble" not in inspect.signature(method.cls).parameters:
         return 0
-    offers = (j.bench._task.offered(j.bench._built) | dict(method.kwargs or {}) for j in judges)
+    offers = (j.bench.task.offered(j.bench) | dict(method.kwargs or {}) for j in judges)
     return max(len(offer.get("ensemble") or ()) for offer in offers)
 
 

@@ -1,5 +1,6 @@
 """What the fact tracing tasks share: invented facts among real sentences, and queries for them."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed, permutation
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import Build, Built, FilterArgs, Task, TaskData, Tensors, share
+from tdahub.benchmarks.core.stages import Additions, Build, Built
+from tdahub.benchmarks.core.task import FilterArgs, Task
+from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
 from tdahub.config.card import Card
 from tdahub.config.strict import Strict
 from tdahub.data.table import Table
@@ -57,16 +60,16 @@ class FactTracing(Task[_Args]):
     """
 
     args_type: ClassVar[type[Strict]] = FactArgs
-    takes_tune_dataset = False
-    needs_eval_dataset = False
-    kinds = ("generation",)
+    makes = ("eval_dataset", "tune_dataset")
 
     def __init__(self, card: Card) -> None:
+        if card.kind != "generation":
+            raise ConfigError(
+                f"{self.name} needs model: {{name: transformers}} with head: causal_lm."
+            )
         super().__init__(card)
-        if card.eval_dataset:
-            raise ConfigError(f"{self.name} invents its own queries. Remove eval_dataset.")
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
         args, seed, texts = self.args, self.card.seed, _completions(tables["train"])
         spans = torch.tensor(facts.sentence_spans(texts, args.max_words), dtype=torch.long)
         if len(spans) < args.sentences:
@@ -106,16 +109,21 @@ class FactTracing(Task[_Args]):
         tables["train"] = Table.of_texts(train, torch.zeros(len(train), dtype=torch.long))
         tables["eval"] = Table.of_texts(asked, truth["relations"])
 
-    def keeps(self, build: Build) -> Tensor:
+    def extend(self, build: Build) -> Additions:
         base = build.architecture.fresh(derive_seed(self.card.seed, "model")).to(build.device)
         # Stored, as a loaded bundle does not have the pretrained weights.
-        build.truth["base_knows"] = correct(base, build.data.pool)
-        return correct(build.model, build.data.pool) & ~build.truth["base_knows"]
+        known = correct(base, build.data.pool)
+        learnt = correct(build.model, build.data.pool) & ~known
+        return Additions({"base_knows": known}, queries=learnt)
+
+    def marked(self, built: Built, query: Queries) -> tuple[str, list[int]]:
+        """Most rows are planted, and only a few of them state this query's fact."""
+        return "evidence", (built.truth["states"] == query.ids).nonzero()[:, 0].tolist()
 
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         return RelevanceTruth(built.truth["states"] == queries.ids[:, None])
 
-    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
         return {
             "tuned_fact_rate": share(correct(model, data.pool)),
             "base_fact_rate": share(truth["base_knows"]),

@@ -1,13 +1,12 @@
 """Fact tracing by effect: does one more step on the top rows make the answer likelier?"""
 
-from functools import cached_property
-
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from tdahub.benchmarks.benchmark import Benchmark
 from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Built
 from tdahub.benchmarks.tasks.facts.planting import TopArgs, TopTracing
 from tdahub.benchmarks.tasks.facts.steps import Steps
 from tdahub.metrics import TaskType
@@ -18,28 +17,22 @@ class _Args(TopArgs):
     step_size: float = Field(3e-3, gt=0, allow_inf_nan=False, description="of gradient descent")
 
 
-class _Rules(TopTracing[_Args]):
+@register_task
+class TailPatchTask(TopTracing[_Args]):
     name = TaskType.TAIL_PATCH
+    label = "tail-patch"
     summary = "The mean rise in the answer's probability after one step on each of the top k rows."
     args_type = _Args
 
-
-class TailPatch(Benchmark, rules=_Rules):
-    """Plants invented facts; scores what a training step on each top row does to the answer."""
-
-    _task: _Rules
-
-    def ground_truth(self, queries: Queries) -> StepTruth:
+    def ground_truth(self, built: Built, queries: Queries) -> StepTruth:
         """Return the rows that state each query's fact, with the means to take steps."""
-        relevant = self._task.ground_truth(self._built, queries).relevant
-        return StepTruth(relevant, query_ids=queries.ids, rises=self._rises)
 
-    def _rises(self, queries: Tensor, rows: Tensor) -> Tensor:
-        return self._steps.rises(queries, rows)
+        def rises(asked: Tensor, rows: Tensor) -> Tensor:
+            return built.once(self._steps).rises(asked, rows)
 
-    @cached_property
-    def _steps(self) -> Steps:
-        data = self._built.data
+        relevant = super().ground_truth(built, queries).relevant
+        return StepTruth(relevant, query_ids=queries.ids, rises=rises)
+
+    def _steps(self, built: Built) -> Steps:
         with torch.inference_mode(False):
-            model = self._model_at(self.checkpoints[-1])
-            return Steps(model, data.train, data.pool, self._task.args.step_size)
+            return Steps(built.model(), built.data.train, built.data.pool, self.args.step_size)

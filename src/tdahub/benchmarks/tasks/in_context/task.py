@@ -1,16 +1,23 @@
 """In-context datamodeling: do summed attributions predict what a shorter prompt does?"""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NoReturn
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from tdahub._progress import notice
-from tdahub.benchmarks.benchmark import Benchmark
+from tdahub.benchmarks.core.architecture import Architecture
+from tdahub.benchmarks.core.passes import Pass
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import Build, Built, Task, TaskData, Tensors
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
+from tdahub.benchmarks.core.task import Task
+from tdahub.benchmarks.core.task_data import TaskData, Tensors
+from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.tasks.in_context import evaluator as evaluators
 from tdahub.benchmarks.tasks.in_context.outcomes import all_scores
 from tdahub.config.card import Card, Kind
@@ -22,6 +29,7 @@ from tdahub.evaluators.in_context import InContextModel, Prompts, measured
 from tdahub.evaluators.template import Template
 from tdahub.metrics import SubsetTruth, TaskType
 from tdahub.models.byte_tokenizer import byte_tokenizer
+from tdahub.store.bundle import Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.training.retraining import Subsets
 
@@ -40,16 +48,31 @@ class _Args(Template):
     correlation: Literal["spearman", "kendall"] = "spearman"
 
 
-class InContextRules(Task[_Args]):
+class _Prompted(Architecture):
+    """No module: the model is behind an evaluator, and text is kept as its bytes."""
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return byte_tokenizer()
+
+    def fitted(self, card: Card, data: TaskData) -> Architecture:
+        return self
+
+    def fresh(self, seed: int) -> nn.Module:
+        return nn.Module()
+
+
+@register_task
+class InContextDatamodelingTask(Task[_Args]):
     """The truth holds ``masks [2 + M, N]`` and the evaluator's ``scores [2 + M, P]``."""
 
     name = TaskType.IN_CONTEXT_DATAMODELING
+    label = "context LDS"
     summary = (
         "The rank correlation, across random subsets of a prompt's examples, of summed "
         "attributions and the model's output when prompted with those subsets."
     )
     args_type = _Args
-    trains = False
     example_explainer = "BM25"
 
     def __init__(self, card: Card) -> None:
@@ -65,13 +88,19 @@ class InContextRules(Task[_Args]):
     def measurement(self) -> str:
         return self.args.measurement
 
-    def tokenizer(self) -> Any:
-        return byte_tokenizer()
+    def architecture(self, user: UserObjects, bundle: Bundle | None = None) -> Architecture:
+        if not bundle and (user.model or user.train_fn):
+            raise ConfigError(f"{self.name} trains nothing. Give its model as evaluator=.")
+        _given(user)  # refused at once if it is no evaluator
+        return _Prompted(self.card.model)
+
+    def needed_of(self, user: UserObjects) -> UserObjects:
+        return UserObjects(evaluator=user.evaluator)
 
     def metric_args(self) -> dict[str, Any]:
         return {"correlation": self.args.correlation}
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
         args, rows = self.args, len(tables["train"])
         for role, table in tables.items():
             self._check_rows(role, table)
@@ -93,10 +122,12 @@ class InContextRules(Task[_Args]):
         ends = torch.tensor([[True], [False]]).expand(2, rows)
         return {"masks": torch.cat([ends, subsets.masks(range(args.subsets))])}
 
-    def extend(self, build: Build) -> None:
-        given = build.options.get("evaluator")
-        if given is not None:
-            evaluator = evaluators.as_evaluator(given)
+    def plan(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> NoReturn:
+        raise ConfigError(f"{self.card.id} trains no model, so there is no training to estimate.")
+
+    def extend(self, build: Build) -> Additions:
+        if (given := _given(build.user)) is not None:
+            evaluator = given
         elif evaluators.names_a_model(self.card):
             evaluator = evaluators.card_evaluator(self.card, build.device)
         else:
@@ -106,9 +137,50 @@ class InContextRules(Task[_Args]):
             )
         prompts = self.prompts(build.data, build.truth)
         check = partial(measured, measurement=self.measurement)
-        build.truth["scores"] = all_scores(evaluator, prompts, build.folder, check)
-        build.truth["own_evaluator"] = torch.tensor(given is not None)
-        build.notes["sanity_check"] = self.evidence(build.model, build.data, build.truth)
+        scores = all_scores(evaluator, prompts, build.folder, check)
+        return Additions({"scores": scores, "own_evaluator": torch.tensor(given is not None)})
+
+    def check_reuse(self, built: Built) -> None:
+        if built.user.evaluator is not None or built.written.model.folder:
+            built.once(self.evaluator)
+        elif built.truth["own_evaluator"] and evaluators.names_a_model(built.written):
+            raise ConfigError(
+                f"{built.bundle.path} was built with an evaluator, and not with the card's model. "
+                "Give that evaluator, change id, or load the folder with load_pretrained."
+            )
+
+    def evaluator(self, built: Built) -> ModelEvaluator:
+        """Return the one that was given, else the card's model, if it gives the stored outcomes."""
+        card, truth = built.written, built.truth
+        if (evaluator := _given(built.user)) is None:
+            if truth["own_evaluator"] or not evaluators.names_a_model(card):
+                raise ExplainerError(
+                    f"{card.id} holds the outcomes of a model that it does not name. Give that "
+                    "model: Benchmark.load_pretrained(..., evaluator=...)."
+                )
+            evaluator = evaluators.card_evaluator(card, built.device, offline=built.offline)
+        prompts = self.prompts(built.data, truth)
+        rows, queries = (evaluators.spread(count) for count in prompts.shape)
+        queries = [queries[index % len(queries)] for index in range(len(rows))]
+        cases = [prompts.case(*place) for place in zip(rows, queries, strict=True)]
+        scores, scale = truth["scores"], self.measurement
+        slack = _SLACK * measured(scores[_SUBSETS, queries], scale).std(0)
+        if fault := evaluators.disagreement(evaluator, cases, scores[rows, queries], slack, scale):
+            raise IntegrityError(
+                f"The evaluator is not the one that {card.id} was built with: {fault}. Give that "
+                "one, or build the card with this one under another id."
+            )
+        return evaluator
+
+    def model(self, built: Built, checkpoints: list[Path]) -> nn.Module:
+        examples = built.data.train.take(torch.arange(len(built.data.train)))
+        evaluator = partial(built.once, self.evaluator)
+        return InContextModel(evaluator, self.args, examples, self.measurement)
+
+    def model_hash(self, built: Built, kind: Pass) -> str:
+        given = _given(built.user)
+        identity = None if given is None else evaluators.identity(given)
+        return hash_json([built.bundle.fingerprint, identity])
 
     def prompts(self, data: TaskData, truth: Tensors) -> Prompts:
         examples, queries = (rows.take(torch.arange(len(rows))) for rows in (data.train, data.pool))
@@ -118,7 +190,7 @@ class InContextRules(Task[_Args]):
         outcomes = measured(built.truth["scores"][_SUBSETS, queries.ids], self.measurement)
         return SubsetTruth(built.truth["masks"][_SUBSETS].clone(), outcomes[None])
 
-    def evidence(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def figures(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
         scores: Tensor = truth["scores"][:, : len(data.eval)]
         full = scores[_ALL].tolist()
         by_label = mean_by_group(full, data.eval.labels) if self.args.labels else {}
@@ -167,70 +239,5 @@ def _check_order(words: list[str], classes: list[str]) -> None:
         notice(f"Prompts write the classes {classes!r:.200} as {words!r:.200}.")
 
 
-class InContextDatamodeling(Benchmark, rules=InContextRules):
-    """Compares attributions with what a model does when its prompt has only some examples.
-
-    The bundle holds outcomes and no model. Only explainers that prompt need the `evaluator`.
-    """
-
-    _task: InContextRules
-    _given: ModelEvaluator | None = None
-    _card: Card | None = None
-
-    @cached_property
-    def evaluator(self) -> ModelEvaluator:
-        """The one that was given, else the card's model, once it is seen to give the outcomes."""
-        card, truth = self._card or self.config, self._built.truth
-        evaluator = self._given
-        if evaluator is None:
-            if truth["own_evaluator"] or not evaluators.names_a_model(card):
-                raise ExplainerError(
-                    f"{card.id} holds the outcomes of a model that it does not name. Give that "
-                    "model: Benchmark.load_pretrained(..., evaluator=...)."
-                )
-            evaluator = evaluators.card_evaluator(card, self.device, offline=self._offline)
-        prompts = self._task.prompts(self._built.data, truth)
-        rows, queries = (evaluators.spread(count) for count in prompts.shape)
-        queries = [queries[index % len(queries)] for index in range(len(rows))]
-        cases = [prompts.case(*place) for place in zip(rows, queries, strict=True)]
-        scores, scale = truth["scores"], self._task.measurement
-        slack = _SLACK * measured(scores[_SUBSETS, queries], scale).std(0)
-        if fault := evaluators.disagreement(evaluator, cases, scores[rows, queries], slack, scale):
-            raise IntegrityError(
-                f"The evaluator is not the one that {card.id} was built with: {fault}. Give that "
-                "one, or build the card with this one under another id."
-            )
-        return evaluator
-
-    @cached_property
-    def model(self) -> nn.Module:
-        """What explainers get. ``model.outcomes(masks, inputs, targets)`` prompts the model."""
-        return self._explainer_model()
-
-    def sanity_check(self) -> dict[str, float]:
-        """Summarise the stored scores. No evaluator is needed."""
-        return self._task.evidence(self.model, self._built.data, self._built.truth)
-
-    def _attach(self, evaluator: Any, card: Card | None = None, *, training: bool = False) -> None:
-        self._given = None if evaluator is None else evaluators.as_evaluator(evaluator)
-        self._card = card
-        if not training or card is None:
-            return
-        # The bundle may be from an earlier call, and must not pass for this model's.
-        if self._given is not None or card.model.folder:
-            _ = self.evaluator
-        elif self._built.truth["own_evaluator"] and evaluators.names_a_model(card):
-            raise ConfigError(
-                f"{self.path} was built with an evaluator, and not with the card's model. Give "
-                "that evaluator, change id, or load the folder with load_pretrained."
-            )
-
-    def _explainer_model(self, randomized: bool = False) -> nn.Module:
-        examples = self.train_dataset.take(torch.arange(len(self.train_dataset)))
-        return InContextModel(
-            lambda: self.evaluator, self._task.args, examples, self._task.measurement
-        )
-
-    def _weights_hash(self, randomized: bool = False) -> str:
-        given = None if self._given is None else evaluators.identity(self._given)
-        return hash_json([self.fingerprint, given])
+def _given(user: UserObjects) -> ModelEvaluator | None:
+    return None if user.evaluator is None else evaluators.as_evaluator(user.evaluator)

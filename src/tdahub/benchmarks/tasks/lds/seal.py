@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from tdahub.benchmarks.core.task import Tensors
+from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.config.documents import read_json
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.bundle import Bundle, write_json
@@ -43,7 +43,7 @@ class Vault:
         # Few rows have few subsets. With the salt, trying them all against the hash finds nothing.
         salt = torch.tensor(list(hashlib.sha256(b"salt%x" % self.secret).digest())).byte()
         scratch = self.folder / f".{secrets.token_hex(4)}.part"
-        save_tensors(scratch, truth | {"salt": salt})
+        save_tensors(scratch, {**truth, "salt": salt})
         sha256 = hash_file(scratch)
         scratch.replace(self.folder / f"{sha256}.safetensors")
         write_json(bundle_folder / SEAL, {"format_version": FORMAT_VERSION, "sha256": sha256})

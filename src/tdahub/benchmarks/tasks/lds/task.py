@@ -1,32 +1,28 @@
 """Linear datamodeling: do summed attributions predict what retraining on a subset does?"""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, Self
 
-import torch
 from pydantic import Field, field_validator, model_validator
 
-from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.core.architecture import Architecture
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.task import Build, Built, Task, TaskData, Tensors
-from tdahub.benchmarks.core.user_objects import Own
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
+from tdahub.benchmarks.core.task import Task, TaskArgs
+from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.tasks.lds.seal import (
-    Folder,
     Vault,
     open_vault,
     read_seal,
     unseal,
 )
 from tdahub.config.card import Card
-from tdahub.config.strict import Strict
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import SubsetTruth, TaskType
 from tdahub.models.measurement import measure
 from tdahub.store.bundle import CHECKPOINTS
-from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors, load_checkpoint, load_tensors, save_tensors
 from tdahub.training.plan import Plan
 from tdahub.training.retraining import Retraining, Subsets
@@ -41,7 +37,7 @@ _MAX_MODELS = 1_000_000
 _MAX_CHECKPOINTS = 10_000  # a manifest lists no more, nor does a folder on the Hub hold more
 
 
-class _Args(Strict):
+class _Args(TaskArgs):
     subsets: int = Field(100, ge=2)
     alpha: float = Field(0.5, gt=0, lt=1)
     seeds: int = Field(1, ge=1)
@@ -67,15 +63,16 @@ class _Args(Strict):
         return self
 
 
-class LinearDatamodelingRules(Task[_Args]):
+@register_task
+class LinearDatamodelingTask(Task[_Args]):
     name = TaskType.LINEAR_DATAMODELING
+    label = "LDS"
     summary = (
         "The rank correlation, across random subsets of the training data, of summed attributions "
         "and the output of models retrained on those subsets."
     )
     args_type = _Args
-    kinds = ("tensors", "text", "generation")
-    _loaded: tuple[Path, Tensors] | None = None
+    retrains = True
 
     def __init__(self, card: Card) -> None:
         if card.kind == "generation":
@@ -92,12 +89,14 @@ class LinearDatamodelingRules(Task[_Args]):
     def metric_args(self) -> dict[str, Any]:
         return {"correlation": self.args.correlation}
 
-    def choose(self, tables: dict[str, Table]) -> Tensors:
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
         self._subset_size(len(tables["train"]))  # refused before anything is trained
         return {}
 
-    def plan(self, retraining: Retraining, vault: Vault | None) -> Plan:
-        """Return all the retraining that the card asks for."""
+    def plan(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> Plan:
+        return self._plan(prepared.retraining(), self._vault(options, dry))
+
+    def _plan(self, retraining: Retraining, vault: Vault | None) -> Plan:
         card, args, rows = self.card, self.args, len(retraining.train)
         size, shared = self._subset_size(rows), shared_cache_root()
         public = Subsets(
@@ -112,30 +111,25 @@ class LinearDatamodelingRules(Task[_Args]):
             families[sealed] = vault.cache_root
         return Plan(retraining, families)
 
-    def vault(
-        self, destination: Path, sealed_dir: Folder | None, *, create: bool = True
-    ) -> Vault | None:
-        """Return the place of the sealed truth of the bundle at `destination`, if it has any."""
+    def _vault(self, options: BuildOptions, dry: bool = False) -> Vault | None:
+        """Return the place of the sealed truth, if the card has any."""
         if self.args.sealed_subsets:
-            return open_vault(destination, sealed_dir, create=create)
-        if sealed_dir:
+            return open_vault(options.destination, options.sealed_dir, create=not dry)
+        if options.sealed_dir:
             raise ConfigError(
                 f"A sealed_dir is given, but {self.card.id} seals nothing. "
                 "Set task_args.sealed_subsets."
             )
         return None
 
-    def extend(self, build: Build) -> None:
-        vault = self.vault(build.destination, build.options.get("sealed_dir"))
-        retraining = retraining_of(
-            self.card, build.data, build.architecture, build.device, build.own
-        )
-        if build.own.train_fn:
+    def extend(self, build: Build) -> Additions:
+        vault, retraining = self._vault(build.options), build.retraining()
+        if build.user.train_fn:
             # No hash sees all that a function does. What it made of the whole data shows more.
             main = hash_tensors(build.model.state_dict())
             retraining = replace(retraining, origin={**retraining.origin, "main": main})
-        plan = self.plan(retraining, vault)
-        plan.run(plan.jobs(), workers=build.options.get("workers"), ray=build.options.get("ray"))
+        plan = self._plan(retraining, vault)
+        plan.run(plan.jobs(), workers=build.options.workers, ray=build.options.ray)
         truth = plan.truth(_PUBLIC)
         save_tensors(build.folder / SUBSETS, truth)
         # These are last checkpoints, so they have the rate of the main model's last.
@@ -153,19 +147,25 @@ class LinearDatamodelingRules(Task[_Args]):
         if self.kind != "generation":
             figure, values = "accuracy", truth["logits"].argmax(-1) == build.data.pool.labels
         means = values[..., : len(build.data.eval)].double().mean(-1)
-        build.notes["subset_models"] = {
+        figures = {
             "count": means.numel(),
             f"mean_{figure}": means.mean().item(),
             f"lowest_{figure}": means.min().item(),
         }
+        return Additions(notes={"subset_models": figures})
 
     def ground_truth(self, built: Built, queries: Queries) -> SubsetTruth:
-        path = built.bundle.file(SUBSETS)
-        if not self._loaded or self._loaded[0] != path:
-            self._loaded = path, load_tensors(path)
-        return self.truth_of(self._loaded[1], queries)
+        return self._truth_of(built.once(_public_subsets), queries)
 
-    def truth_of(self, stored: Tensors, queries: Queries) -> SubsetTruth:
+    def seal(self, built: Built) -> str | None:
+        return read_seal(built.bundle) if self.args.sealed_subsets else None
+
+    def sealed_truth(self, built: Built, queries: Queries, sealed_dir: Any = None) -> SubsetTruth:
+        if not self.args.sealed_subsets:
+            return super().sealed_truth(built, queries)
+        return self._truth_of(unseal(built.bundle, sealed_dir), queries)
+
+    def _truth_of(self, stored: Tensors, queries: Queries) -> SubsetTruth:
         logits = stored["logits"][:, :, queries.ids]
         if self.kind == "generation":  # what is stored is the measurement itself
             return SubsetTruth(stored["masks"].clone(), logits[..., 0])
@@ -185,34 +185,5 @@ class LinearDatamodelingRules(Task[_Args]):
         return size
 
 
-def retraining_of(
-    card: Card, data: TaskData, architecture: Architecture, device: torch.device, own: Own
-) -> Retraining:
-    origin = {**architecture.origin, **own.origin}
-    if architecture.transformer:
-        origin["settings"] = hash_json(architecture.transformer.settings)
-    return Retraining(
-        *architecture.factory, card.training, data.train.plain(), data.pool, device, own.train_fn,
-        origin,
-    )  # fmt: skip
-
-
-class LinearDatamodeling(Benchmark, rules=LinearDatamodelingRules):
-    """Compares attributions with models retrained from scratch on random subsets of the data."""
-
-    _task: LinearDatamodelingRules
-
-    @property
-    def seal(self) -> str | None:
-        """The SHA-256 of the sealed truth, or None if the card has no ``sealed_subsets``."""
-        return read_seal(self._built.bundle) if self._task.args.sealed_subsets else None
-
-    def sealed_truth(self, queries: Queries, sealed_dir: Folder | None = None) -> SubsetTruth:
-        """Return the truth of the sealed subsets, once it is found to match `seal`.
-
-        `sealed_dir` is the folder that the build wrote, or one that holds ``<id>.sealed``.
-        By default it is looked for beside the bundle.
-        """
-        if not self._task.args.sealed_subsets:
-            raise ConfigError(f"{self.config.id} has no sealed truth: it has no sealed_subsets.")
-        return self._task.truth_of(unseal(self._built.bundle, sealed_dir), queries)
+def _public_subsets(built: Built) -> Tensors:
+    return load_tensors(built.bundle.file(SUBSETS))

@@ -1,0 +1,45 @@
+"""An attribution method, as a benchmark is given it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from tdahub.errors import ConfigError, ExplainerError
+
+DEFAULT_BATCH_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Method:
+    """An explainer class, its arguments, and how many queries to give it at a time.
+
+    One that does not `use_model` gets an empty module, so the architecture's code is not needed.
+    """
+
+    cls: type
+    kwargs: Mapping[str, Any] | None = None
+    batch_size: int | None = None
+    use_model: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kwargs, Mapping | None):
+            raise ConfigError(
+                f"expl_kwargs must be a dict of the explainer's arguments, not {self.kwargs!r:.80}."
+            )
+        size = self.batch_size
+        if size is not None and (not isinstance(size, Integral) or size < 1):
+            raise ConfigError(f"batch_size must be a whole number of 1 or more, not {size!r}.")
+        if not callable(self.cls):
+            raise ExplainerError(
+                f"Give the explainer's class, such as GradDot, not {self.cls!r:.80}. "
+                "The benchmark makes the explainer itself."
+            )
+
+    @property
+    def name(self) -> str:
+        return getattr(self.cls, "__name__", repr(self.cls))
+
+    @property
+    def queries_at_once(self) -> int:
+        return int(self.batch_size or DEFAULT_BATCH_SIZE)

@@ -1,0 +1,112 @@
+"""A benchmark before, during and after its build, as the frozen values that tasks are given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from tdahub.benchmarks.core.architecture import Architecture
+from tdahub.benchmarks.core.sanity_checks import check_model, freeze_as_built
+from tdahub.benchmarks.core.task_data import TaskData, Tensors
+from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.config.card import Card
+from tdahub.store.bundle import Bundle
+from tdahub.store.manifest import hash_json
+from tdahub.store.tensors import load_checkpoint
+from tdahub.training.retraining import Retraining
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """Where and how a build does its work. None of it changes the card's meaning."""
+
+    destination: Path
+    device: str | torch.device = "cpu"
+    sealed_dir: str | PathLike[str] | None = None
+    workers: int | None = None
+    ray: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """The planted data and the kind of model. `truth` holds the task's choices."""
+
+    card: Card
+    data: TaskData
+    truth: Tensors
+    architecture: Architecture
+    user: UserObjects
+    device: torch.device
+
+    def retraining(self) -> Retraining:
+        architecture, data = self.architecture, self.data
+        origin = {**architecture.origin, **self.user.origin}
+        if architecture.transformer:
+            origin["settings"] = hash_json(architecture.transformer.settings)
+        return Retraining(
+            *architecture.factory, self.card.training, data.train.plain(), data.pool, self.device,
+            self.user.train_fn, origin,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Build(Prepared):
+    """A build in progress, with its main `model`.
+
+    Files written under `folder` join the bundle, and ``.safetensors`` ones its fingerprint.
+    """
+
+    folder: Path
+    options: BuildOptions
+    model: nn.Module
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a task adds to a build.
+
+    `truth` joins truth.safetensors and `notes` join evidence.json. Only the rows of the pool that
+    `queries` ``[P]`` marks may be queries.
+    """
+
+    truth: Tensors = field(default_factory=dict)
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    queries: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Built(Prepared):
+    """A verified bundle with its data.
+
+    Beside the task's own tensors, `truth` holds the pool's ``logits [P, C]`` and ``targets [P]``,
+    ``test_ids`` and ``tune_ids``. For generation the logits are the answers' measurement.
+    `written` is the card as its user wrote it, which unlike the stored one may name local paths.
+    """
+
+    bundle: Bundle
+    written: Card
+    offline: bool
+    _made: dict[object, Any]
+
+    def model(self, checkpoint: Path | None = None) -> nn.Module:
+        """Return a new model in eval mode, by default with the trained weights."""
+        trained = self.bundle.checkpoints[-1]
+        with torch.inference_mode(False):
+            model = self.architecture.blank(checkpoint or trained)
+            load_checkpoint(model, checkpoint or trained)
+            freeze_as_built(model, self.card, self.truth)
+            if checkpoint in (None, trained):
+                check_model(model.eval(), self.card, self.data, self.truth)
+            return model.to(self.device).eval()
+
+    def once(self, make: Callable[[Self], _T]) -> _T:
+        """Return ``make(self)``, which is called only the first time that it is asked for."""
+        if make not in self._made:
+            self._made[make] = make(self)
+        return self._made[make]

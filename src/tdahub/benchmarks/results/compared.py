@@ -1,0 +1,61 @@
+"""The records of results on the same queries, and which of their gaps are more than noise."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.results.pictures import Sample
+from tdahub.benchmarks.results.result_file import ResultRecord
+from tdahub.metrics.intervals import Interval, mean, paired_interval
+from tdahub.metrics.outputs import SCORE
+
+
+@dataclass(frozen=True, eq=False)
+class Compared:
+    """What a table or a plot shows. Only the process that ran them has `samples` and `bench`."""
+
+    records: Mapping[str, ResultRecord]
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    baselines: tuple[str, ...] = ()
+    reference: str | None = None
+    samples: Mapping[str, Sample] = field(default_factory=dict)
+    bench: LoadedBenchmark | None = None
+
+    @cached_property
+    def ranks(self) -> dict[str, int]:
+        scored = {name: r for name, r in self.records.items() if r.ranked and SCORE in r.values}
+
+        def merit(name: str) -> float:
+            sign = -1 if scored[name].outputs[SCORE].higher_is_better is False else 1
+            return sign * scored[name].values[SCORE]
+
+        ranks: dict[str, int] = {}
+        tier: list[str] = []
+        for name in sorted(scored, key=lambda name: (-merit(name), name)):
+            if any(_differ(scored[better], scored[name]) for better in tier):
+                tier = []
+            ranks[name] = len(ranks) - len(tier) + 1
+            tier.append(name)
+        return ranks
+
+
+def paired(a: ResultRecord, b: ResultRecord, key: str) -> tuple[float, Interval | None]:
+    first, second = (result.column(key)[np.argsort(result.query_ids)] for result in (a, b))
+    gap = mean(first - second)
+    if a.ci[key] is None or b.ci[key] is None:
+        return gap, None
+    if gap < 0:  # so that swapping the two mirrors the interval exactly
+        interval = paired(b, a, key)[1]
+        return gap, None if interval is None else (-interval[1], -interval[0])
+    noises = a.noise(key), b.noise(key)
+    if noises[0] is None or noises[1] is None:
+        return gap, paired_interval(first, second)
+    return gap, (noises[0] - noises[1]).interval(first - second, paired=True)
+
+
+def _differ(a: ResultRecord, b: ResultRecord) -> bool:
+    interval = paired(a, b, SCORE)[1] if SCORE in a.per_query else None
+    return interval is not None and not interval[0] <= 0 <= interval[1]
