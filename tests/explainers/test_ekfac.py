@@ -6,7 +6,6 @@ from torch.utils.data import TensorDataset, default_collate
 
 from tdahub._randomness import seeded
 from tdahub.explainers import EKFAC
-from tdahub.explainers.gradients.curvature import exact_directions, random_direction
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import Naive, assert_close
 
@@ -88,15 +87,3 @@ def test_the_default_shortcuts_stay_close_to_the_whole_method():
     assert_close(cut.explain(x[:9], y[:9]), whole, 0.01)
     assert_close(cut.self_influence()[:9], cut.explain(x[:9], y[:9]).diagonal())
     assert_close(EKFAC(model, data).explain(x[:9], y[:9]), whole, 0.1)
-
-
-def test_the_directions_square_to_the_hessian_of_the_loss():
-    logits, label = torch.tensor([[2.0, -1, 0.5, 9]]).double(), torch.tensor([2])
-    hessian = torch.autograd.functional.hessian(
-        lambda z: F.cross_entropy(z[None], label), logits[0]
-    )
-    exact = torch.cat([d * length for d, length in exact_directions(logits, label)])
-    assert_close(exact.T @ exact, hessian)
-    signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1])] * 4)
-    sampled = random_direction(logits.expand(16, 4), signs)
-    assert_close(sampled.T @ sampled / 16, hessian)

@@ -4,6 +4,7 @@ import torch
 from tdahub.explainers.budget import Budget
 from tdahub.explainers.gradients import blocks
 from tdahub.explainers.gradients.blocks import Gradients, Outer
+from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.engine import Engine
 from tdahub.explainers.network import Network
 from tests.explainers.hard_models import MODELS, make_case
@@ -29,7 +30,7 @@ LEFT_TO_AUTOGRAD = {
 def test_the_rules_serve_every_layer_that_has_one(name):
     """A wrong rule would otherwise go unnoticed, as autograd takes over from it."""
     case = make_case(name)
-    engine = Engine(Network(case.model, case.data), None, None, Budget("test", 1))
+    engine = Engine(derivatives_for(Network(case.model, case.data)), None, None, Budget("test", 1))
     trainable = [key for key, p in case.model.named_parameters() if p.requires_grad]
     assert engine._ruled == [
         k for k in trainable if not k.startswith(LEFT_TO_AUTOGRAD.get(name, ()))

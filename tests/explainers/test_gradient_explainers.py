@@ -162,7 +162,7 @@ def test_bad_arguments_are_refused(cls, options, message):
     [
         (lambda m, x: m.out(x - x.mean(0)), "rest of its batch"),
         (lambda m, x: m.out(x + torch.randn_like(x)), "is random"),
-        (lambda m, x: m.out(x)[:, :1], "two or more classes"),
+        (lambda m, x: m.out(x)[:, :1], "must be 0 or 1"),
         (lambda m, x: (m.out(x),), "not a tuple"),
         (lambda m, x: m.out(x) / 0, "not finite"),
         (lambda m, x: m.out(x).detach(), "gradient"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tdahub.errors import ExplainerError
-from tdahub.explainers import EKFAC, Influence, KernelTRAK
+from tdahub.explainers import BM25, EKFAC, GradDot, Influence, KernelTRAK, Random, Similarity
 from tdahub.explainers.gradients.blocks import Gradients, dense
 from tdahub.explainers.gradients.sketch import Sketch
 from tests.explainers.naive import Naive, assert_close
@@ -97,7 +97,7 @@ def test_kernel_trak_equals_its_formula(name, frozen):
 def test_sketching_tokens_is_sketching_their_matrices(name):
     case = make_text_case(name)
     engine = KernelTRAK(case.model, case.data)._engine
-    gradients = engine.margins(*padded(case.data))[0]
+    gradients = engine.gradients(*padded(case.data), engine.derivatives.loss)[0]
     sketch = Sketch(engine.shapes, 31, 0, engine.network.device)
     assert_close(sketch(gradients), sketch(Gradients([dense(b) for b in gradients.blocks])))
 
@@ -118,8 +118,50 @@ def test_influence_on_a_classifier_equals_its_formula(in_kernel):
     assert_close(explainer.self_influence(), (margin @ moves).diagonal(), 1e-6)
 
 
-@pytest.mark.parametrize(("cls", "options"), [(Influence, {}), (EKFAC, {"curvature": "exact"})])
-def test_an_exact_curvature_is_refused_for_generation(cls, options):
+def test_influence_on_a_tiny_language_model_equals_a_dense_solve():
     case = make_text_case("gpt2")
-    with pytest.raises(ExplainerError, match="36 backward passes for each answer token"):
-        cls(case.model, case.data, **options)
+    model, data = copy.deepcopy(case.model).requires_grad_(False), case.data[:4]
+    weights = list(model.transformer.h[0].mlp.c_fc.requires_grad_().parameters())
+    curvature = 0
+    for inputs, targets in data:
+        logits = alone(model, inputs).logits[0, :-1][targets[1:] != -100]
+        units = torch.eye(logits.numel()).view(-1, *logits.shape)
+        grads = torch.autograd.grad(logits, weights, units, is_grads_batched=True)
+        jacobian = torch.cat([g.flatten(1) for g in grads], 1)
+        hessians = (p.diag() - p.outer(p) for p in logits.detach().softmax(1))
+        curvature += jacobian.T @ torch.block_diag(*hessians) @ jacobian
+    damped = curvature + curvature.diagonal().mean() * torch.eye(len(curvature))
+    moves = torch.linalg.solve(damped, autograd(model, data)[0].T)
+    found = Influence(model, data).explain(*padded(case.queries))
+    assert_close(found, autograd(model, case.queries)[1] @ moves, 1e-6)
+
+
+def test_an_exact_curvature_is_refused_for_a_real_vocabulary():
+    case = make_text_case("gpt2")
+    model = copy.deepcopy(case.model)
+    model.resize_token_embeddings(5001, mean_resizing=False)
+    with pytest.raises(ExplainerError, match="5,000 backward passes for each answer token"):
+        EKFAC(model, case.data, curvature="exact")
+    with pytest.raises(ExplainerError, match="the limit is 10,000"):
+        Influence(model, case.data)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2_classifier"])
+def test_a_text_may_have_several_numbers_as_its_target(name):
+    case = make_text_case(name, frozen=True)
+    targets = torch.randn(13, 3, generator=torch.Generator().manual_seed(0)).double()
+    data = [(inputs, y) for (inputs, _), y in zip(case.data, targets, strict=True)]
+    rows = [Naive(case.model, padded([item])) for item in case.data]
+    jacobian = torch.cat([row.jacobian for row in rows])
+    errors = targets - torch.cat([row.logits for row in rows])
+    asked, descent = (torch.einsum("nc,ncp->np", d, jacobian) for d in (errors.sign(), 2 * errors))
+    curvature = 2 * torch.einsum("ncp,ncq->pq", jacobian, jacobian)
+    damped = curvature + curvature.diagonal().mean() * torch.eye(len(curvature))
+    queries = padded(case.data, "left")[0], targets
+    for cls, moves in ((GradDot, descent.T), (Influence, torch.linalg.solve(damped, descent.T))):
+        explainer = cls(case.model, data, objective="regression", batch_size=5)
+        assert_close(explainer.explain(*queries), asked @ moves, 1e-6)
+        assert_close(explainer.self_influence(), (asked @ moves).diagonal(), 1e-6)
+    for cls in (Random, BM25, Similarity):
+        explainer = cls(case.model, data)
+        assert_close(explainer.self_influence(), explainer.explain(*queries).diagonal(), 1e-6)

@@ -109,7 +109,7 @@ def test_a_method_that_does_not_apply_says_why(cls, name, message):
         (lambda x, y: (x, y[:, 0]), "Like the training set's"),
         (lambda x, y: (x, y.roll(-1, 1)), "Do not shift|no answer"),
         (lambda x, y: (x, y * 0 - 100), "Query 0 has no answer"),
-        (lambda x, y: (x, y.float()), "integer targets"),
+        (lambda x, y: (x, y.float()), "must be integers"),
         (lambda x, y: ({"input_ids": torch.full((1, 17), 3)}, torch.full((1, 17), 3)), "is 16"),
         (lambda x, y: ({"input_ids": torch.tensor([[99, 3]])}, torch.tensor([[-100, 3]])), "is 37"),
     ],

@@ -13,7 +13,10 @@ from tdahub.data.batches import Inputs, batches, take
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.rows import Collate, is_text, readable, real_tokens, tidy
+from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.store.tensors import hash_tensors
+
+_COMPARES = "SameLabel compares class labels [B]"
 
 
 class Random(Explainer):
@@ -49,7 +52,7 @@ class Random(Explainer):
         return torch.tensor([_uniform(s.advance(i), 1).item() for i, s in enumerate(streams)])
 
     def _streams(self, inputs: Inputs, targets: Tensor) -> Iterator[np.random.PCG64]:
-        for row in _contents(inputs, torch.as_tensor(targets).long()):
+        for row in _contents(inputs, torch.as_tensor(targets)):
             content = hash_tensors(row)
             yield np.random.PCG64([derive_seed(self.seed, "random"), int(content, 16)])
 
@@ -63,7 +66,7 @@ def _contents(inputs: Any, targets: Tensor) -> Iterator[dict[str, Tensor]]:
         inputs |= {"input_ids": inputs["input_ids"].long(), "attention_mask": real.long()}
         lengths = real.sum(1).tolist()
     fields = ({"input": inputs} if isinstance(inputs, Tensor) else dict(inputs)) | {
-        "target": targets
+        "target": targets.long()
     }
     for row, length in enumerate(lengths):
         yield {name: x[row, :length] if x.ndim > 1 else x[row] for name, x in fields.items()}
@@ -84,9 +87,12 @@ class SameLabel(Explainer):
         checkpoints: Checkpoints = None,
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
+        objective: ObjectiveLike | None = None,
         collate_fn: Collate | None = None,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
+        if objective is not None and resolve_objective(objective).labels == "numbers":
+            raise ExplainerError(f"{_COMPARES}, and this objective's targets are numbers.")
         self._rows = readable(train_dataset, collate_fn)
         if len(train_dataset):
             _classes(take(self._rows, torch.tensor([0]))[1])
@@ -99,14 +105,16 @@ class SameLabel(Explainer):
 
     @cached_property
     def _labels(self) -> Tensor:
-        return torch.cat([labels.cpu() for _, labels in batches(self._rows, 1024)])
+        return torch.cat([_classes(labels) for _, labels in batches(self._rows, 1024)])
 
 
 def _classes(targets: Tensor) -> Tensor:
     classes = torch.as_tensor(targets).cpu()
-    if classes.ndim != 1:
+    if classes.shape[1:] not in ((), (1,)) or (
+        classes.is_floating_point() and classes.frac().any()
+    ):
         raise ExplainerError(
-            f"SameLabel compares class labels [B], and these targets are {list(classes.shape)}. "
-            "For generation, which has no classes, use BM25."
+            f"{_COMPARES}, and these targets are {list(classes.shape)} of {classes.dtype}. "
+            "For generation, which has no classes, use BM25; for numbers, InputSimilarity."
         )
-    return classes
+    return classes.flatten()

@@ -15,13 +15,14 @@ from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import GradientExplainer
 from tdahub.explainers.gradients.backward import Pass
 from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
-from tdahub.explainers.gradients.curvature import exact_directions, random_direction
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.kronecker import KroneckerCurvature, has_factors
 from tdahub.explainers.gradients.tokens import Tokens
 from tdahub.explainers.gradients.training import Queries, training_passes
 from tdahub.explainers.network import Layers
 from tdahub.explainers.rows import Collate
+from tdahub.objectives.own import PerExample
+from tdahub.objectives.resolving import ObjectiveLike
 
 _CURVATURES = ("sampled", "exact", "empirical")
 
@@ -39,14 +40,14 @@ class EKFAC(GradientExplainer):
     temperature : float
         Divides the logits in every probability. Above 1, well-fitted examples count for more.
     curvature : {"sampled", "exact", "empirical"}
-        The Gauss-Newton matrix from one random direction an example, or from all ``C − 1``; or
+        The Gauss-Newton matrix from one random direction an example, or from all of them; or
         the empirical Fisher matrix.
     rank : int or None
         In a wide linear layer, the inverse eigenvalues ``[O, I]`` are cut to this rank, so that
         the gradients stay factorised. None keeps them whole, at many times the cost.
     seed : int
         Of the random directions.
-    measurement, layers, batch_size, memory_gb, collate_fn
+    objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
     """
 
@@ -62,6 +63,8 @@ class EKFAC(GradientExplainer):
         curvature: str = "sampled",
         rank: int | None = 8,
         seed: int = 0,
+        objective: ObjectiveLike | None = None,
+        loss_fn: PerExample | None = None,
         measurement: str = "margin",
         layers: Layers = None,
         batch_size: int | None = None,
@@ -73,6 +76,8 @@ class EKFAC(GradientExplainer):
             train_dataset,
             checkpoints,
             checkpoints_load_func,
+            objective=objective,
+            loss_fn=loss_fn,
             measurement=measurement,
             layers=layers,
             batch_size=batch_size,
@@ -83,12 +88,12 @@ class EKFAC(GradientExplainer):
             raise ExplainerError(
                 f"Unknown curvature {curvature!r}. {suggest(curvature, _CURVATURES)}"
             )
-        self._engine.temperature = positive("temperature", temperature)
+        self._engine.set_temperature(temperature)
         self._damping, self._curvature, self._seed = positive("damping", damping), curvature, seed
         rank = None if rank is None else count("rank", rank)
         if curvature == "exact" and self._engine.network.generates:
             raise ExplainerError(
-                f"For generation, curvature='exact' would take {self._engine.n_classes - 1:,} "
+                f"For generation, curvature='exact' would take {self._derivatives.width - 1:,} "
                 "backward passes for each answer token. Use 'sampled' or 'empirical'."
             )
         self._plan(rank)
@@ -106,7 +111,7 @@ class EKFAC(GradientExplainer):
         held = per_query = largest = 0
         for block, used, (height, width) in zip(blocks, scored, engine.shapes, strict=True):
             # No eigenbasis of a vocabulary would fit.
-            factored = has_factors(block) and not (generates and height == engine.n_classes)
+            factored = has_factors(block) and not (generates and height == engine.derivatives.width)
             single = (
                 used.single and not generates if isinstance(used, Tokens) else is_rank_one(used)
             )
@@ -161,20 +166,24 @@ class EKFAC(GradientExplainer):
     def _roots(self, description: str, factored: bool) -> Iterator[Gradients]:
         """Yield gradients whose outer products sum to the curvature."""
         engine = self._engine
-        for rows, run, labels in training_passes(engine, description):
+        # All of an example's directions are C² numbers.
+        most = 2**22 // self._derivatives.width**2 + 1 if self._curvature == "exact" else 1024
+        for rows, run, labels in training_passes(engine, description, most):
             for direction in self._directions(rows, run, labels):
                 yield run.gradients(direction, engine.layers, factored=factored)
             del run, direction  # before the next pass is made
+        self._derivatives.require_curvature()
 
     def _directions(self, rows: slice, run: Pass, labels: Tensor) -> Iterator[Tensor]:
-        logits = run.logits
+        logits, derivatives = run.logits, self._derivatives
         if self._curvature == "sampled":
-            yield random_direction(logits, self._bits(rows, run).to(logits).mul_(2).sub_(1))
+            signs = self._bits(rows, run).to(logits).mul_(2).sub_(1)
+            yield derivatives.random_root(logits, labels, signs)
         elif self._curvature == "exact":
-            yield from (d * length[:, None] for d, length in exact_directions(logits, labels))
+            yield from (root for root, _ in derivatives.roots(logits, labels))
         else:
-            cotangents, misses = self._engine.cotangents(run, labels)
-            yield cotangents if self._engine.network.generates else cotangents * misses[:, None]
+            direction, slopes = derivatives.loss(logits, labels)
+            yield direction if self._engine.network.generates else direction * slopes[:, None]
 
     def _bits(self, rows: slice, run: Pass) -> Tensor:
         """Return a random bit for each logit, which no other row of the batch has a say in."""
@@ -189,7 +198,9 @@ class EKFAC(GradientExplainer):
 
     def _draw(self, count: int, *purpose: int) -> Tensor:
         random = generator(self._seed, "ekfac", *purpose)
-        return torch.randint(2, (count, self._engine.n_classes), dtype=torch.int8, generator=random)
+        return torch.randint(
+            2, (count, self._derivatives.width), dtype=torch.int8, generator=random
+        )
 
 
 class _Preconditioned:

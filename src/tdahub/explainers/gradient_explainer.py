@@ -1,23 +1,28 @@
 """What the explainers that take gradients have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tdahub.config.names import suggest
-from tdahub.data.batches import Inputs
+from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.budget import Budget, query_block_size
 from tdahub.explainers.gradients.blocks import Gradients
-from tdahub.explainers.gradients.text_engine import engine_for
+from tdahub.explainers.gradients.choosing import derivatives_for
+from tdahub.explainers.gradients.closed_forms import LogProb
+from tdahub.explainers.gradients.engine import Engine
+from tdahub.explainers.gradients.text_engine import TextEngine
 from tdahub.explainers.gradients.training import Queries, TrainingGradients
 from tdahub.explainers.network import Layers, rows_of
 from tdahub.explainers.rows import Collate, readable
-from tdahub.models.measurement import MEASUREMENTS
+from tdahub.explainers.text_network import TextNetwork, network_for
+from tdahub.objectives.own import PerExample
+from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.store.tensors import load_checkpoint
 
 
@@ -39,6 +44,8 @@ class GradientExplainer(Explainer):
         checkpoints: Checkpoints = None,
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
+        objective: ObjectiveLike | None = None,
+        loss_fn: PerExample | None = None,
         measurement: str = "margin",
         layers: Layers = None,
         batch_size: int | None = None,
@@ -47,14 +54,11 @@ class GradientExplainer(Explainer):
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         refuse_in_context(model)
-        if measurement not in MEASUREMENTS:
-            raise ExplainerError(
-                f"Unknown measurement {measurement!r}. {suggest(measurement, MEASUREMENTS)}"
-            )
-        self._measurement = measurement
         self._budget = Budget(type(self).__name__, memory_gb)
-        dataset = readable(train_dataset, collate_fn)
-        self._engine = engine_for(model, dataset, layers, batch_size, self._budget)
+        network = network_for(model, readable(train_dataset, collate_fn))
+        self._derivatives = derivatives_for(network, objective, measurement, loss_fn)
+        kind = TextEngine if isinstance(network, TextNetwork) else Engine
+        self._engine = kind(self._derivatives, layers, batch_size, self._budget)
         self._training = TrainingGradients(self._engine, self._budget.bytes / 4)
         self._held, self._query_bytes = 0, 0
         self.query_block_size = query_block_size(len(train_dataset))
@@ -104,26 +108,36 @@ class GradientExplainer(Explainer):
         """Return ``gᵀ M g`` of each gradient, ``[B]``."""
         return gradients.paired_dot(gradients)
 
-    def _self_scores(self, training: TrainingGradients) -> Tensor:
-        products, misses = training.each(self._self_products)
-        return products * misses * self._weights(misses)
+    def _products(self, queries: Gradients, examples: Gradients) -> Tensor:
+        return self._precondition(queries).dot(examples)
 
-    def _weights(self, misses: Tensor) -> Tensor:
-        """Return ``[B]``: the measurement's gradient as a multiple of the margin's."""
-        return misses if self._measurement == "log_prob" else torch.ones_like(misses)
+    def _self_scores(self, training: TrainingGradients) -> Tensor:
+        if isinstance(self._derivatives, LogProb):  # one gradient serves both sides
+            products, misses = training.each(self._self_products)
+            return products * misses * self._derivatives.weights(misses)
+        parts = [
+            self._as_queries(rows, partial(self._products, examples=gradients)) * slopes
+            for rows, gradients, slopes in training
+        ]
+        return torch.cat(parts).cpu()
+
+    def _as_queries(self, rows: slice, products: Callable[[Gradients], Tensor]) -> Tensor:
+        """Return the diagonal of `products` ``[B, len(rows)]``, with these rows as the queries."""
+        batch = take(self._engine.training_rows(), torch.arange(rows.start, rows.stop))
+        blocks = self._queries(*batch)
+        return torch.cat([products(g).diagonal(part.start) * w for part, g, w in blocks])
 
     def _new_scores(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        size = len(self._engine.network.targets(test_data, targets, self._engine.n_classes))
+        size = len(self._derivatives.targets(test_data, targets))
         return torch.zeros(size, len(self.train_dataset), dtype=self._engine.network.dtype)
 
     def _queries(
         self, test_data: Inputs, targets: Tensor
     ) -> Iterator[tuple[slice, Gradients, Tensor]]:
-        """Yield as many queries as fit at once: their rows, margin gradients and `_weights`."""
-        for rows in self._engine.query_blocks(test_data, targets, self._query_bytes, self._spare()):
-            gradients, misses = self._engine.margins(rows_of(test_data, rows), targets[rows])
-            yield rows, gradients, self._weights(misses)
-            del gradients
+        """Yield as many queries as fit at once: their rows, gradients and what scales those."""
+        engine, slope = self._engine, self._derivatives.measure
+        for rows in engine.query_blocks(test_data, targets, self._query_bytes, self._spare()):
+            yield rows, *engine.gradients(rows_of(test_data, rows), targets[rows], slope)
 
     def _load(self, checkpoint: Any) -> float:
         """Load a checkpoint into the explainer's own model, and return its learning rate."""

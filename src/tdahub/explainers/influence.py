@@ -13,19 +13,23 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint, diagonal
 from tdahub.explainers.budget import positive
 from tdahub.explainers.gradient_explainer import GradientExplainer
 from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
-from tdahub.explainers.gradients.curvature import exact_directions
-from tdahub.explainers.gradients.engine import miss
 from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
 from tdahub.explainers.gradients.training import training_passes
 from tdahub.explainers.network import Layers
 from tdahub.explainers.rows import Collate
+from tdahub.objectives.own import PerExample
+from tdahub.objectives.resolving import ObjectiveLike
+
+# Backward passes a batch. A real vocabulary would need millions.
+_MOST_ROOTS = 10_000
 
 
 class Influence(GradientExplainer):
     """``∇measurement(query)ᵀ (H + λI)⁻¹ (−∇loss(example))``: what leaving the example out loses.
 
     ``H`` is the Gauss-Newton matrix of the summed training loss. It is inverted as it is, ``P×P``,
-    or through its kernel, of side ``N(C − 1)``, whichever is smaller.
+    or through its kernel, of side ``N(C − 1)`` for a classifier and else ``NC``,
+    whichever is smaller.
 
     Parameters
     ----------
@@ -33,7 +37,7 @@ class Influence(GradientExplainer):
         ``λ``, as a multiple of the mean eigenvalue of ``H``.
     temperature : float
         Divides the logits in every probability. Above 1, well-fitted examples count for more.
-    measurement, layers, batch_size, memory_gb, collate_fn
+    objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
     """
 
@@ -46,6 +50,8 @@ class Influence(GradientExplainer):
         *,
         damping: float = 1.0,
         temperature: float = 1.0,
+        objective: ObjectiveLike | None = None,
+        loss_fn: PerExample | None = None,
         measurement: str = "margin",
         layers: Layers = None,
         batch_size: int | None = None,
@@ -57,27 +63,30 @@ class Influence(GradientExplainer):
             train_dataset,
             checkpoints,
             checkpoints_load_func,
+            objective=objective,
+            loss_fn=loss_fn,
             measurement=measurement,
             layers=layers,
             batch_size=batch_size,
             memory_gb=memory_gb,
             collate_fn=collate_fn,
         )
-        self._engine.temperature = positive("temperature", temperature)
+        self._engine.set_temperature(temperature)
         self._damping = positive("damping", damping)
-        engine = self._engine
-        if engine.network.generates:
+        engine, roots = self._engine, self._derivatives.n_roots
+        if engine.network.generates and roots > _MOST_ROOTS:
             raise ExplainerError(
-                "Influence does not apply to generation: its exact curvature takes "
-                f"{engine.n_classes - 1:,} backward passes for each answer token. Use EKFAC."
+                f"Influence does not apply to generation at this size: its exact curvature takes "
+                f"{roots:,} backward passes a batch, one for each token of the vocabulary and of "
+                f"the longest answer, and the limit is {_MOST_ROOTS:,}. Use EKFAC."
             )
-        rows, columns = len(train_dataset) * (engine.n_classes - 1), engine.n_parameters
+        rows, columns = len(train_dataset) * roots, engine.n_parameters
         in_kernel = rows * (rows * engine.itemsize + engine.row_bytes)
         in_parameters = columns**2 * engine.itemsize
-        self._in_kernel = in_kernel < in_parameters
+        self._in_kernel = in_kernel < in_parameters and not engine.network.generates
         side = rows if self._in_kernel else columns
         self._reserve(
-            min(in_kernel, in_parameters),
+            in_kernel if self._in_kernel else in_parameters,
             3 * side,
             f"the exact {side:,}×{side:,} curvature",
             "name fewer layers with layers=, or use EKFAC",
@@ -86,12 +95,13 @@ class Influence(GradientExplainer):
     def _scores(self, test_data: Inputs, targets: Tensor) -> Tensor:
         if not self._in_kernel:
             return super()._scores(test_data, targets)
-        # With H = JᵀJ, (H + λI)⁻¹Jᵀ = Jᵀ(JJᵀ + λI)⁻¹, and a loss gradient is a scaled row of J.
+        # With H = JᵀJ, (H + λI)⁻¹Jᵀ = Jᵀ(JJᵀ + λI)⁻¹, and a loss gradient is a sum of rows of J.
         scores = self._new_scores(test_data, targets)
-        chunks, ridge, scales = self._kernel
+        chunks, ridge, shares = self._kernel
         for rows, gradients, weights in self._queries(test_data, targets):
             solved = ridge.solve(torch.cat([gradients.dot(chunk) for chunk in chunks], 1))
-            scores[rows] = (solved[:, : len(scales)] * scales * weights[:, None]).cpu()
+            terms = solved[:, : shares.numel()].unflatten(1, shares.shape) * shares
+            scores[rows] = (terms.sum(1) * weights[:, None]).cpu()
         return scores
 
     def _diagonal(self) -> Tensor:
@@ -108,28 +118,29 @@ class Influence(GradientExplainer):
     def _self_products(self, gradients: Gradients) -> Tensor:
         return self._ridge.whiten(gradients.flat()).square_().sum(1)
 
-    def _roots(self) -> Iterator[tuple[list[Gradients], Tensor]]:
-        """Yield each batch's rows of ``J``, and ``−∇loss`` as a multiple ``[B]`` of the first."""
-        engine = self._engine
-        size = engine.rows_within(1 / 8, (engine.n_classes - 1) * engine.row_bytes, 256)
-        for _, run, labels in training_passes(engine, "Curvature", size):
-            directions = list(exact_directions(run.logits, labels))
-            roots = [run.gradients(d * length[:, None], engine.layers) for d, length in directions]
-            yield roots, miss(run.logits, labels) / directions[0][1]
+    def _roots(self) -> Iterator[tuple[list[Gradients], list[Tensor]]]:
+        """Yield each batch's rows of ``J``, and ``−∇loss`` as multiples ``[B]`` of the first."""
+        engine, derivatives = self._engine, self._derivatives
+        size = engine.rows_within(1 / 8, derivatives.n_roots * engine.row_bytes, 256)
+        for _, run, targets in training_passes(engine, "Curvature", size):
+            roots = list(derivatives.roots(run.logits, targets))
+            shares = [share for _, share in roots if share is not None]
+            yield [run.gradients(root, engine.layers) for root, _ in roots], shares
+        derivatives.require_curvature()
 
     @cached_property
     def _kernel(self) -> tuple[list[Gradients], Ridge, Tensor]:
-        roots, scales = zip(*self._roots(), strict=True)
+        roots, shares = zip(*self._roots(), strict=True)
         chunks = [chunk for direction in zip(*roots, strict=True) for chunk in direction]
         ridge = Ridge(kernel(chunks), self._damping, self._engine.n_parameters)
-        return chunks, ridge, torch.cat(scales)
+        return chunks, ridge, torch.cat([torch.stack(batch) for batch in shares], 1)
 
     @cached_property
     def _ridge(self) -> Ridge:
         network, size = self._engine.network, self._engine.n_parameters
         matrix = torch.zeros(size, size, dtype=network.dtype, device=network.device)
         for roots, _ in self._roots():
-            if all(is_rank_one(block) for block in roots[0].blocks):
+            if roots and all(is_rank_one(block) for block in roots[0].blocks):
                 _add_rank_one_curvature(matrix, [root.blocks for root in roots])
             else:
                 for root in roots:
@@ -140,7 +151,7 @@ class Influence(GradientExplainer):
 def _add_rank_one_curvature(matrix: Tensor, roots: Sequence[Sequence[Any]]) -> None:
     """Add ``Σ (Σ_c g gᵀ) ⊗ a aᵀ``.
 
-    A layer's input ``a`` is the same for all ``C − 1`` directions, so summing over them first
+    A layer's input ``a`` is the same for all directions, so summing over them first
     makes the large product that many times smaller.
     """
     inputs = [block.right[:, 0] for block in roots[0]]

@@ -1,6 +1,7 @@
 """TRAK (Park et al., 2023), with damping, and without its projection where that is not needed."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint, checkpoint_list
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import GradientExplainer
 from tdahub.explainers.gradients.blocks import Gradients
+from tdahub.explainers.gradients.closed_forms import LogProb
 from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
 from tdahub.explainers.gradients.sketch import Sketch
 from tdahub.explainers.gradients.training import TrainingGradients
 from tdahub.explainers.network import Layers
 from tdahub.explainers.rows import Collate
+from tdahub.objectives.own import PerExample
+from tdahub.objectives.resolving import ObjectiveLike
 
 _PROJ_DIM = 2048
 _Project = Callable[[Gradients], Tensor]
@@ -26,7 +30,9 @@ class KernelTRAK(GradientExplainer):
     """``φ(query)ᵀ (ΦᵀΦ + λI)⁻¹ φ(example) (1 − p)``, where ``φ`` is the margin's gradient.
 
     Over several models, the product and ``1 − p`` are each averaged, as in TRAK. For generation,
-    ``φ`` is the gradient of the answer's log-probability, and ``1 − p`` is left out.
+    ``φ`` is the gradient of the answer's log-probability, and ``1 − p`` is left out. For
+    other losses, ``φ`` is the gradient of the outputs along the unit vector in which the loss
+    falls, and the slope of that fall takes the place of ``1 − p``.
 
     Parameters
     ----------
@@ -43,7 +49,7 @@ class KernelTRAK(GradientExplainer):
         With no ensemble, average over the `checkpoints`, if any, in place of `model`.
     seed : int
         Of the projections.
-    measurement, layers, batch_size, memory_gb, collate_fn
+    objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
     """
 
@@ -60,6 +66,8 @@ class KernelTRAK(GradientExplainer):
         ensemble: Checkpoints = None,
         average_checkpoints: bool = True,
         seed: int = 0,
+        objective: ObjectiveLike | None = None,
+        loss_fn: PerExample | None = None,
         measurement: str = "margin",
         layers: Layers = None,
         batch_size: int | None = None,
@@ -71,13 +79,15 @@ class KernelTRAK(GradientExplainer):
             train_dataset,
             checkpoints,
             checkpoints_load_func,
+            objective=objective,
+            loss_fn=loss_fn,
             measurement=measurement,
             layers=layers,
             batch_size=batch_size,
             memory_gb=memory_gb,
             collate_fn=collate_fn,
         )
-        self._engine.temperature = positive("temperature", temperature)
+        self._engine.set_temperature(temperature)
         self._damping, self._seed = positive("damping", damping), seed
         history = self.checkpoints if average_checkpoints else []
         self._members: list[Any] = checkpoint_list(ensemble) or history or [None]
@@ -114,14 +124,20 @@ class KernelTRAK(GradientExplainer):
 
     def _diagonal(self) -> Tensor:
         scores = torch.zeros(len(self.train_dataset), dtype=self._engine.network.dtype)
-        scale = self._average(
-            lambda f: scores.add_((f.leverages() * self._weights(f.misses)).cpu())
-        )
-        return scores.mul_(scale)
+        derivatives = self._derivatives
+
+        def add(fit: _Exact | _Projected) -> None:
+            if isinstance(derivatives, LogProb):
+                scores.add_((fit.leverages() * derivatives.weights(fit.slopes)).cpu())
+                return
+            for rows in self._training.spans:
+                scores[rows] += self._as_queries(rows, partial(fit.products_with, rows)).cpu()
+
+        return scores.mul_(self._average(add))
 
     def _average(self, add: Callable[[Any], object]) -> Tensor:
         """Call `add` on each model's fit, and return what turns the sums into scores, ``[N]``."""
-        misses = []
+        slopes = []
         for index, member in enumerate(self._members):
             if member is not None:
                 self._load(member)
@@ -129,9 +145,9 @@ class KernelTRAK(GradientExplainer):
             if self._keep:
                 self._kept[index] = fit
             add(fit)
-            misses.append(fit.misses)
+            slopes.append(fit.slopes)
             del fit  # before the next is made: the budget may hold only one
-        return torch.stack(misses).mean(0).cpu() / len(misses)
+        return torch.stack(slopes).mean(0).cpu() / len(slopes)
 
     def _fit(self, index: int) -> "_Exact | _Projected":
         engine, n = self._engine, len(self.train_dataset)
@@ -149,12 +165,15 @@ class _Exact:
     """One model's regression, through the N×N kernel."""
 
     def __init__(self, training: TrainingGradients, damping: float, rank: int) -> None:
-        _, self._chunks, misses = zip(*training, strict=True)
-        self.misses = torch.cat(misses)
+        _, self._chunks, slopes = zip(*training, strict=True)
+        self.slopes = torch.cat(slopes)
         self._ridge = Ridge(kernel(self._chunks), damping, rank)
 
     def products(self, queries: Gradients) -> Iterator[tuple[slice, Tensor]]:
         yield slice(None), self._ridge.solve(torch.cat([queries.dot(c) for c in self._chunks], 1))
+
+    def products_with(self, rows: slice, queries: Gradients) -> Tensor:
+        return next(self.products(queries))[1][:, rows]
 
     def leverages(self) -> Tensor:
         return self._ridge.leverages()
@@ -167,9 +186,9 @@ class _Projected:
         self, training: TrainingGradients, project: _Project, damping: float, rank: int
     ) -> None:
         self._project = project
-        rows, features, misses = zip(*((r, project(g), m) for r, g, m in training), strict=True)
+        rows, features, slopes = zip(*((r, project(g), m) for r, g, m in training), strict=True)
         self._chunks = list(zip(rows, features, strict=True))
-        self.misses = torch.cat(misses)
+        self.slopes = torch.cat(slopes)
         matrix = features[0].new_zeros(features[0].shape[1], features[0].shape[1])
         for chunk in features:
             add_outer_products(matrix, chunk)
@@ -178,6 +197,10 @@ class _Projected:
     def products(self, queries: Gradients) -> Iterator[tuple[slice, Tensor]]:
         solved = self._ridge.solve(self._project(queries))
         return ((rows, solved @ features.T) for rows, features in self._chunks)
+
+    def products_with(self, rows: slice, queries: Gradients) -> Tensor:
+        features = next(chunk for span, chunk in self._chunks if span == rows)
+        return self._ridge.solve(self._project(queries)) @ features.T
 
     def leverages(self) -> Tensor:
         return torch.cat([self._ridge.whiten(chunk).square_().sum(1) for _, chunk in self._chunks])

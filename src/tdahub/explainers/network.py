@@ -26,6 +26,8 @@ class Network:
     ----------
     rows : Dataset
         `dataset`, in the order that it is best read in.
+    sample_outputs, sample_targets : Tensor
+        Of `sample`. The outputs have the shape that the model gives them.
     """
 
     generates = False
@@ -41,16 +43,18 @@ class Network:
             self.dtype = torch.promote_types(first.dtype, torch.float32)
             self.model.to(self.dtype)
             if dataset is not None:
-                self.rows, self.sample = dataset, self._sample(dataset)
+                self.rows = dataset
+                self.sample, self.sample_targets = self._sample(dataset)
                 self._try_sample()
 
-    def _sample(self, dataset: Any) -> Inputs:
+    def _sample(self, dataset: Any) -> tuple[Inputs, Tensor]:
         if not len(dataset):
             raise ExplainerError("train_dataset is empty, so there is nothing to attribute to.")
-        return take(dataset, torch.tensor([0, len(dataset) // 2, len(dataset) - 1]))[0]
+        return take(dataset, torch.tensor([0, len(dataset) // 2, len(dataset) - 1]))
 
     @torch.no_grad()
     def _try_sample(self) -> None:
+        self.sample_outputs = self._outputs(self.sample)
         logits = self.logits(self.sample)
         alone = [self.logits(self.row(self.sample, i)) for i in range(count_rows(self.sample))]
         require_finite(logits)
@@ -91,9 +95,6 @@ class Network:
         """Return scores ``[..., N]`` of `rows`, and of `queries`, in the caller's order."""
         return scores
 
-    def targets(self, inputs: Inputs, targets: Tensor, n_classes: int) -> Tensor:
-        return class_targets(inputs, targets, n_classes)
-
     def batches(self, most: int, inputs: Inputs | None = None) -> list[slice]:
         """Cut `rows`, or the `queries` given, into passes without gradients."""
         return even_spans(len(self.rows) if inputs is None else count_rows(inputs), most)
@@ -101,26 +102,30 @@ class Network:
     def prepare(self, inputs: Inputs) -> Inputs:
         """Return a copy of `inputs` for this model, which may change them in place."""
         if not isinstance(inputs, Tensor):
-            return {name: self._prepared(tensor) for name, tensor in inputs.items()}
-        return self._prepared(inputs)
+            return {name: self.prepared(tensor) for name, tensor in inputs.items()}
+        return self.prepared(inputs)
 
-    def _prepared(self, tensor: Tensor) -> Tensor:
+    def prepared(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.detach().to(self.device, dtype, copy=True)
 
     def logits(self, inputs: Inputs) -> Tensor:
-        """Return ``[B, C]``."""
-        logits, size = logits_of(self.model, self.prepare(inputs)), count_rows(inputs)
-        if not isinstance(logits, Tensor):
-            raise ExplainerError(f"The model must return logits, not a {type(logits).__name__}.")
-        if size == 1 and logits.ndim == 1:  # the model ends in squeeze()
-            logits = logits[None]
-        if logits.ndim != 2 or len(logits) != size or logits.shape[1] < 2:
+        """Return the model's outputs, flattened to ``[B, C]``."""
+        outputs = self._outputs(inputs)
+        return outputs if outputs.ndim == 2 else outputs[..., None].flatten(1)
+
+    def _outputs(self, inputs: Inputs) -> Tensor:
+        outputs, size = logits_of(self.model, self.prepare(inputs)), count_rows(inputs)
+        if not isinstance(outputs, Tensor):
+            raise ExplainerError(f"The model must return logits, not a {type(outputs).__name__}.")
+        if size == 1 and outputs.shape[:1] != (1,):  # the model ends in squeeze()
+            outputs = outputs[None]
+        if outputs.shape[:1] != (size,):
             raise ExplainerError(
-                f"Expected logits [{size}, C] for {size} inputs and two or more classes, but the "
-                f"model returned {list(logits.shape)}."
+                f"Expected logits [{size}, C], or other outputs for each of {size} inputs, but the "
+                f"model returned {list(outputs.shape)}."
             )
-        return logits
+        return outputs
 
     def modules(self, layers: str | Sequence[str]) -> list[nn.Module]:
         """Return the modules of these names."""
@@ -186,6 +191,11 @@ def require_finite(logits: Tensor) -> None:
         raise ExplainerError("The model's outputs are not finite. Check its weights and inputs.")
 
 
+def in_float64(tensor: Tensor) -> Tensor:
+    """Return `tensor` in float64, and on the CPU if its device has none, as Apple's has not."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+
+
 def agree(found: Tensor, expected: Tensor) -> bool:
     """Whether two results differ by rounding alone, a GPU's reduced precision included."""
     return bool((found - expected).norm() <= 5e-3 * expected.norm())
@@ -211,7 +221,8 @@ def class_targets(inputs: Inputs, targets: Tensor, n_classes: int) -> Tensor:
     if classes.shape != (size,) or (size and classes.is_floating_point()):
         raise ExplainerError(
             f"Expected [{size}] integer targets for {size} inputs, but got "
-            f"{list(classes.shape)} of {classes.dtype}."
+            f"{list(classes.shape)} of {classes.dtype}. If they are no classes, name their "
+            "objective=, such as 'regression'."
         )
     if len(wrong := classes[(classes < 0) | (classes >= n_classes)]):
         raise ExplainerError(

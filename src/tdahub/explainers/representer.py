@@ -11,11 +11,15 @@ from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
+from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.training import sweep
-from tdahub.explainers.network import Layers, class_targets, count_rows, require_finite, rows_of
+from tdahub.explainers.network import Layers, count_rows, in_float64, require_finite, rows_of
 from tdahub.explainers.rows import Collate, readable
 from tdahub.explainers.softmax_regression import fit_softmax
 from tdahub.explainers.text_network import network_for
+from tdahub.objectives.binary import Binary
+from tdahub.objectives.classification import Classification
+from tdahub.objectives.resolving import ObjectiveLike
 
 
 class RepresenterPoints(Explainer):
@@ -42,8 +46,8 @@ class RepresenterPoints(Explainer):
         The most memory for the training set's features and the refit.
     model_id, cache_dir
         Accepted for quanda's scripts. Nothing is stored, so nothing can go stale.
-    collate_fn
-        As for `GradDot`.
+    objective, collate_fn
+        As for `GradDot`. The objective must be classification or binary.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class RepresenterPoints(Explainer):
         checkpoints: Checkpoints = None,
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
+        objective: ObjectiveLike | None = None,
         classifier_layer: str | None = None,
         features_layer: str | None = None,
         layers: Layers = None,
@@ -72,35 +77,35 @@ class RepresenterPoints(Explainer):
         self._batch_size = max(256, count("batch_size", batch_size))
         self.query_block_size = query_block_size(len(train_dataset))
         self._network = network = network_for(model, readable(train_dataset, collate_fn))
-        if network.generates:
+        self._derivatives = derivatives_for(network, objective)
+        if not isinstance(found := self._derivatives.objective, Classification | Binary):
             raise ExplainerError(
-                "RepresenterPoints does not apply to generation: it splits one logit of a refitted "
-                "classifier, and an answer has one for each token. Use Similarity or GradDot."
+                f"RepresenterPoints does not apply to {found.name}: it splits one class's logit "
+                "in a refitted classifier. Use Similarity, or GradDot on the last layer."
             )
         named = {m for x in (classifier_layer, layers) if x is not None for m in network.modules(x)}
         classifier = next(iter(named)) if named else network.last_linear("Use Similarity.")
         self._entering = features_layer is None
         self._modules = [classifier] if features_layer is None else network.modules(features_layer)
         features, logits = self._features(network.sample)
-        self._classes, width = logits.shape[1], features.shape[1]
+        classes, width = logits.shape[1], features.shape[1]
         if len(named) > 1 or not (
-            isinstance(classifier, nn.Linear)
-            and classifier.weight.shape == (self._classes, width - 1)
+            isinstance(classifier, nn.Linear) and classifier.weight.shape == (classes, width - 1)
         ):
             raise ExplainerError(
                 f"RepresenterPoints needs one linear layer from the {width - 1} features to the "
-                f"{self._classes} logits, not {list(named) or classifier}. Name it with "
+                f"{classes} logits, not {list(named) or classifier}. Name it with "
                 "classifier_layer=, and what feeds it with features_layer=."
             )
         Budget("RepresenterPoints", memory_gb).require(
-            8 * (len(train_dataset) * (3 * width + 8 * self._classes) + 4 * width**2),
+            8 * (len(train_dataset) * (3 * width + 8 * classes) + 4 * width**2),
             "the training set's features",
             "use GradDot with layers= set to the classifier",
         )
 
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         test_data, targets, places = self._network.queries(test_data, targets)
-        classes = class_targets(test_data, targets, self._classes).tolist()
+        classes = self._classes(test_data, targets).tolist()
         features, coefficients, _ = self._fit
         queries = features.new_empty(count_rows(test_data), features.shape[1])
         for rows in self._network.batches(len(queries) or 1, test_data):
@@ -115,6 +120,9 @@ class RepresenterPoints(Explainer):
         scores = coefficients.gather(0, labels[None])[0] * features.square().sum(1)
         return self._network.restored(scores.cpu())
 
+    def _classes(self, inputs: Inputs, targets: Tensor) -> Tensor:
+        return self._derivatives.targets(inputs, targets).flatten().long()
+
     def _features(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the features, with a 1 for the bias, and the logits."""
         inputs = self._network.batch(inputs, None)
@@ -127,13 +135,15 @@ class RepresenterPoints(Explainer):
         """The features ``[N, D]``, their coefficients ``[C, N]`` and the labels ``[N]``."""
         spans = self._network.batches(self._batch_size)
         parts = [
-            (*self._features(inputs), class_targets(inputs, labels, self._classes))
+            (*self._features(inputs), self._classes(inputs, labels))
             for _, inputs, labels in sweep(self._network.rows, spans, "Features")
         ]
         features, logits, labels = (torch.cat(part) for part in zip(*parts, strict=True))
         del parts
         decay = self._lmbd or self._damping * float(features.square().mean())
-        wanted = logits.double().softmax(1)
+        if logits.shape[1] == 1:  # one logit is the difference of two
+            logits = torch.cat([-logits, logits], 1) / 2
+        wanted = in_float64(logits).softmax(1)
         fitted = fit_softmax(features, wanted, decay, self._steps)
         coefficients = (wanted - fitted) / (2 * decay * len(features))
         return features, coefficients.T.to(features).contiguous(), labels.to(features.device)

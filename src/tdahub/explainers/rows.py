@@ -60,6 +60,11 @@ def is_text(inputs: Any) -> bool:
     return isinstance(inputs, Mapping) and "input_ids" in inputs
 
 
+def are_answers(targets: Tensor) -> bool:
+    """Whether a text's targets are tokens. Several numbers for each text must be floats."""
+    return targets.ndim == 2 and not targets.is_floating_point()
+
+
 def real_tokens(inputs: Any) -> Tensor:
     """Return ``[B, T]``: which positions are not padding."""
     return inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
@@ -74,10 +79,11 @@ def tidy(inputs: Any, targets: Tensor | None) -> tuple[Text, Tensor]:
             "attention_mask: what tokenizer(texts, padding=True, return_tensors='pt') returns."
         )
     targets = torch.zeros(len(ids)).long() if targets is None else torch.as_tensor(targets)
-    if targets.shape not in (ids.shape, ids.shape[:1]):
+    if targets.shape[:1] != ids.shape[:1] or (are_answers(targets) and targets.shape != ids.shape):
         raise ExplainerError(
-            f"For tokens {list(ids.shape)}, expected targets [{len(ids)}] or, for generation, "
-            f"{list(ids.shape)} with −100 outside the answer, but got {list(targets.shape)}."
+            f"For tokens {list(ids.shape)}, expected targets [{len(ids)}], floats [{len(ids)}, D] "
+            f"or, for generation, {list(ids.shape)} with −100 outside the answer, but "
+            f"got {list(targets.shape)}."
         )
     # A model given labels would compute a loss of its own.
     return right_padded({name: x for name, x in inputs.items() if name != "labels"}, targets)
@@ -86,7 +92,7 @@ def tidy(inputs: Any, targets: Tensor | None) -> tuple[Text, Tensor]:
 def sizes(inputs: Inputs, targets: Tensor) -> Tensor:
     """Return ``[B, 2]`` on the CPU: how many tokens each row of a `tidy` batch has and predicts."""
     lengths = real_tokens(inputs).sum(1).cpu()
-    answers = (targets[:, 1:] != IGNORE).sum(1).cpu() if targets.ndim == 2 else 0 * lengths
+    answers = (targets[:, 1:] != IGNORE).sum(1).cpu() if are_answers(targets) else 0 * lengths
     return torch.stack([lengths, answers], 1)
 
 
@@ -103,7 +109,7 @@ class TextRows(Examples):
 
     def __init__(self, dataset: Any) -> None:
         self.source = dataset
-        self.generates = take(dataset, torch.tensor([0]))[1].ndim == 2
+        self.generates = are_answers(take(dataset, torch.tensor([0]))[1])
         found = torch.cat([sizes(*tidy(*batch)) for batch in batches(dataset, 1024)])
         self.order = found[:, 0].argsort(stable=True)
         self.places, self.sizes = self.order.argsort(), found[self.order]
@@ -132,7 +138,7 @@ def text_rows(model: nn.Module, dataset: Any) -> TextRows | None:
         return int(batch["input_ids"].shape[-1])
 
     text = (
-        targets.ndim == 2
+        are_answers(targets)
         or isinstance(dataset, TextExamples)
         or any(hasattr(module, "get_input_embeddings") for module in model.modules())
         or any(width(row) != width(inputs) for row, _ in batches(dataset, 1))

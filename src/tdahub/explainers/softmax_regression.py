@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import ExplainerError
+from tdahub.explainers.network import in_float64
 
 _MOST_INNER_STEPS = 200
 
@@ -15,7 +16,7 @@ def fit_softmax(features: Tensor, wanted: Tensor, decay: float, steps: int) -> T
 
     `features` is ``[N, D]``, and its precision sets the tolerance; `wanted` is float64 ``[N, C]``.
     """
-    dtype, features = features.dtype, features.double()
+    dtype, features = features.dtype, in_float64(features)
     tolerance = 1e-7 if dtype == torch.float64 else 1e-5
     # A rotation changes no probability, and in this one a diagonal is a good preconditioner.
     x = torch.linalg.eigh(features.T @ features).eigenvectors.T @ features.T  # [D, N]

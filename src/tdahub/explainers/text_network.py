@@ -14,8 +14,17 @@ from tdahub.data.batches import Inputs
 from tdahub.data.text.examples import TextExamples
 from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ExplainerError
-from tdahub.explainers.network import Network, class_targets, count_rows, require_finite, rows_of
-from tdahub.explainers.rows import Text, TextRows, real_tokens, sizes, spans, text_rows, tidy
+from tdahub.explainers.network import Network, count_rows, require_finite, rows_of
+from tdahub.explainers.rows import (
+    Text,
+    TextRows,
+    are_answers,
+    real_tokens,
+    sizes,
+    spans,
+    text_rows,
+    tidy,
+)
 from tdahub.models.generation import answer_logits
 from tdahub.models.measurement import logits_of
 from tdahub.training.frozen import FrozenLayers
@@ -66,7 +75,7 @@ class TextNetwork(Network):
             self.rows.source = self._frozen.run_once(self._plain, same_bits=False)
             self._frozen_digest = digest
 
-    def _sample(self, dataset: TextRows) -> Inputs:
+    def _sample(self, dataset: TextRows) -> tuple[Inputs, Tensor]:
         usable = dataset.sizes[:, int(self.generates)].nonzero()[:, 0]
         if not len(usable):
             raise ExplainerError("Every training target is −100, so no example has a loss.")
@@ -76,7 +85,8 @@ class TextNetwork(Network):
         lengths = dataset.sizes[usable, 0]
         first = len(usable) // 8
         longer = min(int((lengths <= lengths[first]).sum()), len(usable) - 1)
-        return self.batch(*dataset.take(usable[[0, first, longer]]))
+        inputs, targets = dataset.take(usable[[0, first, longer]])
+        return self.batch(inputs, targets), targets
 
     def batch(self, inputs: Any, targets: Tensor | None) -> Text:
         inputs, targets = tidy(inputs, targets)
@@ -84,8 +94,8 @@ class TextNetwork(Network):
 
     def queries(self, inputs: Any, targets: Tensor | None) -> tuple[Text, Tensor, Tensor]:
         inputs, targets = tidy(inputs, targets)
-        if self.generates != (targets.ndim == 2):
-            wanted = "[B, T], with −100 outside the answer" if self.generates else "[B] classes"
+        if self.generates != are_answers(targets):
+            wanted = "integers [B, T], −100 outside the answer" if self.generates else "not tokens"
             raise ExplainerError(f"Like the training set's, the targets must be {wanted}.")
         found = sizes(inputs, targets)
         if len(empty := (found[:, int(self.generates)] == 0).nonzero()):
@@ -93,20 +103,6 @@ class TextNetwork(Network):
             raise ExplainerError(f"Query {int(empty[0])} has no {lacking}, so nothing to measure.")
         order = found[:, 0].argsort(stable=True)
         return {name: x[order] for name, x in inputs.items()}, targets[order], order.argsort()
-
-    def targets(self, inputs: Any, targets: Tensor, n_classes: int) -> Tensor:
-        if not self.generates:
-            return super().targets(inputs, targets, n_classes)
-        tokens = targets[targets != IGNORE]
-        class_targets(tokens, tokens, n_classes)
-        # The last token is read by nothing, so a query may ask about another in its place.
-        read = real_tokens(inputs)[:, 1:] & (targets[:, :-1] != IGNORE)
-        if (read & (targets != inputs["input_ids"])[:, :-1]).any():
-            raise ExplainerError(
-                "Targets [B, T] are for generation, and must repeat the answer's tokens at their "
-                "own positions in input_ids, with −100 elsewhere. Do not shift them."
-            )
-        return targets.long()
 
     def restored(self, scores: Tensor, places: Tensor | None = None) -> Tensor:
         return (scores if places is None else scores[places])[..., self.rows.places]
@@ -141,17 +137,23 @@ class TextNetwork(Network):
                 )
         return prepared
 
-    def logits(self, inputs: Inputs) -> Tensor:
+    def _outputs(self, inputs: Inputs) -> Tensor:
         if not self._frozen_digest:
-            return self._logits(inputs)
+            return self._own_outputs(inputs)
         with self._frozen.skipped(self.prepare(inputs)) as own:
-            return self._logits(own)
+            return self._own_outputs(own)
 
-    def _logits(self, inputs: Inputs) -> Tensor:
+    def _own_outputs(self, inputs: Inputs) -> Tensor:
         if self.generates:
             prepared = self.prepare(inputs)
             return answer_logits(self.model, prepared, prepared.pop("labels"))
-        return super().logits(inputs)
+        outputs = super()._outputs(inputs)
+        if outputs.ndim > 2:
+            raise ExplainerError(
+                f"Expected logits [{len(outputs)}, C], but the model returned "
+                f"{list(outputs.shape)}. A causal language model needs integer targets [B, T]."
+            )
+        return outputs
 
     def _try_sample(self) -> None:
         try:

@@ -14,8 +14,11 @@ from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
 from tdahub.data.text.padding import IGNORE, collate
 from tdahub.errors import ConfigError
-from tdahub.explainers.construct import make_explainer
-from tdahub.explainers.rows import real_tokens
+from tdahub.explainers.construct import keywords, make_explainer
+from tdahub.explainers.rows import are_answers, real_tokens
+from tdahub.explainers.text_network import network_for
+from tdahub.objectives.base import Objective
+from tdahub.objectives.resolving import default_objective, resolve_objective
 from tdahub.testing.problems import Problem, default_problem
 
 _QUERIES = 12
@@ -45,6 +48,15 @@ class _Trial:
         self.rows = torch.arange(min(_QUERIES, len(self.data)))
         self.checks = {k: v for k, v in _CHECKS.items() if k != "padding" or kind != "tensors"}
 
+    @cached_property
+    def _objective(self) -> Objective | None:
+        """What a benchmark would give a constructor that names it."""
+        if "objective" not in keywords(self._cls)[0]:
+            return None
+        if self._kind == "generation":
+            return resolve_objective("generation")
+        return default_objective(network_for(self.model, self.data).sample_outputs)
+
     def make(self, model: nn.Module | None = None) -> Any:
         paths = {f"checkpoint_{index}": state for index, state in enumerate(self._problem.states)}
         text: dict[str, Any] = {} if self._kind == "tensors" else {"collate_fn": collate}
@@ -64,6 +76,7 @@ class _Trial:
             checkpoints_load_func=load,
             offered={
                 "measurement": "log_prob" if self._kind == "generation" else "margin",
+                "objective": self._objective,
                 "seed": 0,
                 "device": str(next(self.model.parameters(), torch.empty(0)).device),
                 "training": self._problem.training,
@@ -154,7 +167,9 @@ def _padding(trial: _Trial) -> None:
     inputs: Any = {**batch, "attention_mask": real_tokens(batch).long()}  # type: ignore[dict-item]
     for side, extra in (("right", (0, 3)), ("left", (3, 0))):
         padded = {name: nn.functional.pad(x, extra) for name, x in inputs.items()}
-        wanted = nn.functional.pad(targets, extra, value=IGNORE) if targets.ndim == 2 else targets
+        wanted = (
+            nn.functional.pad(targets, extra, value=IGNORE) if are_answers(targets) else targets
+        )
         scores = _copied(trial.explainer.explain(padded, wanted))
         trial.same(scores, trial.scores, f"padding on the {side} changes the scores")
 
@@ -246,8 +261,9 @@ def check_explainer(
     cls, kwargs
         The explainer and its ``expl_kwargs``.
     model, train_dataset : optional
-        A small trained classifier and its data. By default a 10-16-3 MLP with the layers
-        ``fc_1``, ``relu_1`` and ``fc_2``, on 60 examples, with two checkpoints.
+        A small trained model and its data. Unless it is a classifier, give its ``objective`` in
+        `kwargs`. By default a 10-16-3 MLP with the layers ``fc_1``, ``relu_1`` and ``fc_2``, on 60
+        examples, with two checkpoints.
     skip : dict, optional
         Check name -> why it cannot apply. It adds to the class's ``inapplicable_checks``.
     rtol : float

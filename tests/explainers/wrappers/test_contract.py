@@ -184,7 +184,7 @@ def test_a_model_that_the_library_cannot_take_is_refused(cls, model, message):
         (CaptumArnoldi, {"precompute_data_ratio": 10}, "at most 1"),
         (CaptumArnoldi, {"arnoldi_tol": 1e9}, "Lower arnoldi_tol"),
         (CaptumTracInCP, {"layers": "relu_1"}, "no trainable parameter"),
-        (CaptumTracInCP, {"loss_fn": nn.functional.cross_entropy}, "one loss an example"),
+        (CaptumTracInCP, {"loss_fn": nn.functional.cross_entropy}, "one number for each example"),
         (CaptumTracInCP, {"measurement": "loss"}, "Unknown measurement"),
         (CaptumTracInCPFast, {"final_fc_layer": "fc_1"}, "last linear layer"),
         (TRAK, {"proj_dim": 10**6}, "lower proj_dim"),

@@ -9,20 +9,19 @@ from torch import Tensor
 from tdahub._randomness import generator
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.explainers.budget import Budget, count
+from tdahub.explainers.budget import Budget, count, positive
 from tdahub.explainers.gradients.backward import Layer, Pass, matrix_shape
 from tdahub.explainers.gradients.blocks import Block, Gradients, dense
+from tdahub.explainers.gradients.derivatives import Derivatives, Slope
 from tdahub.explainers.gradients.exact import one_by_one, vectorised
 from tdahub.explainers.network import (
     Layers,
     Network,
     agree,
-    class_targets,
     even_spans,
     require_finite,
     rows_of,
 )
-from tdahub.models.measurement import measure
 
 # On a CPU, a pass is quickest while the inputs of its layers stay in the cache.
 _CPU_PASS_BYTES = 2**21
@@ -31,7 +30,7 @@ FEWER_LAYERS = "name fewer layers with layers="
 
 
 class Engine:
-    """Differentiates `network`, in the parameters of `layers` or else in all.
+    """Differentiates the network of `derivatives`, in the parameters of `layers` or else in all.
 
     The rules assume that a layer's input has the examples along its first axis, which no shape can
     prove. So each parameter's rule is first compared with autograd on a few training examples,
@@ -53,9 +52,10 @@ class Engine:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __init__(
-        self, network: Network, layers: Layers, batch_size: int | None, budget: Budget
+        self, derivatives: Derivatives, layers: Layers, batch_size: int | None, budget: Budget
     ) -> None:
-        self.network = network
+        self.derivatives = derivatives
+        self.network = network = derivatives.network
         self._parameters = _select(network, layers)
         self._budget = budget
         self.n_parameters = sum(p.numel() for p in self._parameters.values())
@@ -63,7 +63,6 @@ class Engine:
         self._check_rules(network.sample)
 
         run = self.forward(network.sample)
-        self.n_classes = run.logits.shape[1]
         self.layers = self._pair_biases(run)
         self.shapes = [
             (shapes[0][0], sum(width for _, width in shapes))
@@ -82,6 +81,17 @@ class Engine:
             self.batch_size = min(self.batch_size, batch_size)
         elif self.network.device.type == "cpu":
             self.batch_size = min(self.batch_size, max(16, _CPU_PASS_BYTES // max(inputs, 1)))
+
+    def set_temperature(self, temperature: float) -> None:
+        self.temperature, objective = (
+            positive("temperature", temperature),
+            self.derivatives.objective,
+        )
+        if temperature != 1 and objective.labels != "classes" and not self.network.generates:
+            raise ExplainerError(
+                f"temperature divides logits, and the objective {objective.name} has none. "
+                "Leave it at 1."
+            )
 
     def rows_within(self, share: float, row_bytes: int, most: int = _MOST_ROWS) -> int:
         """Return how many rows of this size to handle at once, in a share of the budget."""
@@ -119,32 +129,27 @@ class Engine:
         )
 
     def passes(self, inputs: Inputs, targets: Tensor) -> Iterator[tuple[Pass, Tensor]]:
-        """Yield each batch's forward pass, and the class that each row of its logits is for."""
-        targets = class_targets(inputs, targets, self.n_classes).to(self.network.device)
+        """Yield each batch's forward pass and its targets."""
+        targets = self.derivatives.targets(inputs, targets)
         for rows in even_spans(len(targets), self.batch_size):
             run = self.forward(rows_of(inputs, rows))
             require_finite(run.logits)
             yield run, targets[rows]
 
-    def margins(self, inputs: Inputs, targets: Tensor) -> tuple[Gradients, Tensor]:
-        """Return the margins' gradients and ``1 − p``, ``[B]``.
-
-        Their product is the gradient of ``log p``. Apart, neither vanishes for a sure model.
-        """
-        misses = []
+    def gradients(
+        self, inputs: Inputs, targets: Tensor, slope: Callable[[Tensor, Tensor], Slope]
+    ) -> tuple[Gradients, Tensor]:
+        """Return the gradients along the directions of a `slope`, and its lengths ``[B]``."""
+        lengths = []
 
         def parts() -> Iterator[Gradients]:
-            for run, classes in self.passes(inputs, targets):
-                cotangents, missed = self.cotangents(run, classes)
-                misses.append(missed)
-                yield run.gradients(cotangents, self.layers)
-                del run, cotangents  # before the next pass is made
+            for run, wanted in self.passes(inputs, targets):
+                direction, length = slope(run.logits, wanted)
+                lengths.append(length)
+                yield run.gradients(direction, self.layers)
+                del run, direction  # before the next pass is made
 
-        return Gradients.cat(parts()), torch.cat(misses)
-
-    def cotangents(self, run: Pass, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the margins' gradients in the logits, and ``1 − p``."""
-        return margin_cotangents(run.logits, classes), miss(run.logits, classes)
+        return Gradients.cat(parts()), torch.cat(lengths)
 
     def _exact(
         self,
@@ -211,17 +216,6 @@ class Engine:
         }
         biases = {bias for _, bias in pairs.values()}
         return [pairs.get(name, (name,)) for name in self._parameters if name not in biases]
-
-
-def miss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return ``1 − p`` of each target, ``[B]``, exact however small."""
-    return torch.sigmoid(-measure(logits, targets, "margin"))
-
-
-def margin_cotangents(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the gradient ``[B, C]`` of each target's margin in the logits."""
-    index = targets[:, None]
-    return logits.scatter(1, index, -torch.inf).softmax(1).neg_().scatter_(1, index, 1)
 
 
 def _select(network: Network, layers: Layers) -> dict[str, Tensor]:

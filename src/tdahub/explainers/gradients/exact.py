@@ -44,7 +44,7 @@ def vectorised(
 
     def output(weights: dict[str, Tensor], example: Inputs, cotangent: Tensor) -> Tensor:
         weights = {f"model.{name}": weight for name, weight in weights.items()}
-        return (functional_call(model, weights, (rows_of(example, None),)) * cotangent).sum()
+        return functional_call(model, weights, (rows_of(example, None),)).flatten().dot(cotangent)
 
     weights = {name: parameter.detach() for name, parameter in parameters.items()}
     # grad ignores the outer no_grad, which only keeps the other parameters out of a graph.

@@ -13,6 +13,7 @@ from tdahub.explainers.gradients.blocks import (
 )
 from tdahub.explainers.gradients.ridge import add_outer_products
 from tdahub.explainers.gradients.tokens import Tokens, add_dots, windows
+from tdahub.explainers.network import in_float64
 
 
 def has_factors(block: Block) -> bool:
@@ -41,7 +42,7 @@ class KroneckerCurvature:
     def diagonalise(self) -> None:
         while self._covariances:
             matrix = self._covariances.pop(0)
-            self._bases.append(torch.linalg.eigh(matrix.double(), "U").eigenvectors.to(matrix))
+            self._bases.append(torch.linalg.eigh(in_float64(matrix), "U").eigenvectors.to(matrix))
 
     def add_eigenvalues(self, block: Block) -> None:
         rotated = self._rotate(block)
@@ -64,7 +65,7 @@ class KroneckerCurvature:
         if rank is not None:
             # An entry's error counts in proportion to the gradients that it multiplies.
             rows, columns = damped.mean(1, keepdim=True), damped.mean(0, keepdim=True)
-            u, s, v = torch.linalg.svd((self._inverse * rows * columns).double(), False)
+            u, s, v = torch.linalg.svd(in_float64(self._inverse * rows * columns), False)
             left, right = (u * s)[:, :rank].to(rows) / rows, v[:rank].to(rows) / columns
             self._terms, self._inverse = (left.T, right), left @ right
 

@@ -5,27 +5,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tdahub._randomness import generator
 from tdahub.data.batches import Inputs
-from tdahub.explainers.budget import Budget
 from tdahub.explainers.gradients.backward import Pass, matrix_shape
 from tdahub.explainers.gradients.blocks import Block, dense
 from tdahub.explainers.gradients.engine import FEWER_LAYERS, Engine
 from tdahub.explainers.gradients.text_pass import TextPass
 from tdahub.explainers.gradients.tokens import Tokens
-from tdahub.explainers.network import Layers, agree, require_finite, rows_of
+from tdahub.explainers.network import agree, require_finite, rows_of
 from tdahub.explainers.rows import sizes, spans
-from tdahub.explainers.text_network import TextNetwork, network_for
-from tdahub.models.generation import answer_tokens
+from tdahub.explainers.text_network import TextNetwork
 
 
 class TextEngine(Engine):
-    """Takes rows in order of length, and sizes its batches by their tokens.
-
-    For generation the summed log-probability takes the margin's place, and ``1 − p`` is 1.
-    """
+    """Takes rows in order of length, and sizes its batches by their tokens."""
 
     network: TextNetwork
     _pass = TextPass
@@ -43,7 +38,9 @@ class TextEngine(Engine):
             for term in block.terms:
                 size = item * term.right.shape[1] + (8 if term.one_hot else item * block.height)
                 if network.generates:
-                    costs[2 if block.height == self.n_classes and not term.one_hot else 1] += size
+                    costs[
+                        2 if block.height == self.derivatives.width and not term.one_hot else 1
+                    ] += size
                 else:
                     costs[max(term.counts) > 1] += size
         self._costs = costs
@@ -53,7 +50,7 @@ class TextEngine(Engine):
         self._pass_costs = (
             2 * costs[0],
             7 * inputs + costs[1],
-            3 * item * self.n_classes * network.generates,
+            3 * item * self.derivatives.width * network.generates,
         )
         self._require(network.rows.sizes)
 
@@ -102,22 +99,13 @@ class TextEngine(Engine):
 
     def passes(self, inputs: Inputs, targets: Tensor) -> Iterator[tuple[Pass, Tensor]]:
         network = self.network
-        targets = network.targets(inputs, targets, self.n_classes)
+        targets = self.derivatives.targets(inputs, targets)
         for rows in self._pass_spans(sizes(inputs, targets), self.batch_size):
             batch = network.batch(rows_of(inputs, rows), targets[rows])
             run = self.forward(batch)
             require_finite(run.logits)
-            classes = answer_tokens(batch["labels"])[1] if network.generates else targets[rows]
-            yield run, classes.to(network.device)
+            yield run, batch.get("labels", targets[rows]).to(network.device)
             del run  # before the next is made
-
-    def cotangents(self, run: Pass, classes: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.network.generates:
-            return super().cotangents(run, classes)
-        # Summing the other tokens' probabilities keeps 1 − p exact, however sure the model is.
-        others = run.logits.softmax(1).scatter_(1, classes[:, None], 0).neg_()
-        cotangents = others.scatter_(1, classes[:, None], -others.sum(1, keepdim=True))
-        return cotangents, cotangents.new_ones(len(run.outputs))
 
     def _judge(self, run: Pass, cotangents: Tensor) -> Callable[[str, Block], bool]:
         """Compare one random mixture of the sample's gradients, each matrix times a random vector.
@@ -172,11 +160,3 @@ def _mixed(block: Block, mixture: Tensor, probe: Tensor) -> Tensor:
 
 def _vector(values: list[float]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
-
-
-def engine_for(
-    model: nn.Module, dataset: Any, layers: Layers, batch_size: int | None, budget: Budget
-) -> Engine:
-    network = network_for(model, dataset)
-    kind = TextEngine if isinstance(network, TextNetwork) else Engine
-    return kind(network, layers, batch_size, budget)

@@ -12,7 +12,9 @@ from tdahub.explainers.gradients.backward import Pass
 from tdahub.explainers.gradients.blocks import Gradients
 from tdahub.explainers.gradients.engine import Engine
 
-Chunk = tuple[slice, Gradients, Tensor]  # the rows, their margins' gradients, and 1 − p
+Chunk = tuple[
+    slice, Gradients, Tensor
+]  # the rows, and minus their losses' gradients, as a `Slope` has them
 
 
 def sweep(
@@ -31,8 +33,8 @@ def training_passes(
     """Yield the rows, forward pass and labels of each batch, of `most` examples or fewer."""
     spans = engine.training_batches(most)
     for rows, inputs, labels in sweep(engine.training_rows(), spans, description):
-        for run, classes in engine.passes(inputs, labels):
-            yield rows, run, classes
+        for run, targets in engine.passes(inputs, labels):
+            yield rows, run, targets
             del run  # before the next is made
 
 
@@ -49,7 +51,7 @@ class TrainingGradients:
     def __init__(self, engine: Engine, keep_bytes: float, row_bytes: int = 0) -> None:
         self._engine = engine
         # `row_bytes` is what the reader of a chunk makes of each example.
-        self._spans = engine.training_chunks(row_bytes)
+        self.spans = engine.training_chunks(row_bytes)
         size = len(engine.network.rows) * engine.row_bytes
         self._keep = size <= keep_bytes
         self.kept_bytes = size if self._keep else 0
@@ -59,9 +61,9 @@ class TrainingGradients:
         if self._kept:
             yield from self._kept
             return
-        chunks, dataset = [], self._engine.training_rows()
-        for rows, inputs, labels in sweep(dataset, self._spans, "Training gradients"):
-            chunk = (rows, *self._engine.margins(inputs, labels))
+        engine, chunks = self._engine, []
+        for rows, inputs, labels in sweep(engine.training_rows(), self.spans, "Training gradients"):
+            chunk = (rows, *engine.gradients(inputs, labels, engine.derivatives.loss))
             if self._keep:
                 chunks.append(chunk)
             yield chunk
@@ -70,11 +72,11 @@ class TrainingGradients:
 
     def add_scores(self, scores: Tensor, queries: Queries, weights: Tensor) -> None:
         """Add ``weights[q] ⟨queries[q], −∇loss[n]⟩`` to `scores`, ``[B, N]`` on the CPU."""
-        for rows, gradients, misses in self:
-            scores[:, rows].add_(queries.dot(gradients).mul_(misses).mul_(weights[:, None]).cpu())
+        for rows, gradients, slopes in self:
+            scores[:, rows].add_(queries.dot(gradients).mul_(slopes).mul_(weights[:, None]).cpu())
             del gradients
 
     def each(self, function: Callable[[Gradients], Tensor]) -> tuple[Tensor, Tensor]:
-        """Return a number from each example's gradient ``[N]``, and ``1 − p``, on the CPU."""
-        values, misses = zip(*((function(g), misses) for _, g, misses in self), strict=True)
-        return torch.cat(values).cpu(), torch.cat(misses).cpu()
+        """Return a number from each example's gradient ``[N]``, and the slopes, on the CPU."""
+        values, slopes = zip(*((function(g), slopes) for _, g, slopes in self), strict=True)
+        return torch.cat(values).cpu(), torch.cat(slopes).cpu()

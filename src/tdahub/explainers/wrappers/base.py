@@ -7,7 +7,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -19,15 +19,18 @@ from torch.utils.data import DataLoader
 
 from tdahub._progress import notice
 from tdahub._randomness import seeded
-from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError, TdahubError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.budget import Budget
+from tdahub.explainers.gradients.choosing import derivatives_for
+from tdahub.explainers.gradients.closed_forms import Softmax
+from tdahub.explainers.gradients.derivatives import Derivatives
 from tdahub.explainers.network import Layers, Network, agree
 from tdahub.explainers.rows import readable
-from tdahub.models.measurement import MEASUREMENTS, measure
+from tdahub.objectives.own import PerExample
+from tdahub.objectives.resolving import ObjectiveLike
 
 Batch = tuple[Tensor, Tensor]
 # Warnings about the libraries' own code, which a user can do nothing about.
@@ -50,18 +53,16 @@ class Wrapper(Explainer):
         checkpoints_load_func: LoadCheckpoint | None,
         *,
         device: str | torch.device | None,
+        objective: ObjectiveLike | None = None,
+        loss_fn: PerExample | None = None,
         measurement: str = "margin",
         seed: int = 0,
         memory_gb: float = 1.0,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         refuse_in_context(model)
-        if measurement not in MEASUREMENTS:
-            raise ExplainerError(
-                f"Unknown measurement {measurement!r}. {suggest(measurement, MEASUREMENTS)}"
-            )
         self._name = type(self).__name__
-        self._measurement = measurement
+        self._choice = objective, measurement, loss_fn
         self._seed = seed
         self._budget = Budget(self._name, memory_gb)
         if len(train_dataset):
@@ -77,6 +78,26 @@ class Wrapper(Explainer):
             self._load(self._model, self.checkpoints[-1])
         self._rows = torch.arange(len(train_dataset))
         self._probe = self._take(self._rows[:4])
+
+    @cached_property
+    def _derivatives(self) -> Derivatives:
+        return derivatives_for(self._network, *self._choice)
+
+    def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._derivatives.objective.loss(outputs, targets)
+
+    def _lowered(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return minus the measurement: the libraries score how far an example lowers a loss."""
+        return -self._derivatives.objective.measured(
+            outputs, targets, self._derivatives.measurement
+        )
+
+    def _require_cross_entropy(self, what: str, instead: str) -> None:
+        if not isinstance(self._derivatives, Softmax):
+            raise ExplainerError(
+                f"{what} works only for the objective classification, without smoothing or class "
+                f"weights. Use {instead}."
+            )
 
     @abstractmethod
     def _attribute(self, queries: Batch, rows: Tensor) -> Tensor:
@@ -138,7 +159,7 @@ class Wrapper(Explainer):
     def _prepared(self, inputs: Inputs, labels: Tensor) -> Batch:
         self._require_tensor(inputs)
         prepared: Any = self._network.prepare(inputs)
-        return prepared, torch.as_tensor(labels).to(self._device, torch.long, copy=True)
+        return prepared, self._derivatives.targets(inputs, labels).clone()
 
     def _take(self, rows: Tensor) -> Batch:
         return self._prepared(*take(self.train_dataset, rows))
@@ -191,13 +212,19 @@ class Wrapper(Explainer):
         each = copies * self._gradient_size() * self._network.dtype.itemsize
         return max(1, min(limit, self._budget.bytes // each))
 
-    def _probe_gradients(self, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Return ``[4, P]``: plain autograd's gradients of a few examples' margins."""
+    def _probe_gradients(
+        self, function: PerExample | None = None, forward: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Return ``[4, P]``: plain autograd's gradients of a few examples.
+
+        They are of `function`, or else of the objective's default measurement.
+        """
         parameters, rows = list(self._trainable().values()), []
         inputs, labels = self._probe
-        for margin in measure((forward or self._model)(inputs.clone()), labels, "margin"):
+        function = function or self._derivatives.objective.measure
+        for value in function((forward or self._model)(inputs.clone()), labels):
             parts = torch.autograd.grad(
-                margin, parameters, retain_graph=True, materialize_grads=True
+                value, parameters, retain_graph=True, materialize_grads=True
             )
             rows.append(torch.cat([part.flatten() for part in parts]))
         return torch.stack(rows)
@@ -205,7 +232,8 @@ class Wrapper(Explainer):
     def _require_functional(self) -> None:
         """Refuse a model in which `functional_call` does not reach every use of a parameter."""
         doubled = {name: 2 * p - p.detach() for name, p in self._trainable().items()}
-        swapped = self._probe_gradients(partial(torch.func.functional_call, self._model, doubled))
+        forward = partial(torch.func.functional_call, self._model, doubled)
+        swapped = self._probe_gradients(forward=forward)
         if not agree(swapped, 2 * self._probe_gradients()):
             raise ExplainerError(
                 f"{self._name} swaps parameters by name, and this model also holds one somewhere "

@@ -11,7 +11,9 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch
-from tdahub.explainers.wrappers.captum_gradients import CaptumGradients, LossFunction
+from tdahub.explainers.wrappers.captum_gradients import CaptumGradients
+from tdahub.objectives.own import PerExample
+from tdahub.objectives.resolving import ObjectiveLike
 
 
 class CaptumArnoldi(CaptumGradients):
@@ -22,7 +24,7 @@ class CaptumArnoldi(CaptumGradients):
     layers : str or list of str, optional
         The modules whose parameters count. By default, all.
     loss_fn, test_loss_fn : callable, optional
-        By default the cross-entropy, and minus the measurement.
+        By default the objective's loss, and minus the measurement.
     batch_size : int
         The least number of examples in a batch. More are taken as far as `memory_gb` allows.
     precompute_data_ratio : float
@@ -41,8 +43,8 @@ class CaptumArnoldi(CaptumGradients):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         layers: Layers = None,
-        loss_fn: LossFunction | None = None,
-        test_loss_fn: LossFunction | None = None,
+        loss_fn: PerExample | None = None,
+        test_loss_fn: PerExample | None = None,
         batch_size: int = 1,
         precompute_data_ratio: float = 1.0,
         sample_wise_grads_per_batch: bool | None = None,
@@ -52,6 +54,7 @@ class CaptumArnoldi(CaptumGradients):
         hessian_reg: float = 1e-3,
         hessian_inverse_tol: float = 1e-4,
         projection_on_cpu: bool = True,
+        objective: ObjectiveLike | None = None,
         measurement: str = "margin",
         seed: int = 0,
         device: str | torch.device | None = None,
@@ -59,7 +62,13 @@ class CaptumArnoldi(CaptumGradients):
     ) -> None:
         given = model, train_dataset, checkpoints, checkpoints_load_func
         super().__init__(
-            *given, device=device, measurement=measurement, seed=seed, memory_gb=memory_gb
+            *given,
+            device=device,
+            objective=objective,
+            loss_fn=loss_fn,
+            measurement=measurement,
+            seed=seed,
+            memory_gb=memory_gb,
         )
         core = self._import("captum.influence._core.arnoldi_influence_function")
         if positive("precompute_data_ratio", precompute_data_ratio) > 1:
@@ -79,9 +88,7 @@ class CaptumArnoldi(CaptumGradients):
         hessian_rows = shuffled[:sampled]
         with self._calling():
             self._require_functional()
-            options, size = self._gradient_options(
-                loss_fn, test_loss_fn, sample_wise_grads_per_batch
-            )
+            options, size = self._gradient_options(test_loss_fn, sample_wise_grads_per_batch)
             self._size = max(size, count("batch_size", batch_size))
             try:
                 self._arnoldi = core.ArnoldiInfluenceFunction(

@@ -1,61 +1,40 @@
 """Losses and per-example gradients, as Captum's gradient methods want them."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from tdahub.errors import ExplainerError
+from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.wrappers.base import Wrapper
-from tdahub.models.measurement import example_losses, measure
-
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+from tdahub.objectives.own import PerExample
 
 
 class _Loss:
     """Per-example losses, summed or not. Captum reads `reduction` to know which."""
 
-    def __init__(self, function: LossFunction, summed: bool) -> None:
+    def __init__(self, function: PerExample, summed: bool) -> None:
         self._function = function
         self.reduction = "sum" if summed else "none"
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         losses = self._function(logits, labels)
-        if losses.shape != labels.shape:
-            raise ExplainerError(
-                f"A loss function must give one loss an example, {list(labels.shape)}, not "
-                f"{list(losses.shape)}. Or pass a loss module of torch.nn, with any reduction."
-            )
         return losses.sum() if self.reduction == "sum" else losses
-
-
-def _unreduced(function: Any) -> LossFunction:
-    if isinstance(function, nn.Module) and hasattr(function, "reduction"):
-        function = copy.deepcopy(function)
-        function.reduction = "none"
-    return function
 
 
 class CaptumGradients(Wrapper):
     _extra = "captum"
 
-    def _losses(
-        self, loss_fn: LossFunction | None, test_loss_fn: LossFunction | None, *, summed: bool
-    ) -> dict[str, Any]:
+    def _losses(self, test_loss_fn: PerExample | None, *, summed: bool) -> dict[str, Any]:
         """Return Captum's two losses. It scores how far an example lowers the second."""
-        measurement = self._measurement
-
-        def lowered(logits: Tensor, targets: Tensor) -> Tensor:
-            return -measure(logits, targets, measurement)
-
-        return {
-            "loss_fn": _Loss(_unreduced(loss_fn or example_losses), summed),
-            "test_loss_fn": _Loss(_unreduced(test_loss_fn or lowered), summed),
-        }
+        lowered = self._lowered
+        if test_loss_fn is not None:
+            lowered = derivatives_for(self._network, loss_fn=test_loss_fn).objective.loss
+        return {"loss_fn": _Loss(self._loss, summed), "test_loss_fn": _Loss(lowered, summed)}
 
     def _gradient_options(
-        self, loss_fn: LossFunction | None, test_loss_fn: LossFunction | None, hooks: bool | None
+        self, test_loss_fn: PerExample | None, hooks: bool | None
     ) -> tuple[dict[str, Any], int]:
         """Return the arguments for per-example gradients, and the batch size that suits them."""
         layers = self._whole_layers()
@@ -64,7 +43,7 @@ class CaptumGradients(Wrapper):
         options = {"layers": layers, "sample_wise_grads_per_batch": hooks}
         # Without hooks, each example of a batch costs a backward pass over all of it.
         size = self._gradients_that_fit(256 if hooks else 8)
-        return {**options, **self._losses(loss_fn, test_loss_fn, summed=hooks)}, size
+        return {**options, **self._losses(test_loss_fn, summed=hooks)}, size
 
     def _whole_layers(self) -> list[str] | None:
         """Return the trainable modules, or None for all. Captum would thaw a frozen parameter."""
@@ -90,7 +69,7 @@ class CaptumGradients(Wrapper):
                 [0],
                 lambda *_: 1.0,
                 layers,
-                _Loss(lambda logits, labels: measure(logits, labels, "margin"), summed=True),
+                _Loss(self._derivatives.objective.measure, summed=True),
                 sample_wise_grads_per_batch=True,
             )
             quick = tracin.compute_intermediate_quantities(self._take(self._rows[:4]))

@@ -86,6 +86,10 @@ class CaptumSimilarity(Wrapper):
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         return super().explain(test_data, torch.empty(0))
 
+    def _prepared(self, inputs: Any, labels: Tensor) -> Batch:
+        self._require_tensor(inputs)  # It reads no labels, and so needs no objective.
+        return self._network.prepared(inputs), torch.zeros(len(inputs))
+
     def self_influence(self, batch_size: int = 32) -> Tensor:
         scores = super().self_influence(batch_size)
         # Every cosine is 1. Left as computed, rounding errors would be scored as a ranking.

@@ -10,7 +10,9 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count
 from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch
-from tdahub.explainers.wrappers.captum_gradients import CaptumGradients, LossFunction
+from tdahub.explainers.wrappers.captum_gradients import CaptumGradients
+from tdahub.objectives.own import PerExample
+from tdahub.objectives.resolving import ObjectiveLike
 
 
 class _CaptumTracIn(CaptumGradients):
@@ -38,7 +40,7 @@ class CaptumTracInCP(_CaptumTracIn):
     layers : str or list of str, optional
         The modules whose parameters count. By default, all.
     loss_fn, test_loss_fn : callable, optional
-        By default the cross-entropy, and minus the measurement.
+        By default the objective's loss, and minus the measurement.
     batch_size : int
         The least number of examples in a batch. More are taken as far as `memory_gb` allows.
     sample_wise_grads_per_batch : bool, optional
@@ -53,22 +55,28 @@ class CaptumTracInCP(_CaptumTracIn):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         layers: Layers = None,
-        loss_fn: LossFunction | None = None,
-        test_loss_fn: LossFunction | None = None,
+        loss_fn: PerExample | None = None,
+        test_loss_fn: PerExample | None = None,
         batch_size: int = 1,
         sample_wise_grads_per_batch: bool | None = None,
+        objective: ObjectiveLike | None = None,
         measurement: str = "margin",
         device: str | torch.device | None = None,
         memory_gb: float = 1.0,
     ) -> None:
         given = model, train_dataset, checkpoints, checkpoints_load_func
-        super().__init__(*given, device=device, measurement=measurement, memory_gb=memory_gb)
+        super().__init__(
+            *given,
+            device=device,
+            objective=objective,
+            loss_fn=loss_fn,
+            measurement=measurement,
+            memory_gb=memory_gb,
+        )
         self._class = self._import("captum.influence").TracInCP
         self._keep_only(layers)
         with self._calling():
-            self._options, size = self._gradient_options(
-                loss_fn, test_loss_fn, sample_wise_grads_per_batch
-            )
+            self._options, size = self._gradient_options(test_loss_fn, sample_wise_grads_per_batch)
         self._size = max(size, count("batch_size", batch_size))
         self.query_block_size = self._gradients_that_fit(512, copies=2 + len(self.checkpoints))
 
@@ -86,7 +94,7 @@ class CaptumTracInCPFast(_CaptumTracIn):
     final_fc_layer : str, optional
         The linear layer that gives the logits. By default, the last one called.
     loss_fn, test_loss_fn : callable, optional
-        By default the cross-entropy, and minus the measurement.
+        By default the objective's loss, and minus the measurement.
     batch_size : int
         The least number of examples in a batch; 512 are taken anyway.
     """
@@ -99,15 +107,18 @@ class CaptumTracInCPFast(_CaptumTracIn):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         final_fc_layer: str | None = None,
-        loss_fn: LossFunction | None = None,
-        test_loss_fn: LossFunction | None = None,
+        loss_fn: PerExample | None = None,
+        test_loss_fn: PerExample | None = None,
         batch_size: int = 1,
         vectorize: bool = False,
+        objective: ObjectiveLike | None = None,
         measurement: str = "margin",
         device: str | torch.device | None = None,
     ) -> None:
         given = model, train_dataset, checkpoints, checkpoints_load_func
-        super().__init__(*given, device=device, measurement=measurement)
+        super().__init__(
+            *given, device=device, objective=objective, loss_fn=loss_fn, measurement=measurement
+        )
         self._class = self._import("captum.influence").TracInCPFast
         last = self._network.last_linear("Use CaptumTracInCP.")
         # Captum would multiply this layer's inputs by the gradient at the logits all the same.
@@ -117,7 +128,7 @@ class CaptumTracInCPFast(_CaptumTracIn):
                 "For other layers, use CaptumTracInCP."
             )
         self._model.requires_grad_(False)
-        losses = self._losses(loss_fn, test_loss_fn, summed=True)
+        losses = self._losses(test_loss_fn, summed=True)
         self._options = {"final_fc_layer": last, "vectorize": vectorize, **losses}
         self._size = max(512, count("batch_size", batch_size))
 

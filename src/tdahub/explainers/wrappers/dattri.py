@@ -13,7 +13,8 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, checkpoint_list
 from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, Wrapper
-from tdahub.models.measurement import measure
+from tdahub.objectives.classification import margins
+from tdahub.objectives.resolving import ObjectiveLike
 
 # dattri's regularisation defaults to 0, where a classifier's curvature is always singular.
 _ATTRIBUTORS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -62,6 +63,7 @@ class Dattri(Wrapper):
         attributor: str = "trak",
         layers: Layers = None,
         ensemble: Sequence[str | Path] | None = None,
+        objective: ObjectiveLike | None = None,
         measurement: str = "margin",
         seed: int = 0,
         device: str | torch.device | None = None,
@@ -74,6 +76,7 @@ class Dattri(Wrapper):
             checkpoints,
             checkpoints_load_func,
             device=device,
+            objective=objective,
             measurement=measurement,
             seed=seed,
             memory_gb=memory_gb,
@@ -82,6 +85,8 @@ class Dattri(Wrapper):
             raise ExplainerError(
                 f"Dattri has no attributor {attributor!r}. {suggest(attributor, _ATTRIBUTORS)}"
             )
+        if attributor in ("trak", "rps"):
+            self._require_cross_entropy(f"Dattri's {attributor}", "another attributor")
         class_name, defaults = _ATTRIBUTORS[attributor]
         cls = getattr(self._import("dattri.algorithm"), class_name)
         known = inspect.signature(cls).parameters.keys() - _SET_HERE
@@ -146,13 +151,9 @@ class Dattri(Wrapper):
         def mean(parameters: dict[str, Tensor], data: Batch) -> Tensor:
             inputs, labels = data if batched else _lift(data)
             logits = torch.func.functional_call(self._model, parameters, (inputs,))
-            return function(logits, labels.long()).mean()
+            return function(logits, labels.to(self._probe[1].dtype)).mean()
 
         return mean
-
-    def _lowered(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """dattri scores how far an example lowers its target, as if that were a loss."""
-        return -measure(logits, targets, self._measurement)
 
     def _projected(self, cls: type, options: dict[str, Any]) -> Any:
         trak = self._kind == "trak"
@@ -171,12 +172,12 @@ class Dattri(Wrapper):
                     f"Dattri's trak cannot invert {projector['proj_dim']} dimensions of rank "
                     f"{rank} at most. Lower projector_kwargs['proj_dim'], or set regularization."
                 )
-            loss = self._mean(lambda z, y: -measure(z, y, "margin"), batched=False)
+            loss = self._mean(lambda z, y: -margins(z, y), batched=False)
             options["correct_probability_func"] = self._mean(
-                lambda z, y: measure(z, y, "log_prob").exp(), batched=False
+                lambda z, y: margins(z, y).sigmoid(), batched=False
             )
         else:
-            loss = self._mean(nn.functional.cross_entropy, batched=False)
+            loss = self._mean(self._derivatives.objective.mean_loss, batched=False)
             options.setdefault("weight_list", [self._load(self._model, p) for p in self._paths])
         attributor = cls(self._task(loss, self._mean(self._lowered, batched=False)), **options)
         # Given to the constructor, these would become the defaults of every other attributor.
@@ -187,7 +188,7 @@ class Dattri(Wrapper):
         return attributor
 
     def _influence(self, cls: type, options: dict[str, Any]) -> Any:
-        loss = self._mean(nn.functional.cross_entropy, batched=True)
+        loss = self._mean(self._derivatives.objective.mean_loss, batched=True)
         if self._kind == "if_ekfac":
             options["module_name"] = self._keep_supported((nn.Linear,))
         if self._kind == "if_arnoldi":

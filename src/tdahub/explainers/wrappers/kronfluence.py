@@ -13,9 +13,10 @@ from torch.utils.data import TensorDataset
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count
+from tdahub.explainers.gradients.closed_forms import Softmax
 from tdahub.explainers.network import Layers, agree
 from tdahub.explainers.wrappers.base import Batch, Wrapper
-from tdahub.models.measurement import example_losses, measure
+from tdahub.objectives.resolving import ObjectiveLike
 
 _NAME = "tdahub"
 _SPLIT_SCORES = (
@@ -36,7 +37,7 @@ class Kronfluence(Wrapper):
     factor_args, score_args : dict or Kronfluence's own classes, optional
         Its ``FactorArguments`` (the strategy is "ekfac" by default) and ``ScoreArguments``.
     task_module : kronfluence.Task, optional
-        Replaces the cross-entropy, the measurement and `layers`. Its batches are
+        Replaces the loss, the measurement and `layers`. Its batches are
         ``(inputs, labels)``, and a positive score lowers its measurement.
     batch_size : int
         The least number of examples in a batch. More are taken as far as `memory_gb` allows.
@@ -63,6 +64,7 @@ class Kronfluence(Wrapper):
         cache_dir: str | Path | None = None,
         model_id: str | None = None,
         load_from_disk: bool = False,
+        objective: ObjectiveLike | None = None,
         measurement: str = "margin",
         seed: int = 0,
         device: str | torch.device | None = None,
@@ -70,17 +72,22 @@ class Kronfluence(Wrapper):
     ) -> None:
         given = model, train_dataset, checkpoints, checkpoints_load_func
         super().__init__(
-            *given, device=device, measurement=measurement, seed=seed, memory_gb=memory_gb
+            *given,
+            device=device,
+            objective=objective,
+            measurement=measurement,
+            seed=seed,
+            memory_gb=memory_gb,
         )
         library = self._import("kronfluence")
         self._keep_only(layers)
         tracked = self._keep_supported((nn.Linear, nn.Conv2d))
         self.query_block_size = self._gradients_that_fit(512)
         self._size = max(self.query_block_size, count("batch_size", batch_size))
-        task = task_module or _task(library.Task, tracked, measurement, self._network.prepare)
+        task = task_module or self._task(library.Task, tracked)
         with self._calling():
             factors = _arguments(library.FactorArguments, factor_args)
-            gradients = self._probe_gradients()
+            expected = self._probe_gradients(self._lowered) @ self._probe_gradients(self._loss).T
             self._scores = _arguments(library.ScoreArguments, score_args)
             self._scores.use_measurement_for_self_influence = True
             for key in _SPLIT_SCORES:
@@ -98,20 +105,42 @@ class Kronfluence(Wrapper):
                 output_dir=self._scratch(cache_dir),
             )
             if task_module is None:
-                self._check(gradients, library.FactorArguments(strategy="identity"))
+                self._check(expected, library.FactorArguments(strategy="identity"))
             self._analyzer.fit_all_factors(_NAME, train_dataset, self._size, factor_args=factors)
 
-    def _check(self, gradients: Tensor, identity: Any) -> None:
+    def _task(self, base: Any, tracked: list[str]) -> Any:
+        derivatives, prepare = self._derivatives, self._network.prepared
+        objective = derivatives.objective
+
+        class Task(base):
+            def compute_train_loss(self, batch: Batch, model: Any, sample: bool = False) -> Tensor:
+                outputs, targets = model(prepare(batch[0])), derivatives.targets(*batch)
+                if sample and isinstance(derivatives, Softmax):
+                    targets = torch.multinomial(outputs.detach().softmax(-1), 1).squeeze(-1)
+                elif sample:  # No targets can be drawn, but this has the same curvature.
+                    flat = outputs.reshape(len(targets), -1)
+                    signs = 2 * torch.randint_like(flat, 2) - 1
+                    return (flat * derivatives.random_root(flat.detach(), targets, signs)).sum()
+                return objective.loss(outputs, targets).sum()
+
+            def compute_measurement(self, batch: Batch, model: Any) -> Tensor:
+                # Kronfluence scores how far an example lowers this.
+                outputs, targets = model(prepare(batch[0])), derivatives.targets(*batch)
+                return -objective.measured(outputs, targets, derivatives.measurement).sum()
+
+            def get_influence_tracked_modules(self) -> list[str]:
+                return tracked
+
+        return Task()
+
+    def _check(self, expected: Tensor, identity: Any) -> None:
         """Refuse a model on which Kronfluence, without curvature, disagrees with autograd."""
         inputs, labels = self._probe
         probe, size = TensorDataset(inputs, labels), len(labels)
-        with torch.no_grad():
-            errors = torch.sigmoid(-measure(self._model(inputs.clone()), labels, "margin"))
-        weights = errors * (errors[:, None] if self._measurement == "log_prob" else 1)
         self._analyzer.fit_all_factors("probe", probe, size, factor_args=identity)
         self._analyzer.compute_pairwise_scores("probe", "probe", probe, probe, size, size)
         scores = self._analyzer.load_pairwise_scores("probe")["all_modules"]
-        if not agree(scores, (gradients @ gradients.T * weights).cpu()):
+        if not agree(scores, expected.cpu()):
             raise ExplainerError(
                 "Kronfluence's gradients differ from autograd's on this model. It mishandles "
                 "grouped convolutions, partly frozen layers and weights that are used twice. "
@@ -149,21 +178,3 @@ def _arguments(cls: Any, given: Any) -> Any:
     if given is None or isinstance(given, Mapping):
         return cls(**(given or {}))
     return dataclasses.replace(given)
-
-
-def _task(base: Any, tracked: list[str], measurement: str, prepare: Any) -> Any:
-    class Classification(base):
-        def compute_train_loss(self, batch: Batch, model: Any, sample: bool = False) -> Tensor:
-            logits, labels = model(prepare(batch[0])), batch[1]
-            if sample:
-                labels = torch.multinomial(logits.detach().softmax(-1), 1).squeeze(-1)
-            return example_losses(logits, labels).sum()
-
-        def compute_measurement(self, batch: Batch, model: Any) -> Tensor:
-            # Kronfluence scores how far an example lowers this.
-            return -measure(model(prepare(batch[0])), batch[1], measurement).sum()
-
-        def get_influence_tracked_modules(self) -> list[str]:
-            return tracked
-
-    return Classification()

@@ -15,7 +15,8 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint, checkpoint_list
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, Wrapper
-from tdahub.models.measurement import measure
+from tdahub.objectives.classification import margins
+from tdahub.objectives.resolving import ObjectiveLike
 
 _PROJECTORS = {"basic": "BasicProjector", "cuda": "CudaProjector", "noop": "NoOpProjector"}
 
@@ -66,6 +67,7 @@ class TRAK(Wrapper):
         cache_dir: str | Path | None = None,
         model_id: str | None = None,
         load_from_disk: bool = False,
+        objective: ObjectiveLike | None = None,
         measurement: str = "margin",
         seed: int = 0,
         device: str | torch.device | None = None,
@@ -73,8 +75,14 @@ class TRAK(Wrapper):
     ) -> None:
         given = model, train_dataset, checkpoints, checkpoints_load_func
         super().__init__(
-            *given, device=device, measurement=measurement, seed=seed, memory_gb=memory_gb
+            *given,
+            device=device,
+            objective=objective,
+            measurement=measurement,
+            seed=seed,
+            memory_gb=memory_gb,
         )
+        self._require_cross_entropy("TRAK", "KernelTRAK")
         trak, projectors = self._import("trak"), self._import("trak.projectors")
         if projector not in _PROJECTORS:
             raise ExplainerError(
@@ -172,6 +180,6 @@ class TRAK(Wrapper):
 
     def _from_margin(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Return ``[B]``: the derivative of the measurement by the margin, which traker uses."""
-        if self._measurement == "margin":
+        if self._derivatives.measurement == "margin":
             return torch.ones_like(targets, dtype=torch.float32)
-        return torch.sigmoid(-measure(self._model(inputs), targets, "margin")).float()
+        return torch.sigmoid(-margins(self._model(inputs), targets)).float()

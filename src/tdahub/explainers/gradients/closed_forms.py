@@ -1,0 +1,142 @@
+"""The built-in objectives' derivatives: quicker than autograd's, and exact for a sure model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdahub.data.batches import Inputs
+from tdahub.data.text.padding import IGNORE
+from tdahub.errors import ExplainerError
+from tdahub.explainers.gradients.derivatives import LEAST_CURVATURE, Derivatives, Root, Slope
+from tdahub.explainers.network import class_targets
+from tdahub.explainers.rows import real_tokens
+from tdahub.models.generation import answer_tokens
+from tdahub.objectives.classification import margins
+
+
+class LogProb(Derivatives):
+    """The loss is ``−log p``. Its slope is the margin's gradient, and ``1 − p``."""
+
+    def measure(self, outputs: Tensor, targets: Tensor) -> Slope:
+        direction, misses = self.loss(outputs, targets)
+        return direction, self.weights(misses)
+
+    def weights(self, misses: Tensor) -> Tensor:
+        """Return ``[B]``: the measurement's gradient as a multiple of the margin's."""
+        return misses if self.measurement == "log_prob" else torch.ones_like(misses)
+
+
+class Logistic(LogProb):
+    def loss(self, outputs: Tensor, targets: Tensor) -> Slope:
+        signs = 2 * targets.reshape(-1, 1).to(outputs) - 1
+        return signs, torch.sigmoid(-signs * outputs)[:, 0]
+
+    def roots(self, outputs: Tensor, targets: Tensor) -> Iterator[Root]:
+        signs, misses = self.loss(outputs, targets)
+        root = self.random_root(outputs, targets, signs)
+        yield root, misses / root.abs()[:, 0]
+
+    def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
+        return signs * (outputs.sigmoid() * (-outputs).sigmoid()).clamp_min(LEAST_CURVATURE).sqrt()
+
+
+class Softmax(LogProb):
+    @property
+    def n_roots(self) -> int:
+        return self.width - 1
+
+    def targets(self, inputs: Inputs, targets: Tensor) -> Tensor:
+        if (outputs := self.network.sample_outputs).ndim != 2 or self.width < 2:
+            raise ExplainerError(
+                f"Expected logits [{len(outputs)}, C] of two or more classes, but the model "
+                f"returned {list(outputs.shape)}. For other outputs, name their objective=."
+            )
+        return class_targets(inputs, targets, self.width).to(self.network.device)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Slope:
+        return _margin_gradients(outputs, targets), torch.sigmoid(-margins(outputs, targets))
+
+    def roots(self, outputs: Tensor, targets: Tensor) -> Iterator[Root]:
+        """A softmax is a chain of two-way choices: this class, or one of those left.
+
+        The label is chosen first, so the first root has the margin's direction.
+        """
+        left, total = outputs, outputs.logsumexp(1)
+        for step in range(self.width - 1):
+            chosen = (targets + step) % self.width
+            rest = left.scatter(1, chosen[:, None], -torch.inf)
+            log_p = left.gather(1, chosen[:, None])[:, 0] - total
+            variance = (log_p + rest.logsumexp(1) - left.logsumexp(1)).exp()
+            length = variance.clamp_min(LEAST_CURVATURE).sqrt()
+            share = None if step else torch.sigmoid(-margins(outputs, targets)) / length
+            yield _margin_gradients(left, chosen) * length[:, None], share
+            left = rest
+
+    def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
+        return _random_softmax_root(outputs, signs)
+
+
+class Answers(Softmax):
+    """For generation: the outputs are the logits ``[A, V]`` of the answers' tokens.
+
+    The summed log-probability takes the margin's place, and ``1 − p`` is 1.
+    """
+
+    @property
+    def n_roots(self) -> int:
+        return (self.width - 1) * int(self.network.rows.sizes[:, 1].max())
+
+    def targets(self, inputs: Any, targets: Tensor) -> Tensor:
+        tokens = targets[targets != IGNORE]
+        class_targets(tokens, tokens, self.width)
+        # The last token is read by nothing, so a query may ask about another in its place.
+        read = real_tokens(inputs)[:, 1:] & (targets[:, :-1] != IGNORE)
+        if (read & (targets != inputs["input_ids"])[:, :-1]).any():
+            raise ExplainerError(
+                "Targets [B, T] are for generation, and must repeat the answer's tokens at their "
+                "own positions in input_ids, with −100 elsewhere. Do not shift them."
+            )
+        return targets.long()
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Slope:
+        tokens = answer_tokens(targets)[1][:, None]
+        # Summing the other tokens' probabilities keeps 1 − p exact, however sure the model is.
+        others = outputs.softmax(1).scatter_(1, tokens, 0).neg_()
+        return others.scatter_(1, tokens, -others.sum(1, True)), outputs.new_ones(len(targets))
+
+    def roots(self, outputs: Tensor, targets: Tensor) -> Iterator[Root]:
+        # A backward pass sums over an example's tokens, so each pass takes one of them.
+        answer = targets[:, 1:] != IGNORE
+        places = answer.cumsum(1)[answer]
+        for root, _ in super().roots(outputs, answer_tokens(targets)[1]):
+            for place in places.unique():
+                yield root * (places == place)[:, None], None
+
+
+class WeightedSoftmax(Derivatives):
+    """Smoothed labels and class weights scale each example's Hessian, and leave its shape."""
+
+    def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
+        scales = self.objective.loss(torch.zeros_like(outputs), targets) / math.log(self.width)
+        return _random_softmax_root(outputs, signs) * scales.sqrt()[:, None]
+
+
+class Squares(Derivatives):
+    def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
+        return signs * math.sqrt(2)
+
+
+def _margin_gradients(logits: Tensor, targets: Tensor) -> Tensor:
+    index = targets[:, None]
+    return logits.scatter(1, index, -torch.inf).softmax(1).neg_().scatter_(1, index, 1)
+
+
+def _random_softmax_root(logits: Tensor, signs: Tensor) -> Tensor:
+    # Sampling a label would be right on average too, but it almost always draws a trained model's
+    # own prediction.
+    p = logits.softmax(1)
+    noise = signs * p.clamp_min(LEAST_CURVATURE).sqrt()
+    return noise - p * noise.sum(1, keepdim=True)
