@@ -80,8 +80,10 @@ class Rows:
 
     def find(self, name: str) -> str | None:
         """Return the column of that name, in whichever case and spacing the header has it."""
+        if self.table.schema.get_field_index(name) >= 0:
+            return name
         alike = self._by_plain_name.get(plain_name(name), [])
-        return name if name in alike else alike[0] if len(alike) == 1 else None
+        return alike[0] if len(alike) == 1 else None
 
     def column(self, name: str) -> str:
         if (found := self.find(name)) is None:

@@ -21,17 +21,7 @@ from tdahub.data.tabular.text_columns import (
 )
 from tdahub.errors import DataError
 
-_LABEL_NAMES = (
-    "labels",
-    "target",
-    "y",
-    "outcome",
-    "class",
-    "species",
-    "sentiment",
-    "diagnosis",
-    "survived",
-)
+_LABEL_NAMES = "labels target y outcome class species sentiment diagnosis survived"
 _FEW_CLASSES = 30
 
 
@@ -65,11 +55,7 @@ def guess(rows: Rows, said: Columns, *, regression: bool) -> Guess:
     """Fill in what the user has not said."""
     lists = (said.inputs, said.ignore, said.categorical)
     given, ignored, asked = ([*map(rows.column, names)] for names in lists)
-    label = (
-        rows.column(said.label)
-        if said.label
-        else _label(rows, {*given, *ignored}, said, regression)
-    )
+    label = rows.column(said.label or _label(rows, {*given, *ignored}, said, regression))
     names = [name for name in given or rows.names if name != label and name not in ignored]
     found = survey(rows, label, names)
     rare = [name for name in found.categories if _has_rare_values(rows, name)]
@@ -117,7 +103,7 @@ def _other_kind(form: str) -> str:
 
 
 def _label(rows: Rows, taken: set[str], said: Columns, regression: bool) -> str:
-    for name in (class_column(rows), *map(rows.find, _LABEL_NAMES)):
+    for name in (class_column(rows), *map(rows.find, _LABEL_NAMES.split())):
         if name and name not in taken:
             return name
     if rows.folder:
@@ -125,11 +111,8 @@ def _label(rows: Rows, taken: set[str], said: Columns, regression: bool) -> str:
     able = [name for name in rows.names if name not in taken and _has_classes(rows, name)]
     last = next((name for name in reversed(rows.names) if name not in taken), None)
     # Beside measurements, a few ages or doses are no classes.
-    if (
-        last
-        and survey(rows, None, [last]).features
-        and (regression or _is_measured(rows, last, said))
-    ):
+    is_feature = last and survey(rows, None, [last]).features
+    if last and is_feature and (regression or _is_measured(rows, last, said)):
         able = [name for name in able if not regression and _counts(rows, name, said)] or [last]
     if len(able) == 1 or (last in able and not gaps(rows, str(last), verbatim=False).any()):
         notice(f"The label is taken to be {able[-1]!r:.200}. If it is another, give --label.")
@@ -152,10 +135,10 @@ def _numbers(rows: Rows, name: str, said: Columns) -> np.ndarray:
 def _is_measured(rows: Rows, name: str, said: Columns) -> bool:
     """Tell measurements from class numbers, which are whole, and few or without rare ones."""
     values, counts = np.unique(_numbers(rows, name, said), return_counts=True)
-    rare = (
-        len(values) > _FEW_CLASSES and np.ptp(values) >= len(values) and np.mean(counts == 1) > 0.25
-    )
-    return bool((values % 1).any() or is_mostly_distinct(len(values), counts.sum()) or rare)
+    if (values % 1).any() or is_mostly_distinct(len(values), counts.sum()):
+        return True
+    many = len(values) > _FEW_CLASSES and np.ptp(values) >= len(values)
+    return bool(many and np.mean(counts == 1) > 0.25)
 
 
 def _counts(rows: Rows, name: str, said: Columns) -> bool:

@@ -8,21 +8,13 @@ import numpy as np
 import torch
 
 from tdahub.config.card import Kind
-from tdahub.config.dataset import DatasetSpec
+from tdahub.config.dataset import ROLES, DatasetSpec
 from tdahub.data.images.decoding import decode_images, image_keys
 from tdahub.data.rows import Rows, notice_once
 from tdahub.data.sources.parts import held_apart, run_of, shuffled_part
 from tdahub.data.table import Labels, Table
-from tdahub.data.tabular.coding import (
-    Coding,
-    ColumnCoding,
-    code_columns,
-    code_labels,
-    code_targets,
-    codings_for,
-    fit_classes,
-    fit_column,
-)
+from tdahub.data.tabular import coding as code
+from tdahub.data.tabular.coding import Coding, ColumnCoding
 from tdahub.data.tabular.number_columns import is_numeric, is_typed, read_numbers
 from tdahub.data.tabular.selection import Selection, select
 from tdahub.data.tabular.text_columns import gaps, read_categories, refuse_missing, strings
@@ -40,102 +32,88 @@ class Decoded(Table):
 
 
 def decode(
-    rows: Rows,
-    spec: DatasetSpec,
-    kind: Kind,
-    form: Labels,
-    trained: Coding | None,
-    *,
-    labelled: bool = True,
+    rows: Rows, spec: DatasetSpec, kind: Kind, form: Labels, trained: Coding | None, role: str
 ) -> Decoded:
     """Decode rows as the training data was `trained`; if that is None, they are that data.
 
-    The labels of rows that are not `labelled` are of no use, and need not be the model's classes.
+    The labels of a task's further data sets are of no use, and need not be the model's classes.
     """
-    known = trained or Coding()
-    chosen = select(rows, spec, kind, known, labelled=labelled)
-    verbatim = {rows.column(name) for name in spec.categorical or ()}
-    verbatim |= {found for name in known.verbatim if (found := rows.find(name))}
-    policy, texts = spec.missing or known.missing, _text_columns(kind, chosen)
+    known, labelled = trained or Coding(), role in ROLES
+    chosen = select(rows, spec, kind, form, trained, labelled)
+    policy = spec.missing or known.missing
     if trained and policy == "fill" != known.missing:
         raise DataError(f"To fill in {spec}, give the training data `missing: fill`.")
-    image = chosen.inputs[0] if rows.is_image(chosen.inputs[0]) else None
-    features = [] if image or texts else chosen.inputs
-    named = chosen.labels if kind != "generation" else []
-    if named and not labelled and (spec.is_local or not is_typed(rows, named[0])):
-        named = []
-    targets = named if labelled and _are_numbers(rows, named, form, trained, verbatim) else []
-    label = named[0] if named and not targets else None
-    if labelled and len(chosen.labels) > max(len(targets), 1):
-        raise DataError(f"Several labels, {chosen.labels}, need `objective: regression`.")
-
-    rows = _long_enough(rows, spec, kind, texts)
+    rows = _long_enough(rows, spec, kind, chosen.texts)
     rows = rows.take(run_of(spec, len(rows)))
     if not spec.is_local:
         rows = rows.take(shuffled_part(spec, len(rows)))
     if policy:  # Neither a label nor a text can be filled in; a prompt may be empty.
-        needed = named + (texts if kind == "text" else texts[-1:]) + features * (policy == "drop")
-        rows = _complete(rows, needed, verbatim | set(texts))
-    values = _values(rows, spec, features, targets, trained, verbatim)
-    values |= _texts(rows, kind, texts)
-    whole = form == "any" and bool(targets) and not any((values[k] % 1).any() for k in targets)
-    labels = np.full(len(rows), "0", dtype=object)
-    if label:
-        labels = read_categories(rows, label, verbatim=label in verbatim)
+        needed = chosen.classes + chosen.targets + chosen.features * (policy == "drop")
+        needed += chosen.texts if kind == "text" else chosen.texts[-1:]
+        rows = _complete(rows, needed, {*chosen.verbatim, *chosen.texts})
+
+    values = _values(rows, spec, chosen, trained, fill=policy == "fill")
+    values |= _texts(rows, kind, chosen.texts)
+    whole = form == "any" and not any((values[name] % 1).any() for name in chosen.targets)
+    label, labels = "", np.full(len(rows), "0", dtype=object)
+    for label in chosen.classes:
+        labels = read_categories(rows, label, verbatim=label in chosen.verbatim)
     if spec.is_local and spec.part:
-        keys = image_keys(rows, image) if image else _keys([values[k] for k in features + texts])
-        kept = held_apart(spec, keys, labels)
+        cells = [values[name] for name in chosen.features + chosen.texts]
+        kept = held_apart(
+            spec, _keys(cells) if cells else image_keys(rows, chosen.inputs[0]), labels
+        )
         rows, labels = rows.take(kept), labels[kept]
         values = {name: column[kept] for name, column in values.items()}
 
-    def fit(name: str, *, scaled: bool = True, fill: bool = False) -> ColumnCoding:
-        scaled &= spec.is_local if spec.standardize is None else spec.standardize
-        return fit_column(
-            rows, name, values[name], standardize=scaled, verbatim=name in verbatim, fill=fill
-        )
-
-    classes = known.classes
-    # The Hub's whole numbers are class numbers, whether or not the training rows have them all.
-    if label and not trained and (spec.is_local or label in verbatim or not is_typed(rows, label)):
-        classes = fit_classes(rows, label, labels, verbatim=label in verbatim)
-    coding = trained or Coding.model_construct(
-        label=next(iter(chosen.labels), None),
-        classes=classes,
-        targets=[fit(name, scaled=form == "numbers") for name in targets],
-        whole=whole,
-        columns=[fit(name, fill=policy == "fill") for name in features]
-        or [ColumnCoding(name=name) for name in chosen.inputs],
-        verbatim=sorted(verbatim),
-        missing=policy,
-    )
-    if targets:
-        numbers = code_targets(rows, {name: values.pop(name) for name in targets}, coding)
+    coding = trained or _fit(rows, spec, form, chosen, values, labels, whole)
+    if chosen.targets:
+        numbers = code.code_targets(rows, {k: values.pop(k) for k in chosen.targets}, coding)
     else:
-        numbers = code_labels(rows, str(label), labels, classes if labelled else None)
-    inputs, words = torch.empty(len(rows), 0), None
-    if image:
-        inputs = decode_images(rows, image, spec, known.channels if labelled else None)
+        numbers = code.code_labels(rows, label, labels, coding.classes if labelled else None)
+    inputs, texts = torch.empty(len(rows), 0), None
+    if chosen.image:
+        inputs = decode_images(rows, chosen.image, spec, known.channels if labelled else None)
         coding = trained or coding.model_copy(update={"channels": inputs.shape[1]})
-    elif features:
-        inputs = code_columns(rows, values, coding)
+    elif chosen.features:
+        inputs = code.code_columns(rows, values, coding)
     else:
         prompts = [np.full(len(rows), "", dtype=object)] * (kind == "generation")
-        words = np.stack([*prompts, *values.values()][-2:], axis=1)
-    return Decoded(inputs, numbers, words, coding, rows.places)
+        texts = np.stack([*prompts, *values.values()][-2:], axis=1)
+    return Decoded(inputs, numbers, texts, coding, rows.places)
 
 
-def _are_numbers(
-    rows: Rows, names: list[str], form: Labels, trained: Coding | None, verbatim: set[str]
-) -> bool:
-    if form != "any":
-        return form == "numbers"
-    if trained:
-        return bool(trained.targets)
-    return all(name not in verbatim and is_numeric(rows, name) for name in names)
+def _fit(
+    rows: Rows,
+    spec: DatasetSpec,
+    form: Labels,
+    chosen: Selection,
+    values: _Values,
+    labels: np.ndarray,
+    whole: bool,
+) -> Coding:
+    def column(name: str, *, scaled: bool = True, fill: bool = False) -> ColumnCoding:
+        scaled &= spec.is_local if spec.standardize is None else spec.standardize
+        verbatim = name in chosen.verbatim
+        return code.fit_column(
+            rows, name, values[name], standardize=scaled, verbatim=verbatim, fill=fill
+        )
 
-
-def _text_columns(kind: Kind, chosen: Selection) -> list[str]:
-    return chosen.inputs * (kind != "tensors") + chosen.labels * (kind == "generation")
+    classes = None
+    for label in chosen.classes:
+        # The Hub's whole numbers are class numbers, whether or not these rows have them all.
+        if spec.is_local or label in chosen.verbatim or not is_typed(rows, label):
+            classes = code.fit_classes(rows, label, labels, verbatim=label in chosen.verbatim)
+    return Coding.model_construct(
+        label=next(iter(chosen.labels), None),
+        classes=classes,
+        targets=[column(name, scaled=form == "numbers") for name in chosen.targets],
+        whole=whole and bool(chosen.targets),
+        columns=[column(name, fill=spec.missing == "fill") for name in chosen.features]
+        or [ColumnCoding(name=name) for name in chosen.inputs],
+        verbatim=sorted(chosen.verbatim),
+        missing=spec.missing,
+    )
 
 
 def _complete(rows: Rows, names: list[str], verbatim: set[str]) -> Rows:
@@ -189,26 +167,21 @@ def _keep_line_breaks(rows: Rows, values: _Values) -> None:
 
 
 def _values(
-    rows: Rows,
-    spec: DatasetSpec,
-    names: list[str],
-    targets: list[str],
-    trained: Coding | None,
-    verbatim: set[str],
+    rows: Rows, spec: DatasetSpec, chosen: Selection, trained: Coding | None, *, fill: bool
 ) -> _Values:
     """Return numbers as float64 and categories as strings."""
+    names, verbatim = chosen.features, chosen.verbatim
     if trained and names:
-        coded = zip(names, codings_for(trained.columns, names), strict=True)
+        coded = zip(names, code.codings_for(trained.columns, names), strict=True)
         numeric = [name for name, coding in coded if coding.categories is None]
     else:
         numeric = [name for name in names if name not in verbatim and is_numeric(rows, name)]
-    fill = (trained.missing if trained else spec.missing) == "fill"
-    numbers = read_numbers(rows, numeric + targets, spec.decimal, fill=fill)
+    numbers = read_numbers(rows, numeric + chosen.targets, spec.decimal, fill=fill)
     return {
         name: numbers[name]
         if name in numbers
         else read_categories(rows, name, verbatim=name in verbatim, fill=fill)
-        for name in names + targets
+        for name in names + chosen.targets
     }
 
 

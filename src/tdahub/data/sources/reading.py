@@ -11,7 +11,7 @@ import torch
 from tdahub._progress import notice
 from tdahub.config import settings
 from tdahub.config.card import Kind
-from tdahub.config.dataset import ROLES, DatasetSpec
+from tdahub.config.dataset import DatasetSpec
 from tdahub.data.rows import Rows
 from tdahub.data.sources.builtin import builtin_split
 from tdahub.data.sources.decoding import Decoded, decode
@@ -43,9 +43,7 @@ def read_sources(
         if train and spec.origin == train.origin:
             spec = spec.model_copy(update={"decimal": spec.decimal or train.decimal})
         rows, commit = opened[key]
-        table = decode(
-            rows, spec, kind, labels, None if role == "train" else trained, labelled=role in ROLES
-        )
+        table = decode(rows, spec, kind, labels, None if role == "train" else trained, role)
         trained, found[role] = table.coding, (table, commit)
     tables = {role: table for role, (table, _) in found.items()}
     _check_apart(specs, tables)
@@ -66,19 +64,18 @@ def read_source(
     if spec.is_builtin:
         return _builtin(spec, kind, labels), None
     rows, commit = _open(spec, token, trained or Coding())
-    return decode(rows, spec, kind, labels, trained, labelled=role in ROLES), commit
+    return decode(rows, spec, kind, labels, trained, role), commit
 
 
 def _check_apart(specs: Mapping[str, DatasetSpec], tables: Mapping[str, Table]) -> None:
     """Refuse parts that the card shows as disjoint, but that were cut by different columns."""
     places = {role: table.places for role, table in tables.items() if isinstance(table, Decoded)}
     for first, second in combinations(sorted(places), 2):
-        apart = specs[first].origin == specs[second].origin and not specs[first].overlaps(
-            specs[second]
-        )
+        one, other = specs[first], specs[second]
+        apart = one.origin == other.origin and not one.overlaps(other)
         if apart and np.intersect1d(places[first], places[second]).size:
             raise DataError(
-                f"The {first} and {second} data share rows of {specs[first]}, as they read it "
+                f"The {first} and {second} data share rows of {one}, as they read it "
                 "differently. Give both the same `input`, `label`, `categorical` and `missing`."
             )
 

@@ -36,8 +36,8 @@ def is_typed(rows: Rows, name: str) -> bool:
 
 def is_numeric(rows: Rows, name: str) -> bool:
     """Say whether most of a column's values are numbers. The others are then faults."""
-    if is_typed(rows, name) or is_nested(rows, name):
-        return is_typed(rows, name)
+    if (typed := is_typed(rows, name)) or is_nested(rows, name):
+        return typed
     cells = strings(rows, name)
     if _plain(pc.replace_substring(cells, ",", ".")) is not None:
         return True

@@ -6,29 +6,61 @@ from tdahub._progress import notice
 from tdahub.config.card import Kind
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.rows import Rows, plain_name
+from tdahub.data.table import Labels
 from tdahub.data.tabular.coding import Coding
 from tdahub.data.tabular.column_roles import survey
-from tdahub.data.tabular.number_columns import is_typed
+from tdahub.data.tabular.number_columns import is_numeric, is_typed
 from tdahub.errors import DataError
 
 
 class Selection(NamedTuple):
-    """Columns as the source's header spells them. For generation, the label is the completion."""
+    """Columns as the source's header spells them. For generation, the label is the completion.
+
+    Of all `inputs` and `labels`, those that are read are named again, by what they become.
+    """
 
     inputs: list[str]
     labels: list[str]
+    image: str | None
+    features: list[str]
+    texts: list[str]
+    classes: list[str]  # one at most
+    targets: list[str]
+    verbatim: set[str]
 
 
 def select(
-    rows: Rows, spec: DatasetSpec, kind: Kind, trained: Coding, *, labelled: bool
+    rows: Rows, spec: DatasetSpec, kind: Kind, form: Labels, trained: Coding | None, labelled: bool
 ) -> Selection:
     """Take the columns that `spec` names, else those of the training data, else the likely ones."""
-    targets = [column.name for column in trained.targets if labelled or rows.find(column.name)]
-    labels = [rows.column(name) for name in _listed(spec.label or targets)]
-    if not labels and (found_label := _label(rows, spec, kind, trained, labelled)):
-        labels = [found_label]
-    label = next(iter(labels), None)
-    ignored = {rows.column(name) for name in spec.ignore or ()}
+    known = trained or Coding()
+    labels = _labels(rows, spec, kind, known, labelled)
+    names = _inputs(rows, spec, kind, known, labels, labelled)
+    verbatim = {rows.column(name) for name in spec.categorical or ()}
+    verbatim |= {found for name in known.verbatim if (found := rows.find(name))}
+    image = names[0] if rows.is_image(names[0]) else None
+    texts = names * (kind != "tensors") + labels * (kind == "generation")
+    numeric = form == "numbers"
+    if form == "any" and trained:
+        numeric = bool(trained.targets)
+    elif form == "any":
+        numeric = all(name not in verbatim and is_numeric(rows, name) for name in labels)
+    if len(labels) > 1 and labelled and not numeric:
+        raise DataError(f"Several labels, {labels}, need `objective: regression`.")
+    classes, targets = ([], labels) if numeric and labelled else (labels[:1], [])
+    unused = (
+        classes and not labelled and (spec.is_local or numeric or not is_typed(rows, labels[0]))
+    )
+    if kind == "generation" or unused:
+        classes, targets = [], []
+    features = [] if image or texts else names
+    return Selection(names, labels, image, features, texts, classes, targets, verbatim)
+
+
+def _inputs(
+    rows: Rows, spec: DatasetSpec, kind: Kind, trained: Coding, labels: list[str], labelled: bool
+) -> list[str]:
+    label, ignored = next(iter(labels), None), {rows.column(name) for name in spec.ignore or ()}
     known = [column.name for column in trained.columns]
     inherited = [found for name in known if (found := rows.find(name))]
     has_all = bool(known) and len(inherited) == len(known)
@@ -46,7 +78,7 @@ def select(
     if len(set(names)) < len(names):
         raise DataError(f"The `input` of {spec} names a column twice: {names}.")
     _check_count(rows, kind, names, label)
-    return Selection(names, labels)
+    return names
 
 
 def _listed(names: str | list[str]) -> list[str]:
@@ -64,19 +96,22 @@ def class_column(rows: Rows) -> str | None:
     return classes[0] if len(classes) == 1 else None
 
 
-def _label(
+def _labels(
     rows: Rows, spec: DatasetSpec, kind: Kind, trained: Coding, labelled: bool
-) -> str | None:
+) -> list[str]:
+    if given := spec.label or [c.name for c in trained.targets if labelled or rows.find(c.name)]:
+        return [rows.column(name) for name in _listed(given)]
     if kind == "generation":
-        if trained.label and (isinstance(spec.input, str) or len(spec.input or ()) < 2):
-            return rows.column(trained.label)  # or else the prompt would be taken for the answer
-        return None if spec.input else rows.find("prompt") and rows.find("completion")
-    found = (trained.label and rows.find(trained.label)) or class_column(rows)
-    if found or not labelled:
-        return found
+        if trained.label and len(_listed(spec.input or [])) < 2:
+            return [rows.column(trained.label)]  # or else the prompt would be taken for the answer
+        found = None if spec.input else rows.find("prompt") and rows.find("completion")
+    else:
+        found = (trained.label and rows.find(trained.label)) or class_column(rows)
+    if found or not labelled or kind == "generation":
+        return [found] if found else []
     if rows.folder:
         raise DataError(f"{spec} has no classes. Put each class's images in a folder of its name.")
-    return rows.column(trained.label or "label")
+    return [rows.column(trained.label or "label")]
 
 
 def _likely_inputs(
