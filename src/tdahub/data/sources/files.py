@@ -107,7 +107,7 @@ def _first_sheet(path: Path) -> list[list[str]]:
 
 def _arrays(path: Path) -> pa.Table:
     """Make a column of a vector or of images, and one of each of a matrix's columns."""
-    if path.suffix.lower() == ".npz":
+    if zipfile.is_zipfile(path):
         _check_archive(path)
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
