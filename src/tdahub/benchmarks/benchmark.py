@@ -36,6 +36,7 @@ from tdahub.errors import ConfigError
 from tdahub.metrics.reducers import Reducer
 from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
+from tdahub.objectives import Objective
 from tdahub.training.train_fn import TrainFn
 
 Device = str | torch.device
@@ -85,18 +86,22 @@ class Benchmark:
         token: str | None = None,
         model: nn.Module | ModelFactory | None = None,
         evaluator: Evaluator | None = None,
+        objective: Objective | str | None = None,
     ) -> Self:
         """Load and verify a bundle folder, a Hub repo (``org/name@v2``) or a built-in name.
 
         A built-in name means the repo in ``TDAHUB_NAMESPACE`` if that is set, and is otherwise
         built from its card, once. `model` is the architecture of a bundle that names none
-        registered here. `evaluator` is the model of an in-context benchmark.
+        registered here, and `objective` likewise. `evaluator` is the model of an in-context
+        benchmark.
         """
         located = locate(
             bench_id, cache_dir=cache_dir, offline=offline, revision=revision, token=token,
             build_on=usable_device(device),
         )  # fmt: skip
-        bench = cls._open(located, device, UserObjects.to_load(model, evaluator=evaluator))
+        bench = cls._open(
+            located, device, UserObjects.to_load(model, evaluator=evaluator, objective=objective)
+        )
         _ = bench.model  # an architecture that is missing or has changed is refused at once
         return bench
 
@@ -122,6 +127,7 @@ class Benchmark:
         eval_dataset: Any = None,
         train_fn: TrainFn | None = None,
         evaluator: Evaluator | None = None,
+        objective: Objective | str | None = None,
     ) -> Self:
         """Build `config`, a dict or a YAML file, in ``<bench_save_dir>/<id>``.
 
@@ -131,11 +137,12 @@ class Benchmark:
 
         Your own objects replace the card's: ``model()`` makes a fresh module, the data sets hold
         ``(input, label)`` pairs, and ``train_fn(model, dataset, seed)`` trains in place.
-        `evaluator` gives the outcomes of an in-context benchmark.
+        `objective` says what is trained on and measured. `evaluator` gives the outcomes of an
+        in-context benchmark.
         """
         user = UserObjects.to_build(
             model=model, train_dataset=train_dataset, eval_dataset=eval_dataset, train_fn=train_fn,
-            evaluator=evaluator,
+            evaluator=evaluator, objective=objective,
         )  # fmt: skip
         card = user.card(config)
         serving, options = (
@@ -304,7 +311,7 @@ class Benchmark:
 
     def sanity_check(self) -> dict[str, float]:
         """Measure the model's accuracies, and whether it learnt what was planted."""
-        return self._loaded.task.figures(self.model, self._loaded.data, self._loaded.truth)
+        return self._loaded.task.figures(self._loaded, self.model)
 
     @cached_property
     def model(self) -> nn.Module:

@@ -67,6 +67,7 @@ class Leaderboard:
         device: "str | torch.device" = "cpu",
         model: Any = None,
         evaluator: Any = None,
+        objective: Any = None,
     ) -> "tuple[Benchmark, Queries]":
         """Return the pinned version of a benchmark, and the queries that an entry answers."""
         from tdahub.benchmarks.benchmark import front_of
@@ -75,7 +76,7 @@ class Leaderboard:
 
         with file_errors():
             pin = find_pin(read_state(self._place).board, bench_id, self._token)
-            user = UserObjects.to_load(model, evaluator=evaluator)
+            user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
             loaded, queries = load_pinned(self._place, pin, self._token, device, user)
         return front_of(loaded), queries
 
@@ -110,6 +111,7 @@ class Leaderboard:
         device: "str | torch.device" = "cpu",
         model: Any = None,
         evaluator: Any = None,
+        objective: Any = None,
     ) -> "Receipt":
         """Check an entry and open a pull request. Your own entry of that name will be replaced.
 
@@ -117,7 +119,7 @@ class Leaderboard:
         ----------
         explainer_cls, expl_kwargs, benchmarks, batch_size, seed, device
             An explainer to run, by default on all the benchmarks that it applies to.
-        model, evaluator
+        model, evaluator, objective
             As in `Benchmark.load_pretrained`, for those of the benchmarks that need them.
         attributions
             Or else, for each benchmark id, a file or a pair ``(attributions, query_ids)``.
@@ -142,7 +144,7 @@ class Leaderboard:
             "code_url": code_url, "versions": versions, "hardware": hardware,
             "models_trained": models_trained,
         }  # fmt: skip
-        user = UserObjects.to_load(model, evaluator=evaluator)
+        user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
         source = Source(run, _listed(benchmarks), attributions, seed, device, user)
         with file_errors():
             return submit(self._place, source, said, seconds, self._token)

@@ -6,6 +6,7 @@ So a killed build leaves nothing that loads, and the next one resumes from what 
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tdahub.benchmarks.build.main_model import WORKING_FILES, claim, train_main
 from tdahub.benchmarks.build.preparing import changed_ingredients, prepare
 from tdahub.benchmarks.build.query_pool import fix_queries
 from tdahub.benchmarks.core.devices import usable_device
+from tdahub.benchmarks.core.objective_choice import to_recognise
 from tdahub.benchmarks.core.queries import SPLITS
 from tdahub.benchmarks.core.registry import recipe_differences, task_for
 from tdahub.benchmarks.core.stages import Build, BuildOptions
@@ -94,7 +96,9 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     model = architecture.fresh(derive_seed(card.seed, "model"))
     origin = architecture.origin | user.origin
     hashes = [table.content_hash() for table, _ in sources.values()]
-    claim(folder, hash_json([card.stored().to_dict(), hashes, origin]))
+    claim(
+        folder, hash_json([card.stored().to_dict(), hashes, origin, prepared.objective.identity()])
+    )
     build = Build(**vars(prepared), folder=folder, options=options, model=model)
     history = []
     if card.training or user.train_fn:
@@ -102,14 +106,18 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
         truth |= _to_recognise_the_model(build)
     additions = task.extend(build)
     truth |= additions.truth
-    truth |= fix_queries(task, data, truth, additions.queries)
+    truth |= fix_queries(task, replace(build, truth=truth))
     references = {role: store_table(folder, role, *source) for role, source in sources.items()}
+    if (
+        card.objective
+    ):  # how to read the Hub's rows again, where the objective's code is not at hand
+        references["train"]["labels"] = build.objective.labels
     libraries = ["tdahub", "torch", "numpy"]
     if architecture.transformer:
         architecture.transformer.save(folder / layout.MODEL)
         libraries += ["transformers", "tokenizers"]
     evidence = {
-        "sanity_check": task.figures(model, data, truth),
+        "sanity_check": task.figures(replace(build, truth=truth), model),
         "rows": {
             "train": len(data.train),
             "planted": len(data.train.transform_indices),
@@ -131,7 +139,8 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
 
 
 def _to_recognise_the_model(build: Build) -> Tensors:
-    stored = {"logits": predict(build.model, build.data.pool)}
+    logits = predict(build.model, build.data.pool, build.objective)
+    stored = {"logits": logits, **to_recognise(build.objective, logits, build.data)}
     if build.architecture.is_users:
         flags = [weight.requires_grad for weight in build.model.parameters()]
         stored["trainable"] = torch.tensor(flags)

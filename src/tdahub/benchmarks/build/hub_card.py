@@ -5,6 +5,7 @@ from typing import Any
 
 from tdahub.benchmarks.core.task import Task
 from tdahub.config.documents import to_yaml
+from tdahub.objectives.registry import OBJECTIVES
 
 _MOST_CLASSES = 100  # that a card lists
 
@@ -14,6 +15,8 @@ def hub_card(
 ) -> str:
     card, specs, explainer = task.card, task.datasets(), task.example_explainer
     own = ", model=make_model" * ("model" in evidence["origin"])
+    if card.objective and card.objective.name not in OBJECTIVES:
+        own += ", objective=objective"
     metadata: dict[str, Any] = {
         "pretty_name": card.id,
         "tags": ["tdahub", "training-data-attribution", "benchmark", str(task.name)],
@@ -33,6 +36,7 @@ def hub_card(
         _text(card.description or ""),
         f"A tdahub benchmark for training data attribution. Task: `{task.name}`. "
         f"Model: {_model(task, evidence['origin'])}.",
+        f"Objective: {_text(card.objective.name)}." if card.objective else "",
         f"Score: {task.summary}",
         "## Use",
         "```python\n"

@@ -64,7 +64,9 @@ def _trained(build: Build, checkpoints: Path, code: str) -> History:
         save_checkpoint(checkpoints / f"epoch_{epoch:06}.safetensors", model, lr)
 
     if build.user.train_fn:
-        train_by(build.user.train_fn, model, data.train.plain(), card.seed, build.device)
+        train_by(
+            build.user.train_fn, model, data.train.plain(), card.seed, build.device, build.objective
+        )
         keep(1, 1.0)
         return []
     assert card.training
@@ -73,7 +75,7 @@ def _trained(build: Build, checkpoints: Path, code: str) -> History:
         other.unlink()  # its checkpoints are about to be replaced
     return train_model(
         model, data.train, card.training, card.seed, device=build.device, val=data.val,
-        on_checkpoint=keep, snapshot=snapshot,
+        on_checkpoint=keep, snapshot=snapshot, objective=build.objective,
     )  # fmt: skip
 
 
@@ -102,6 +104,7 @@ def _shared_record(build: Build) -> Path | None:
     recipe: list[Any] = [
         card.model_dump(mode="json", include={"explanations_group", "seed", "model", "training"}),
         [build.architecture.origin, transformer.settings, build.device.type, torch.__version__],
+        build.objective.identity(),
         [rows and rows.content_hash() for rows in (data.train, data.val)],
     ]
     return settings.home() / "trained" / f"{hash_json(recipe)[:32]}.json"

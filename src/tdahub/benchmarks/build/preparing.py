@@ -29,16 +29,17 @@ def prepare(
 ) -> tuple[Prepared, Sources]:
     """Read, plant and check everything, without training or writing anything."""
     device, architecture = usable_device(device), task.architecture(user)
+    objective = task.objective(user)
     sources = _read(task, task.datasets(), user)
     data, truth = plant(task, {role: table for role, (table, _) in sources.items()}, architecture)
-    architecture = architecture.fitted(task.card, data)
+    architecture, objective = architecture.fitted(task.card, data, objective)
     for name, rows in (("training", data.train), ("evaluation", data.pool)):
         if isinstance(rows, TextExamples) and (cut := int(rows.truncated.sum())):
             notice(
                 f"{cut:,} of {len(rows):,} {name} rows are truncated to "
                 f"{architecture.tokenizer.model_max_length} tokens (model.args.max_length)."
             )
-    return Prepared(task.card, data, truth, architecture, user, device), sources
+    return Prepared(task.card, data, truth, architecture, objective, user, device), sources
 
 
 def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> list[str]:
@@ -66,8 +67,11 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
 
 
 def _read(task: Task[Any], specs: dict[str, DatasetSpec], user: UserObjects) -> Sources:
-    given = user.tables(task.kind)
-    named = read_sources({role: specs[role] for role in specs if role not in given}, task.kind)
+    labels = task.objective(user).labels
+    given = user.tables(task.kind, labels)
+    named = read_sources(
+        {role: specs[role] for role in specs if role not in given}, task.kind, labels=labels
+    )
     for role, (table, _) in named.items():
         if given and isinstance(table, Decoded) and table.coding.changes_values:
             raise ConfigError(

@@ -3,27 +3,30 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tdahub._randomness import permutation
+from tdahub.benchmarks.core.stages import Build
 from tdahub.benchmarks.core.task import TUNE_SHARE, Task
-from tdahub.benchmarks.core.task_data import TaskData, Tensors
+from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.errors import ConfigError
 
 
-def fix_queries(task: Task[Any], data: TaskData, truth: Tensors, kept: Tensor | None) -> Tensors:
-    """Return the pool's targets, and those of the `kept` rows that are test and tune queries."""
-    card = task.card
-    labels = predictions = data.pool.labels
-    if "logits" in truth and not data.pool.generates:
-        predictions = truth["logits"].argmax(1)
-    rows = torch.arange(len(labels))
+def fix_queries(task: Task[Any], build: Build) -> Tensors:
+    """Return the pool's targets, and the rows that are test and tune queries."""
+    card, data, objective = task.card, build.data, build.objective
+    predictions = data.pool.labels
+    if (outputs := build.truth.get("logits")) is not None:
+        predictions = objective.classes(outputs) if objective.labels == "classes" else outputs
+    rows = torch.arange(len(data.pool))
     is_tune = rows >= len(data.eval)
     if not card.tune_dataset:
         is_tune[permutation(len(rows), card.seed, "tune")[: len(rows) // TUNE_SHARE]] = True
-    is_query = task.is_query(labels, predictions)
-    if kept is not None:
-        is_query &= kept
+    is_query = task.is_query(build, predictions)
+    if not torch.is_tensor(is_query) or (is_query.shape, is_query.dtype) != (
+        rows.shape,
+        torch.bool,
+    ):
+        raise ConfigError(f"is_query of {task.name} must return a bool tensor [{len(rows)}].")
     test_ids = rows[is_query & ~is_tune]
     needed = getattr(task.args, "min_queries", 1)
     if len(test_ids) < needed:
@@ -33,7 +36,7 @@ def fix_queries(task: Task[Any], data: TaskData, truth: Tensors, kept: Tensor | 
             "Train for longer, plant a stronger effect, or give more evaluation rows."
         )
     return {
-        "targets": task.targets(labels, predictions),
+        "targets": task.targets(build, predictions).clone(),
         "test_ids": test_ids,
         "tune_ids": rows[is_query & is_tune],
     }

@@ -17,8 +17,9 @@ from tdahub.models import transformer as files
 from tdahub.models.pretrained import Pretrained, Source
 from tdahub.models.registry import make_model, model_factory, require_size
 from tdahub.models.transformer import Transformer, TransformerArgs
+from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import MODEL, Bundle
-from tdahub.training.single import check_fit
+from tdahub.training.predict import check_fit
 
 ModelFactory = Callable[[], nn.Module]
 
@@ -54,12 +55,17 @@ class Architecture:
         """What the card names only loosely, exactly."""
         return {}
 
-    def fitted(self, card: Card, data: TaskData) -> "Architecture":
-        """Return the architecture for `data`, once its model is seen to fit that."""
-        model = self.fresh(card.seed)
-        check_fit(model, data.train, card.training)
-        check_fit(model, data.pool, what="evaluation")
-        return self
+    def fitted(
+        self, card: Card, data: TaskData, objective: FullObjective
+    ) -> tuple["Architecture", FullObjective]:
+        """Return the architecture for `data` and its objective, once the three are seen to fit.
+
+        Where the card names no objective, the model's outputs decide it.
+        """
+        model, named = self.fresh(card.seed), objective if card.objective else None
+        objective = check_fit(model, data.train, card.training, objective=named)
+        check_fit(model, data.pool, what="evaluation", objective=objective)
+        return self, objective
 
     def fresh(self, seed: int) -> nn.Module:
         """Return a model as it is before training, on the CPU."""
@@ -108,9 +114,11 @@ class _FineTuned(Architecture):
     def origin(self) -> dict[str, str]:
         return {"pretrained": self.source.version}
 
-    def fitted(self, card: Card, data: TaskData) -> Architecture:
-        source = self.source.with_classes(max(int(data.train.labels.max()) + 1, 2))
-        return Architecture.fitted(_FineTuned(self.spec, source=source), card, data)
+    def fitted(
+        self, card: Card, data: TaskData, objective: FullObjective
+    ) -> tuple[Architecture, FullObjective]:
+        source = self.source.with_classes(objective.num_outputs(data.train.labels))
+        return Architecture.fitted(_FineTuned(self.spec, source=source), card, data, objective)
 
     @cached_property
     def _start(self) -> Pretrained:

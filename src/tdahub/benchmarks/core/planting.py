@@ -20,7 +20,16 @@ from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.store.manifest import hash_json
 
 _TOKENS, _SUMS = "tokens_sha256", "row_sums"
-_RESERVED = {"logits", "targets", "test_ids", "tune_ids", "trainable", _TOKENS, _SUMS}
+_RESERVED = {
+    "logits",
+    "targets",
+    "test_ids",
+    "tune_ids",
+    "trainable",
+    "objective_values",
+    _TOKENS,
+    _SUMS,
+}
 
 
 def plant(

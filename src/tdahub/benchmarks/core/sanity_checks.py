@@ -1,27 +1,25 @@
 """Whether a model is the benchmark's, and how well it learnt its task."""
 
-import math
-
 import torch
 from torch import nn
 
 from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
 from tdahub.config.card import Card
-from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.padding import IGNORE
 from tdahub.errors import IntegrityError
-from tdahub.training.predict import accuracy, predict
+from tdahub.objectives.base import FullObjective
+from tdahub.training.predict import predict, quality
 
 _PROBES = 32
-_PERPLEXITY_ROWS = 256
 _TOLERANCE = 1e-3  # of the largest logit: far above rounding on another processor
 
 
-def check_model(model: nn.Module, card: Card, data: TaskData, truth: Tensors) -> None:
+def check_model(
+    model: nn.Module, objective: FullObjective, card: Card, data: TaskData, truth: Tensors
+) -> None:
     """Refuse a model that does not give the stored logits. No fingerprint covers its code."""
     stored = truth["logits"][:_PROBES]
-    logits = predict(model, data.pool.subset(torch.arange(len(stored))))
+    logits = predict(model, data.pool.subset(torch.arange(len(stored))), objective)
     limit = max(_TOLERANCE, 4 * torch.finfo(stored.dtype).eps) * stored.abs().max()
     if logits.shape != stored.shape or not (logits - stored).abs().max() <= limit:
         raise IntegrityError(
@@ -45,14 +43,14 @@ def freeze_as_built(model: nn.Module, card: Card, truth: Tensors) -> None:
         weight.requires_grad_(bool(trainable))
 
 
-def model_figures(model: nn.Module, data: TaskData) -> dict[str, float]:
+def model_figures(model: nn.Module, objective: FullObjective, data: TaskData) -> dict[str, float]:
     sets = {"train": data.train, "val": data.val, "eval": data.held_out}
-    figures = {}
-    for name, rows in sets.items():
-        if rows and rows.generates:
-            figures[f"{name}_perplexity"] = _perplexity(model, rows)
-        elif rows:
-            figures[f"{name}_accuracy"] = accuracy(model, rows)
+    figures = {
+        f"{name}_{figure}": value
+        for name, rows in sets.items()
+        if rows
+        for figure, value in quality(model, rows, objective).items()
+    }
     return figures | _truncation(data)
 
 
@@ -64,10 +62,3 @@ def _truncation(data: TaskData) -> dict[str, float]:
         for name, rows in sets.items()
         if isinstance(rows, TextExamples)
     }
-
-
-def _perplexity(model: nn.Module, rows: Examples) -> float:
-    """Of the answers' tokens, in evenly spaced rows: a vocabulary head makes all of them slow."""
-    sample = rows.subset(torch.arange(0, len(rows), math.ceil(len(rows) / _PERPLEXITY_ROWS)))
-    tokens = sum(int((targets != IGNORE).sum()) for _, targets in sample)
-    return math.exp(min(-predict(model, sample).double().sum().item() / tokens, 700))

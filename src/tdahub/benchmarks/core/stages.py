@@ -10,13 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.benchmarks.core.architecture import Architecture
+from tdahub.benchmarks.core.objective_choice import check_objective
 from tdahub.benchmarks.core.sanity_checks import check_model, freeze_as_built
 from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
+from tdahub.data.examples import Examples
+from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_checkpoint
+from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining
 
 _T = TypeVar("_T")
@@ -35,14 +39,19 @@ class BuildOptions:
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """The planted data and the kind of model. `truth` holds the task's choices."""
+    """The planted data, the kind of model and its objective. `truth` holds the task's choices."""
 
     card: Card
     data: TaskData
     truth: Tensors
     architecture: Architecture
+    objective: FullObjective
     user: UserObjects
     device: torch.device
+
+    def classes(self, model: nn.Module, rows: Examples) -> Tensor:
+        """Return the ``[N]`` classes that `model` predicts."""
+        return self.objective.classes(predict(model, rows, self.objective))
 
     def retraining(self) -> Retraining:
         architecture, data = self.architecture, self.data
@@ -51,7 +60,7 @@ class Prepared:
             origin["settings"] = hash_json(architecture.transformer.settings)
         return Retraining(
             *architecture.factory, self.card.training, data.train.plain(), data.pool, self.device,
-            self.user.train_fn, origin,
+            self.user.train_fn, origin, self.objective,
         )  # fmt: skip
 
 
@@ -69,15 +78,10 @@ class Build(Prepared):
 
 @dataclass(frozen=True)
 class Additions:
-    """What a task adds to a build.
-
-    `truth` joins truth.safetensors and `notes` join evidence.json. Only the rows of the pool that
-    `queries` ``[P]`` marks may be queries.
-    """
+    """What a task adds to a build: `truth` to truth.safetensors, and `notes` to evidence.json."""
 
     truth: Tensors = field(default_factory=dict)
     notes: Mapping[str, Any] = field(default_factory=dict)
-    queries: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +89,7 @@ class Built(Prepared):
     """A verified bundle with its data.
 
     Beside the task's own tensors, `truth` holds the pool's ``logits [P, C]`` and ``targets [P]``,
-    ``test_ids`` and ``tune_ids``. For generation the logits are the answers' measurement.
+    ``test_ids`` and ``tune_ids``. The logits are whatever the objective stores of outputs.
     `written` is the card as its user wrote it, which unlike the stored one may name local paths.
     """
 
@@ -97,12 +101,13 @@ class Built(Prepared):
     def model(self, checkpoint: Path | None = None) -> nn.Module:
         """Return a new model in eval mode, by default with the trained weights."""
         trained = self.bundle.checkpoints[-1]
+        check_objective(self.objective, self.card, self.data, self.truth)
         with torch.inference_mode(False):
             model = self.architecture.blank(checkpoint or trained)
             load_checkpoint(model, checkpoint or trained)
             freeze_as_built(model, self.card, self.truth)
             if checkpoint in (None, trained):
-                check_model(model.eval(), self.card, self.data, self.truth)
+                check_model(model.eval(), self.objective, self.card, self.data, self.truth)
             return model.to(self.device).eval()
 
     def once(self, make: Callable[[Self], _T]) -> _T:

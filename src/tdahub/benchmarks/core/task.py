@@ -1,7 +1,6 @@
 """What a task decides. Building, storing, loading and scoring are the same for all."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,11 +10,12 @@ from torch import Tensor, nn
 
 from tdahub._randomness import permutation
 from tdahub.benchmarks.core.architecture import Architecture, architecture_for
+from tdahub.benchmarks.core.objective_choice import stored_objective
 from tdahub.benchmarks.core.passes import Pass
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.sanity_checks import model_figures
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
-from tdahub.benchmarks.core.task_data import TaskData, Tensors
+from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card, Kind
 from tdahub.config.dataset import DatasetSpec
@@ -24,7 +24,11 @@ from tdahub.data.table import Table
 from tdahub.errors import ConfigError, MetricError
 from tdahub.metrics.truth import RelevanceTruth, SubsetTruth, Truth
 from tdahub.models.registry import is_registered
+from tdahub.objectives.base import FullObjective
+from tdahub.objectives.registry import OBJECTIVES
+from tdahub.objectives.resolving import card_objective
 from tdahub.store.bundle import MODEL, Bundle
+from tdahub.store.manifest import hash_json
 from tdahub.training.plan import Plan
 
 TUNE_SHARE = 5  # one row in five
@@ -106,13 +110,16 @@ class Task(Generic[_Args]):
         """
         return None
 
-    def is_query(self, labels: Tensor, predictions: Tensor) -> Tensor:
-        """Return which ``[P]`` evaluation rows may be queries."""
-        return torch.ones(len(labels), dtype=torch.bool)
+    def is_query(self, built: Build, predictions: Tensor) -> Tensor:
+        """Return which ``[P]`` evaluation rows may be queries.
 
-    def targets(self, labels: Tensor, predictions: Tensor) -> Tensor:
+        `predictions` are classes or, where the objective has none, the model's outputs.
+        """
+        return torch.ones(len(predictions), dtype=torch.bool)
+
+    def targets(self, built: Build, predictions: Tensor) -> Tensor:
         """Return the ``[P]`` targets whose measurement is attributed."""
-        return labels
+        return built.data.pool.labels
 
     def ground_truth(self, built: Built, queries: Queries) -> Truth:
         """Return what the metrics score the attributions of `queries` against."""
@@ -122,7 +129,7 @@ class Task(Generic[_Args]):
         """Return keyword arguments for the official metric."""
         return {}
 
-    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
         """Return figures that show whether `model` learnt what was planted."""
         return {}
 
@@ -132,9 +139,14 @@ class Task(Generic[_Args]):
     def kind(self) -> Kind:
         return self.card.kind
 
-    @property
-    def measurement(self) -> str:
-        return "log_prob" if self.kind == "generation" else "margin"
+    def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
+        """Return the objective of a build or, given its `truth`, of a loaded benchmark."""
+        if truth is None:
+            return card_objective(self.card, user.objective)
+        return stored_objective(self.card, user.objective, truth)
+
+    def measurement(self, objective: FullObjective) -> str:
+        return objective.measurement()
 
     def datasets(self) -> dict[str, DatasetSpec]:
         """Return the data to read, by role."""
@@ -159,10 +171,12 @@ class Task(Generic[_Args]):
     def needed_of(self, user: UserObjects) -> UserObjects:
         """Return those of the objects given for a whole board that this benchmark needs."""
         model = None if is_registered(self.card.model.name) else user.model
-        return replace(user, model=model, evaluator=None)
+        named = self.card.objective
+        objective = user.objective if named and named.name not in OBJECTIVES else None
+        return UserObjects(model, objective=objective)
 
-    def figures(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
-        return model_figures(model, data) | self.sanity_check(model, data, truth)
+    def figures(self, built: Prepared, model: nn.Module) -> dict[str, float]:
+        return model_figures(model, built.objective, built.data) | self.sanity_check(built, model)
 
     # Building.
 
@@ -200,7 +214,8 @@ class Task(Generic[_Args]):
     def model_hash(self, built: Built, kind: Pass) -> str:
         bundle = built.bundle
         weights = bundle.hash_of(kind.folder)
-        return weights + bundle.hash_of(MODEL) if bundle.files_in(MODEL) else weights
+        weights += bundle.hash_of(MODEL) if bundle.files_in(MODEL) else ""
+        return weights + hash_json(built.objective.identity()) if self.card.objective else weights
 
     def offered(self, built: Built) -> dict[str, Any]:
         """Return further arguments for explainers whose constructors name them."""
@@ -221,10 +236,15 @@ class Task(Generic[_Args]):
 class ClassifierTask(Task[_Args]):
     """A task that is about classes."""
 
-    def __init__(self, card: Card) -> None:
-        super().__init__(card)
-        if card.kind == "generation":
-            raise ConfigError(f"{self.name} needs a classifier, not head: causal_lm.")
+    def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
+        objective = super().objective(user, truth)
+        if truth is None and objective.labels != "classes":
+            raise ConfigError(
+                f"{self.name} needs a classifier, since its truth is about classes, and the "
+                f"objective {objective.name} has none. linear_datamodeling takes any objective. "
+                'One of your own can say that its targets are classes: labels = "classes".'
+            )
+        return objective
 
     def _draw(self, rows: Tensor, fraction: float, what: str) -> Tensor:
         """Return a random `fraction` of `rows`, in order."""

@@ -12,9 +12,10 @@ from torch import nn
 from tdahub.benchmarks.core.architecture import ModelFactory
 from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, load_card
 from tdahub.data.sources.torch_dataset import table_of
-from tdahub.data.table import Table
+from tdahub.data.table import Labels, Table
 from tdahub.errors import ConfigError
 from tdahub.models.registry import is_registered, make_model
+from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.store.code_hash import hash_code
 from tdahub.training.train_fn import TrainFn
 
@@ -27,6 +28,7 @@ class UserObjects:
     datasets: Mapping[str, Any] = field(default_factory=dict)
     train_fn: TrainFn | None = None
     evaluator: Any = None
+    objective: ObjectiveLike | None = None
 
     @classmethod
     def to_build(
@@ -63,6 +65,9 @@ class UserObjects:
         }
         if self.train_fn:
             replaced["training"] = None
+        if self.objective is not None:
+            objective = resolve_objective(self.objective)
+            replaced["objective"] = {"name": objective.name, "args": dict(objective.args)}
         if not (replaced or self.model):
             return load_card(config)
         defaults = {}
@@ -79,16 +84,18 @@ class UserObjects:
             return load_card(config, replaced=replaced | defaults)
         return card
 
-    def tables(self, kind: str) -> dict[str, Table]:
-        if kind not in self._tables:
-            self._tables[kind] = {
-                role: table_of(dataset, f"{role}_dataset", kind)
-                for role, dataset in self.datasets.items()
-            }
-        return self._tables[kind]
+    def tables(self, kind: str, labels: Labels) -> dict[str, Table]:
+        if not self._tables:
+            self._tables.update(
+                {
+                    role: table_of(dataset, f"{role}_dataset", kind, labels=labels)
+                    for role, dataset in self.datasets.items()
+                }
+            )
+        return self._tables
 
     @cached_property
-    def _tables(self) -> dict[str, dict[str, Table]]:
+    def _tables(self) -> dict[str, Table]:
         return {}
 
     @cached_property

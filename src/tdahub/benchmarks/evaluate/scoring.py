@@ -67,6 +67,8 @@ class Scoring:
         bench, queries = self.bench, self.queries
         summary = summarise(self.repeats, reducer)
         outputs = summary.outputs
+        # A result keeps one number a query, and an answer or a label may be many.
+        labels = queries.labels if queries.labels.ndim == 1 else torch.full_like(queries.ids, -1)
         record = ResultRecord(
             values=summary.values,
             ci=summary.ci,
@@ -82,9 +84,8 @@ class Scoring:
             reducer=reducer_name(reducer),
             tdahub_version=__version__,
             query_ids=queries.ids.tolist(),
-            labels=queries.labels.tolist(),
-            # An answer is many tokens, and a result keeps one number a query.
-            targets=(queries.targets if queries.targets.ndim == 1 else queries.labels).tolist(),
+            labels=labels.tolist(),
+            targets=(queries.targets if queries.targets.ndim == 1 else labels).tolist(),
             per_query={key: o.values.tolist() for key, o in outputs.items() if o.per_query},
             outputs={key: _key_record(output) for key, output in outputs.items()},
             **method,

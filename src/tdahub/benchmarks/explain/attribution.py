@@ -38,7 +38,8 @@ class Attribution:
         bench, method, task = self.bench, self.method, self.bench.task
         seed, paths = self.kind.seed(self.seed), self.kind.checkpoints(bench.bundle)
         offered = {
-            "measurement": task.measurement,
+            "measurement": task.measurement(bench.objective),
+            "objective": bench.objective.given,
             "seed": seed,
             "device": str(bench.device),
             "training": bench.card.training,

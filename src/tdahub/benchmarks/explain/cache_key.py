@@ -31,7 +31,7 @@ def record_for(attribution: Attribution) -> Record:
         name=card.explanations_group or card.id,
         model=hash_json([card.model.model_dump(mode="json"), weights]),
         training_data=bench.data.train.content_hash(),
-        measurement=task.measurement,
+        measurement=task.measurement(bench.objective),
         explainer=qualified_name(method.cls),
         expl_kwargs=hash_arguments(arguments | factory),
         offered=hash_arguments({name: offered[name] for name in offered.keys() & taken}),

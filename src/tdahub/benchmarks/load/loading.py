@@ -13,7 +13,7 @@ from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.load.locating import Located
 from tdahub.config.card import Card
 from tdahub.data.sources.references import load_table
-from tdahub.store.bundle import TRUTH
+from tdahub.store.bundle import DATA, TRUTH
 from tdahub.store.tensors import load_tensors
 
 
@@ -27,23 +27,16 @@ def load(
     bundle, offline, user = located.bundle, located.offline, user or UserObjects()
     task, device = task_for(bundle.card), usable_device(device)
     architecture = task.architecture(user, bundle)
-    decoded = {
-        role: load_table(bundle, role, spec, kind=task.kind, offline=offline, token=located.token)
-        for role, spec in task.datasets().items()
-    }
-    data, truth = plant(task, decoded, architecture, load_tensors(bundle.file(TRUTH)))
+    stored = load_tensors(bundle.file(TRUTH))
+    objective = task.objective(user, stored)
+    labels = bundle.read_json(DATA).get("train", {}).get("labels", "classes")
+    read = partial(load_table, kind=task.kind, labels=labels, offline=offline, token=located.token)
+    decoded = {role: read(bundle, role, spec) for role, spec in task.datasets().items()}
+    data, truth = plant(task, decoded, architecture, stored)
     built = Built(
-        task.card,
-        data,
-        truth,
-        architecture,
-        user,
-        device,
-        bundle,
-        written or task.card,
-        offline,
-        {},
-    )
+        task.card, data, truth, architecture, objective, user, device, bundle, written or task.card,
+        offline, {},
+    )  # fmt: skip
     return LoadedBenchmark(
         **vars(built),
         task=task,

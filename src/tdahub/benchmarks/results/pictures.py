@@ -179,7 +179,10 @@ class _Tensors(_Examples):
         return (255 * image).round().byte().permute(1, 2, 0).squeeze(2).contiguous().numpy()
 
 
-def _caption(original: Tensor | int, used: Tensor | int) -> str:
-    if torch.as_tensor(used).ndim:
-        return ""  # the tokens of an answer, which the text shows
+def _caption(original: Tensor | float, used: Tensor | float) -> str:
+    original, used = torch.as_tensor(original), torch.as_tensor(used)
+    if used.ndim:
+        return ""  # such as the tokens of an answer, which the text shows
+    if used.is_floating_point():
+        return f"{used:.3g}"
     return str(int(used)) if original == used else f"{int(original)}→{int(used)}"

@@ -98,6 +98,8 @@ class BenchmarkResult(Mapping[str, float]):
             raise MetricError(f"Cannot group queries by {column!r}. {suggest(column, columns)}")
         self._record.column(next(iter(self.per_query), SCORE), by_query=True)
         groups = np.array(columns[column])
+        if groups.dtype.kind == "f":
+            raise MetricError(f"The {column}s of {self.bench_id} are no classes. Use per_query.")
         return {int(group): self._part(groups == group) for group in np.unique(groups)}
 
     def _part(self, rows: np.ndarray) -> "BenchmarkResult":

@@ -62,8 +62,8 @@ class ResultRecord(Record):
     trials: list[dict[str, Any]] = []
     tdahub_version: str
     query_ids: list[int]
-    labels: list[int]
-    targets: list[int]
+    labels: list[int] | list[float]
+    targets: list[int] | list[float]
     per_query: dict[str, list[float]]
     outputs: dict[str, KeyRecord]
 

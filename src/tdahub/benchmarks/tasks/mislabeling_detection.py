@@ -10,13 +10,12 @@ from tdahub._randomness import permutation
 from tdahub.benchmarks.core.passes import SelfInfluencePass
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import register_task
-from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.stages import Built, Prepared
 from tdahub.benchmarks.core.task import TUNE_SHARE, ClassifierTask, TaskArgs, planted_truth
-from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
+from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError, DataError
 from tdahub.metrics import RelevanceTruth, TaskType
-from tdahub.training.predict import predict
 
 
 class _Args(TaskArgs):
@@ -69,6 +68,6 @@ class MislabelingDetectionTask(ClassifierTask[_Args]):
         scored = tune if queries.split == "tune" else ~tune
         return RelevanceTruth(planted_truth(built, queries).relevant, scored)
 
-    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
-        predictions = predict(model, data.train.subset(truth["planted"])).argmax(1)
-        return {"mislabeling_memorization": share(predictions == truth["new_labels"])}
+    def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
+        predictions = built.classes(model, built.data.train.subset(built.truth["planted"]))
+        return {"mislabeling_memorization": share(predictions == built.truth["new_labels"])}

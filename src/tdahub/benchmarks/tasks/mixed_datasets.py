@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from tdahub._randomness import permutation
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
-from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth
-from tdahub.benchmarks.core.task_data import TaskData, Tensors
+from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.table import Table, allocate
 from tdahub.errors import ConfigError
@@ -91,14 +91,14 @@ class MixedDatasetsTask(ClassifierTask[_Args]):
         tables.update(train=Table(inputs, labels, texts), held_out=tables["eval"], eval=queries)
         return torch.arange(len(queries))
 
-    def targets(self, labels: Tensor, predictions: Tensor) -> Tensor:
+    def targets(self, built: Build, predictions: Tensor) -> Tensor:
         return predictions
 
-    def is_query(self, labels: Tensor, predictions: Tensor) -> Tensor:
+    def is_query(self, built: Build, predictions: Tensor) -> Tensor:
         return predictions == self.args.label
 
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         return planted_truth(built, queries)
 
-    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
-        return {"foreign_rate": accuracy(model, data.eval)}
+    def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
+        return {"foreign_rate": accuracy(model, built.data.eval, built.objective)}

@@ -10,15 +10,14 @@ from torch import Tensor, nn
 
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
-from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth
-from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
+from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.config.card import Card
 from tdahub.data.images.patches import paint_box
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import RelevanceTruth, TaskType
-from tdahub.training.predict import predict
 
 _Intensity = Annotated[float, Field(ge=0, le=1)]
 _TRIGGER = "cf"
@@ -89,18 +88,18 @@ class ShortcutDetectionTask(ClassifierTask[_Args]):
                     "Set task_args.trigger to a word that the data does not have."
                 )
 
-    def targets(self, labels: Tensor, predictions: Tensor) -> Tensor:
+    def targets(self, built: Build, predictions: Tensor) -> Tensor:
         return predictions
 
-    def is_query(self, labels: Tensor, predictions: Tensor) -> Tensor:
-        return (labels != self.args.label) & (predictions == self.args.label)
+    def is_query(self, built: Build, predictions: Tensor) -> Tensor:
+        return (built.data.pool.labels != self.args.label) & (predictions == self.args.label)
 
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         return planted_truth(built, queries)
 
-    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
-        others = data.eval.labels != self.args.label
+    def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
+        data, label = built.data, self.args.label
         return {
-            key: share(predict(model, examples).argmax(1)[others] == self.args.label)
+            key: share(built.classes(model, examples)[data.eval.labels != label] == label)
             for key, examples in (("shortcut_rate", data.eval), ("unpatched_rate", data.held_out))
         }

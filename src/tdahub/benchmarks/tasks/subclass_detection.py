@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from tdahub._randomness import permutation
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
-from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs
-from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
+from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import RelevanceTruth, TaskType
@@ -66,15 +66,15 @@ class SubclassDetectionTask(ClassifierTask[_Args]):
             table.labels.copy_(_grouped(table.labels, truth))
         return (tables["eval"].labels != before).nonzero()[:, 0]
 
-    def is_query(self, labels: Tensor, predictions: Tensor) -> Tensor:
-        return predictions == labels
+    def is_query(self, built: Build, predictions: Tensor) -> Tensor:
+        return predictions == built.data.pool.labels
 
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         classes = built.data.classes
         return RelevanceTruth(classes["pool"][queries.ids, None] == classes["train"])
 
-    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
-        labels = data.eval.labels
+    def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
+        labels = built.data.eval.labels
         return {"majority_group_share": share(labels == labels.mode().values)}
 
     def marked(self, built: Built, query: Queries) -> tuple[str, list[int]]:

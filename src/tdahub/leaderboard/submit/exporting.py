@@ -62,8 +62,9 @@ def export(pin: Pin, bench: LoadedBenchmark, queries: Queries, out: Path) -> Pat
         "format_version": FORMAT_VERSION,
         **pin.model_dump(include={"id", "task", "fingerprint", "repo_id", "commit", "shape"}),
         "compute": bench.task.passes[-1].meaning,
-        "measurement": bench.task.measurement,
+        "measurement": bench.task.measurement(bench.objective),
         **bench.card.model_dump(mode="json", include={"model", "training"}),
+        **bench.card.model_dump(mode="json", include={"objective"}, exclude_none=True),
         # Without weights, it is the prompt that makes the model.
         **({} if weights["checkpoints"] else {"task_args": bench.card.task_args}),
         **{role: [f"{role}/{path.name}" for path in paths] for role, paths in weights.items()},

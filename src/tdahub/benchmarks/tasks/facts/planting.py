@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed, permutation
 from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.core.stages import Additions, Build, Built
+from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared
 from tdahub.benchmarks.core.task import FilterArgs, Task
-from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
+from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.config.card import Card
 from tdahub.config.strict import Strict
 from tdahub.data.table import Table
@@ -112,9 +112,10 @@ class FactTracing(Task[_Args]):
     def extend(self, build: Build) -> Additions:
         base = build.architecture.fresh(derive_seed(self.card.seed, "model")).to(build.device)
         # Stored, as a loaded bundle does not have the pretrained weights.
-        known = correct(base, build.data.pool)
-        learnt = correct(build.model, build.data.pool) & ~known
-        return Additions({"base_knows": known}, queries=learnt)
+        return Additions({"base_knows": correct(base, build.data.pool)})
+
+    def is_query(self, built: Build, predictions: Tensor) -> Tensor:
+        return correct(built.model, built.data.pool) & ~built.truth["base_knows"]
 
     def marked(self, built: Built, query: Queries) -> tuple[str, list[int]]:
         """Most rows are planted, and only a few of them state this query's fact."""
@@ -123,10 +124,10 @@ class FactTracing(Task[_Args]):
     def ground_truth(self, built: Built, queries: Queries) -> RelevanceTruth:
         return RelevanceTruth(built.truth["states"] == queries.ids[:, None])
 
-    def sanity_check(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
+    def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
         return {
-            "tuned_fact_rate": share(correct(model, data.pool)),
-            "base_fact_rate": share(truth["base_knows"]),
+            "tuned_fact_rate": share(correct(model, built.data.pool)),
+            "base_fact_rate": share(built.truth["base_knows"]),
         }
 
 

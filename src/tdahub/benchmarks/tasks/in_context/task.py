@@ -29,6 +29,8 @@ from tdahub.evaluators.in_context import InContextModel, Prompts, measured
 from tdahub.evaluators.template import Template
 from tdahub.metrics import SubsetTruth, TaskType
 from tdahub.models.byte_tokenizer import byte_tokenizer
+from tdahub.objectives.base import FullObjective
+from tdahub.objectives.classification import Classification
 from tdahub.store.bundle import Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.training.retraining import Subsets
@@ -55,8 +57,10 @@ class _Prompted(Architecture):
     def tokenizer(self) -> Any:
         return byte_tokenizer()
 
-    def fitted(self, card: Card, data: TaskData) -> Architecture:
-        return self
+    def fitted(
+        self, card: Card, data: TaskData, objective: FullObjective
+    ) -> tuple[Architecture, FullObjective]:
+        return self, objective
 
     def fresh(self, seed: int) -> nn.Module:
         return nn.Module()
@@ -77,15 +81,22 @@ class InContextDatamodelingTask(Task[_Args]):
 
     def __init__(self, card: Card) -> None:
         super().__init__(card)
-        if unused := [key for key in ("training", "val_dataset") if getattr(card, key)]:
+        if unused := [
+            key for key in ("training", "val_dataset", "objective") if getattr(card, key)
+        ]:
             raise ConfigError(f"{self.name} trains nothing. Remove {unused[0]} from {card.id}.")
 
     @property
     def kind(self) -> Kind:
         return "text" if self.args.labels else "generation"
 
-    @property
-    def measurement(self) -> str:
+    def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
+        """The evaluator says what is measured, so this only says how labels are read."""
+        if user.objective is not None:
+            raise ConfigError(f"{self.name} trains nothing, and so takes no objective=.")
+        return Classification()
+
+    def measurement(self, objective: FullObjective) -> str:
         return self.args.measurement
 
     def architecture(self, user: UserObjects, bundle: Bundle | None = None) -> Architecture:
@@ -136,7 +147,7 @@ class InContextDatamodelingTask(Task[_Args]):
                 "your own model, as Benchmark.train(card, evaluator=...)."
             )
         prompts = self.prompts(build.data, build.truth)
-        check = partial(measured, measurement=self.measurement)
+        check = partial(measured, measurement=self.args.measurement)
         scores = all_scores(evaluator, prompts, build.folder, check)
         return Additions({"scores": scores, "own_evaluator": torch.tensor(given is not None)})
 
@@ -163,7 +174,7 @@ class InContextDatamodelingTask(Task[_Args]):
         rows, queries = (evaluators.spread(count) for count in prompts.shape)
         queries = [queries[index % len(queries)] for index in range(len(rows))]
         cases = [prompts.case(*place) for place in zip(rows, queries, strict=True)]
-        scores, scale = truth["scores"], self.measurement
+        scores, scale = truth["scores"], self.args.measurement
         slack = _SLACK * measured(scores[_SUBSETS, queries], scale).std(0)
         if fault := evaluators.disagreement(evaluator, cases, scores[rows, queries], slack, scale):
             raise IntegrityError(
@@ -175,7 +186,7 @@ class InContextDatamodelingTask(Task[_Args]):
     def model(self, built: Built, checkpoints: list[Path]) -> nn.Module:
         examples = built.data.train.take(torch.arange(len(built.data.train)))
         evaluator = partial(built.once, self.evaluator)
-        return InContextModel(evaluator, self.args, examples, self.measurement)
+        return InContextModel(evaluator, self.args, examples, self.args.measurement)
 
     def model_hash(self, built: Built, kind: Pass) -> str:
         given = _given(built.user)
@@ -187,13 +198,13 @@ class InContextDatamodelingTask(Task[_Args]):
         return Prompts(self.args, examples, queries, truth["masks"])
 
     def ground_truth(self, built: Built, queries: Queries) -> SubsetTruth:
-        outcomes = measured(built.truth["scores"][_SUBSETS, queries.ids], self.measurement)
+        outcomes = measured(built.truth["scores"][_SUBSETS, queries.ids], self.args.measurement)
         return SubsetTruth(built.truth["masks"][_SUBSETS].clone(), outcomes[None])
 
-    def figures(self, model: nn.Module, data: TaskData, truth: Tensors) -> dict[str, float]:
-        scores: Tensor = truth["scores"][:, : len(data.eval)]
+    def figures(self, built: Prepared, model: nn.Module) -> dict[str, float]:
+        scores: Tensor = built.truth["scores"][:, : len(built.data.eval)]
         full = scores[_ALL].tolist()
-        by_label = mean_by_group(full, data.eval.labels) if self.args.labels else {}
+        by_label = mean_by_group(full, built.data.eval.labels) if self.args.labels else {}
         return {
             "mean_score": mean_score(full),
             "mean_score_of_subsets": mean_score(scores[_SUBSETS].mean(0)),

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, Literal, Self
 
+import torch
 from pydantic import Field, field_validator, model_validator
+from torch import Tensor
 
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
 from tdahub.benchmarks.core.task import Task, TaskArgs
 from tdahub.benchmarks.core.task_data import Tensors
+from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.tasks.lds.seal import (
     Vault,
     open_vault,
@@ -18,10 +22,12 @@ from tdahub.benchmarks.tasks.lds.seal import (
     unseal,
 )
 from tdahub.config.card import Card
+from tdahub.config.names import suggest
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import SubsetTruth, TaskType
-from tdahub.models.measurement import measure
+from tdahub.objectives.base import FullObjective
+from tdahub.objectives.resolving import card_objective
 from tdahub.store.bundle import CHECKPOINTS
 from tdahub.store.tensors import hash_tensors, load_checkpoint, load_tensors, save_tensors
 from tdahub.training.plan import Plan
@@ -41,7 +47,7 @@ class _Args(TaskArgs):
     subsets: int = Field(100, ge=2)
     alpha: float = Field(0.5, gt=0, lt=1)
     seeds: int = Field(1, ge=1)
-    measurement: Literal["margin", "log_prob"] = "margin"
+    measurement: str | None = Field(None, description="by default, the objective's first")
     correlation: Literal["spearman", "kendall"] = "spearman"
     ensemble: int = Field(0, ge=0, le=_MAX_CHECKPOINTS)
     keep_checkpoints: bool = False
@@ -75,16 +81,22 @@ class LinearDatamodelingTask(Task[_Args]):
     retrains = True
 
     def __init__(self, card: Card) -> None:
-        if card.kind == "generation":
-            args = {"measurement": "log_prob"} | card.task_args
-            card = card.model_copy(update={"task_args": args})
+        if not card.objective:  # Such a card's fingerprint covers the name of its measurement.
+            default = {"measurement": card_objective(card).measurement()}
+            card = card.model_copy(update={"task_args": default | card.task_args})
         super().__init__(card)
-        if card.kind == "generation" and self.args.measurement != "log_prob":
-            raise ConfigError("A language model's measurement is log_prob. Remove the key.")
 
-    @property
-    def measurement(self) -> str:
-        return self.args.measurement
+    def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
+        objective, name = super().objective(user, truth), self.args.measurement
+        if name and name not in objective.measurements:
+            raise ConfigError(
+                f"task_args.measurement: the objective {objective.name} has no measurement "
+                f"{name!r}. {suggest(name, objective.measurements)}"
+            )
+        return objective
+
+    def measurement(self, objective: FullObjective) -> str:
+        return self.args.measurement or objective.measurement()
 
     def metric_args(self) -> dict[str, Any]:
         return {"correlation": self.args.correlation}
@@ -130,7 +142,7 @@ class LinearDatamodelingTask(Task[_Args]):
             retraining = replace(retraining, origin={**retraining.origin, "main": main})
         plan = self._plan(retraining, vault)
         plan.run(plan.jobs(), workers=build.options.workers, ray=build.options.ray)
-        truth = plan.truth(_PUBLIC)
+        truth = self._to_store(plan.truth(_PUBLIC), build)
         save_tensors(build.folder / SUBSETS, truth)
         # These are last checkpoints, so they have the rate of the main model's last.
         last = max((build.folder / CHECKPOINTS).glob("*.safetensors"))
@@ -142,20 +154,11 @@ class LinearDatamodelingTask(Task[_Args]):
             name = f"{ENSEMBLE}/model_{member:05}.safetensors"
             save_tensors(build.folder / name, weights, {"lr": repr(lr)})
         if vault:
-            vault.seal(plan.truth(_SEALED), build.folder)
-        figure, values = "log_prob", truth["logits"][..., 0]
-        if self.kind != "generation":
-            figure, values = "accuracy", truth["logits"].argmax(-1) == build.data.pool.labels
-        means = values[..., : len(build.data.eval)].double().mean(-1)
-        figures = {
-            "count": means.numel(),
-            f"mean_{figure}": means.mean().item(),
-            f"lowest_{figure}": means.min().item(),
-        }
-        return Additions(notes={"subset_models": figures})
+            vault.seal(self._to_store(plan.truth(_SEALED), build), build.folder)
+        return Additions(notes={"subset_models": _quality(truth["logits"], build)})
 
     def ground_truth(self, built: Built, queries: Queries) -> SubsetTruth:
-        return self._truth_of(built.once(_public_subsets), queries)
+        return self._truth_of(built.once(_public_subsets), built, queries)
 
     def seal(self, built: Built) -> str | None:
         return read_seal(built.bundle) if self.args.sealed_subsets else None
@@ -163,13 +166,21 @@ class LinearDatamodelingTask(Task[_Args]):
     def sealed_truth(self, built: Built, queries: Queries, sealed_dir: Any = None) -> SubsetTruth:
         if not self.args.sealed_subsets:
             return super().sealed_truth(built, queries)
-        return self._truth_of(unseal(built.bundle, sealed_dir), queries)
+        return self._truth_of(unseal(built.bundle, sealed_dir), built, queries)
 
-    def _truth_of(self, stored: Tensors, queries: Queries) -> SubsetTruth:
-        logits = stored["logits"][:, :, queries.ids]
-        if self.kind == "generation":  # what is stored is the measurement itself
-            return SubsetTruth(stored["masks"].clone(), logits[..., 0])
-        outcomes = measure(logits, queries.targets, self.measurement)
+    def _to_store(self, subsets: Tensors, build: Build) -> Tensors:
+        """Add the outcomes under a user's objective, so that scoring does not need its code."""
+        if (objective := build.objective).given is objective:
+            return subsets
+        outcomes = objective.outcomes(subsets["logits"].clone(), build.data.pool.labels)
+        return {**subsets, "outcomes": outcomes}
+
+    def _truth_of(self, stored: Tensors, built: Built, queries: Queries) -> SubsetTruth:
+        if "outcomes" in stored:
+            outcomes = stored["outcomes"][:, :, queries.ids]
+        else:
+            outputs, name = stored["logits"][:, :, queries.ids], self.measurement(built.objective)
+            outcomes = built.objective.outcomes(outputs, queries.targets, name)
         return SubsetTruth(stored["masks"].clone(), outcomes)
 
     def offered(self, built: Built) -> dict[str, Any]:
@@ -183,6 +194,18 @@ class LinearDatamodelingTask(Task[_Args]):
                 "which makes all subsets the same. Move it towards 0.5."
             )
         return size
+
+
+def _quality(outputs: Tensor, build: Build) -> dict[str, float]:
+    """Summarise how good the models are that gave `outputs` ``[S, M, P, ...]`` on the pool."""
+    rows = torch.arange(len(build.data.eval))
+    targets = build.data.eval.take(rows)[1]
+    models = [build.objective.quality(each[rows], targets) for each in outputs.flatten(0, 1)]
+    return {"count": len(models)} | {
+        f"{word}_{figure}": summary([model[figure] for model in models])
+        for figure in models[0]
+        for word, summary in (("mean", fmean), ("lowest", min), ("highest", max))
+    }
 
 
 def _public_subsets(built: Built) -> Tensors:
