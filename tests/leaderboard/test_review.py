@@ -4,6 +4,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,10 @@ from scipy.stats import spearmanr
 
 from tdahub.errors import HubError, IntegrityError
 from tdahub.explainers import GradDot
+from tdahub.hub import pulls
 from tdahub.leaderboard.review.scorekeeper import Scorekeeper
+from tdahub.leaderboard.storage import folder as folder_place
+from tdahub.leaderboard.storage.hub import HubPlace
 from tdahub.metrics import QueryMetric, register_metric, unregister_metric
 from tests.hub.faults import PASSING_FAULTS, comments, inject, push_to
 from tests.leaderboard.boards import QUERIES, ROWS, built, fitted, noise
@@ -200,7 +204,8 @@ def test_a_folder_board_works_without_what_windows_lacks(in_folder, monkeypatch)
     def no_owner(path):
         raise NotImplementedError
 
-    monkeypatch.delattr(os, "O_NONBLOCK")
+    lacking = {name: value for name, value in vars(os).items() if name != "O_NONBLOCK"}
+    monkeypatch.setattr(folder_place, "os", SimpleNamespace(**lacking))
     monkeypatch.setattr(Path, "owner", no_owner)
     in_folder.board().submit("mine", attributions={"classes": (perfect(), in_folder.ids)})
     assert [verdict.status for verdict in in_folder.review()] == ["accepted"]
@@ -289,6 +294,61 @@ def test_a_review_that_stopped_before_answering_is_finished_by_the_next(site, mo
     files = site.files()
     assert [verdict.status for verdict in site.review()] == ["accepted"]
     assert (site.files(), site.place().pulls()) == (files, [])
+
+
+def test_a_backlog_lands_in_few_commits_and_each_author_hears_their_own_score(on_hub, monkeypatch):
+    monkeypatch.setattr(HubPlace, "files_a_commit", 6)
+    on_hub.propose(on_hub.entry("a", perfect()))
+    on_hub.propose(on_hub.entry("a", -perfect()))
+    on_hub.propose(on_hub.entry("a"), "carol")
+    for name in "bc":
+        on_hub.propose(on_hub.entry(name))
+    first, second, third, *_ = on_hub.review()
+    assert ("classes: 1" in first.reason, "classes: 0" in second.reason) == (True, True)
+    assert "belongs to bob" in third.reason
+    assert list(on_hub.place()._repo.history().values())[:2] == ["Score #5", "Score #1, #2, #4"]
+    assert on_hub.rows()["a"]["score"] == 0
+    assert on_hub.board().to_dict()["entries"]["a"]["attempts"] == 2
+
+
+def test_a_review_that_stopped_within_its_commit_is_finished_by_the_next(in_folder, monkeypatch):
+    for name in "abc":
+        in_folder.propose(in_folder.entry(name))
+    write = folder_place._write
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(
+            folder_place,
+            "_write",
+            lambda root, files: (write(root, dict(list(files.items())[:3])), _interrupt()),
+        )
+        in_folder.review()
+    assert in_folder.rows() == {}
+    assert [verdict.status for verdict in in_folder.review()] == ["accepted"] * 3
+    assert list(in_folder.rows()) == ["a", "b", "c"]
+
+
+def test_an_entry_that_cannot_be_written_holds_up_no_other(in_folder):
+    for name in "abc":
+        in_folder.propose(in_folder.entry(name))
+    in_folder.edit({"entries/b": b"a file in the folder's place"})
+    assert [each.status for each in in_folder.review()] == ["accepted", "postponed", "accepted"]
+    assert list(in_folder.rows()) == ["a", "c"]
+
+
+def test_a_draft_and_a_pull_request_withdrawn_during_review_are_left_alone(on_hub, monkeypatch):
+    repo = on_hub.place("bob")._repo
+    draft = repo.api.create_pull_request(repo.id, "Not yet", repo_type="dataset").num
+    push_to(repo, draft, on_hub.entry("draft"))
+    number = on_hub.propose(on_hub.entry())
+    once_scored(monkeypatch, lambda: pulls.close(repo, number, "Sorry"))
+    assert (on_hub.review(), on_hub.rows(), len(comments(repo, draft))) == ([], {}, 1)
+
+
+def test_a_token_that_may_not_close_pull_requests_reviews_nothing(on_hub):
+    on_hub.propose(on_hub.entry())
+    with pytest.raises(HubError, match="may not close its pull requests"):
+        on_hub.board("alice:files").review(on_hub.sealed)
+    assert on_hub.rows() == {}
 
 
 def _interrupt():

@@ -1,5 +1,6 @@
 """What a submission must be. `submit` asks the same of it as `review` will."""
 
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from tdahub.errors import IntegrityError, MetricError
@@ -10,20 +11,22 @@ from tdahub.leaderboard.storage.base import Proposal
 from tdahub.leaderboard.storage.formats import (
     ENTRY,
     SCORES,
+    Accepted,
+    Board,
     Description,
     NewerFormat,
     Refusal,
     Submission,
 )
-from tdahub.leaderboard.storage.state import State
 
+Entries = Mapping[str, Accepted]  # by folder
 _NO_CLAIMS = "Scores are recomputed by review, never claimed."
 
 
-def inspect(proposal: Proposal, author: str, state: State) -> Submission:
+def inspect(proposal: Proposal, author: str, board: Board, entries: Entries) -> Submission:
     """Return what a pull request submits. Only its description is read, none of its tensors."""
     folder, tree = _only_folder(proposal), proposal.tree
-    _check_owner(folder, author, state)
+    _check_owner(folder, author, entries)
     if f"{folder}/{ENTRY}" not in tree.sizes:
         raise Refusal(f"{folder} has no {ENTRY}. Make the pull request with `tdahub submit`.")
     try:
@@ -35,14 +38,14 @@ def inspect(proposal: Proposal, author: str, state: State) -> Submission:
         raise Refusal(f"{error} {_NO_CLAIMS}" if claimed else str(error)) from None
     if submission.folder != folder:
         raise Refusal(f"An entry named {submission.name!r} belongs in {submission.folder}.")
-    check_name(submission, author, state)
+    check_name(submission, author, entries)
     if strays := sorted((tree.sizes.keys() & proposal.changed) - set(submission.files)):
         raise Refusal(
             f"{strays[0]} does not belong in an entry, which holds {ENTRY} and the .safetensors "
             f"files that it lists. Nothing else is ever loaded. {_NO_CLAIMS}"
         )
     for bench_id, part in submission.attributions.items():
-        name, pin = submission.file(bench_id), state.board.pins.get(bench_id)
+        name, pin = submission.file(bench_id), board.pins.get(bench_id)
         if pin is None:
             raise Refusal(f"{bench_id} is not on this board.")
         if part.fingerprint != pin.fingerprint:
@@ -72,18 +75,18 @@ def _only_folder(proposal: Proposal) -> str:
     return folders.pop()
 
 
-def _check_owner(folder: str, author: str, state: State) -> None:
-    if (held := state.entries.get(folder)) and held.author != author:
+def _check_owner(folder: str, author: str, entries: Entries) -> None:
+    if (held := entries.get(folder)) and held.author != author:
         raise Refusal(
             f"The entry {held.submission.name!r} belongs to {held.author}, not to {author}. "
             "Submit under another name."
         )
 
 
-def check_name(entry: Description, author: str, state: State) -> None:
+def check_name(entry: Description, author: str, entries: Entries) -> None:
     """Refuse a name that is another's, or that would replace an entry spelt otherwise."""
-    _check_owner(entry.folder, author, state)
-    if (held := state.entries.get(entry.folder)) and held.submission.name != entry.name:
+    _check_owner(entry.folder, author, entries)
+    if (held := entries.get(entry.folder)) and held.submission.name != entry.name:
         raise Refusal(
             f"{entry.name!r} is too like your entry {held.submission.name!r}. Use that name to "
             "replace it, or one that differs in more than case."

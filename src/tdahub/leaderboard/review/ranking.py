@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from statistics import fmean
 
+import numpy as np
+from scipy.spatial.distance import cdist
+
 from tdahub.leaderboard.review.scoring import Score, Scores
 from tdahub.leaderboard.storage.formats import BASELINE, Interval, Ranking, Row
 from tdahub.metrics.intervals import paired_interval
@@ -27,14 +30,19 @@ def rank(
     scores = {name: [each.ranked for each in results[name]] for name in names}
     order = sorted(names, key=lambda name: (-_mean(scores[name])[0] if ranked else 0, name))
     rows: list[Row] = []
-    tier: list[str] = []
-    for name in order:
+    points = np.array([_point(scores[name]) for name in order])
+    totals = np.array([sum(score.value for score in scores[name]) for name in order])
+    first = 0  # of those that hold the current rank
+    for index, name in enumerate(order):
         # As in a Comparison: a name shares the current rank unless one that holds it is better.
-        if ranked and any(_beats(scores[better], scores[name]) for better in tier):
-            tier = []
-        place = len(rows) - len(tier) + 1 if ranked else None
+        errors = cdist(points[index, None], points[first:index])[0]
+        rivals = first + np.flatnonzero(
+            totals[first:index] - totals[index] > _SURELY_NOISE * errors
+        )
+        if ranked and any(_beats(scores[order[rival]], scores[name]) for rival in rivals):
+            first = index
+        place = first + 1 if ranked else None
         rows.append(_row(name, place, results[name], (hashes or {}).get(name)))
-        tier.append(name)
     ceilings = [score.ceiling for name in order[:1] for score in scores[name]]
     known = [ceiling for ceiling in ceilings if ceiling is not None]
     ceiling = round(fmean(known), SEALED_DIGITS) if known and known == ceilings else None
@@ -81,18 +89,18 @@ def _beats(first: Sequence[Score], second: Sequence[Score]) -> bool:
     if any(a.ci is None or b.ci is None for a, b in pairs):
         return False
     gaps = [a.value - b.value for a, b in pairs]
-    if sum(gaps) <= _SURELY_NOISE * math.hypot(*(_least_error(a, b) for a, b in pairs)):
-        return False
     interval = _combine(gaps, [_gap_interval(a, b) for a, b in pairs])[1]
     return interval is not None and interval[0] > 0
 
 
-def _least_error(a: Score, b: Score) -> float:
-    """Return the standard error of a paired difference, leaving out any from subsets."""
-    samples = [a.values - b.values]
-    if a.noise and b.noise and a.noise.kind == "rows":
-        samples = list((a.noise - b.noise).parts)
-    return math.sqrt(sum(sample.var() / len(sample) for sample in samples))
+def _point(scores: Sequence[Score]) -> np.ndarray:
+    """Place scores so that distance is the standard error of a paired difference, less subsets'."""
+    samples: list[np.ndarray] = []
+    for score in scores:
+        samples += (
+            score.noise.parts if score.noise and score.noise.kind == "rows" else [score.values]
+        )
+    return np.concatenate([(sample - sample.mean()) / len(sample) for sample in samples])
 
 
 @lru_cache(maxsize=2**16)

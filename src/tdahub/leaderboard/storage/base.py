@@ -1,5 +1,6 @@
 """Where a board is kept. A folder and a Hub repo differ in these few operations alone."""
 
+import math
 import os
 import tempfile
 from abc import ABC, abstractmethod
@@ -51,10 +52,14 @@ class Proposal:
 class Place(ABC):
     name: str
     folder: Path | None = None  # None on the Hub
+    files_a_commit = math.inf  # at which a commit should take no more entries
 
     @abstractmethod
     def prepare(self, private: bool | None = None) -> None:
         """Make the place if it is missing, and check the right to write there."""
+
+    def check_may_close(self) -> None:  # noqa: B027
+        """Refuse a reviewer who could change the board, but not answer its pull requests."""
 
     @abstractmethod
     def is_private(self) -> bool: ...

@@ -29,11 +29,16 @@ class HubTree(Tree):
 
 
 class HubPlace(Place):
+    files_a_commit = 80  # the Hub advises under 100
+
     def __init__(self, repo_id: str, token: str | None) -> None:
         self.name, self._repo = repo_id, Repo(repo_id, token)
 
     def prepare(self, private: bool | None = None) -> None:
         self._repo.prepare(private)
+
+    def check_may_close(self) -> None:
+        pulls.check_may_close(self._repo)
 
     def is_private(self) -> bool:
         return self._repo.is_private()

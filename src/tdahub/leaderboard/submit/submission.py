@@ -84,7 +84,7 @@ def submit(
     fields |= {key: value for key, value in said.items() if value is not None}
     # Before hours of explaining, all that can be refused without them.
     draft = _entry(fields, {j.pin.id: _part(j.pin, _UNKNOWN, costs.get(j.pin.id)) for j in judges})
-    check_name(draft, place.user(), state)
+    check_name(draft, place.user(), state.entries)
     finished: dict[str, Path] = {}
     with _scratch(finished if source.method else {}) as scratch:
         parts, scores, refusals = {}, {}, []
