@@ -215,6 +215,15 @@ def test_a_private_bundle_is_never_pushed_to_a_public_repo(hub, first, second):
     assert list(versions()) == ["v1"]
 
 
+def test_an_unknown_licence_stops_a_push_before_training_and_no_local_build(hub, make_card):
+    card = make_card() | {"license": "CC-BY"}
+    with pytest.raises(HubError, match="does not take the licence 'cc-by'"):
+        Benchmark.train_and_push_to_hub(card, repo_id=REPO, token="alice")
+    assert hub.hub.repos == {}
+    assert not list(Path(card["bench_save_dir"]).glob("*"))
+    assert Benchmark.load_pretrained(Benchmark.train(card).path).config.license == "cc-by"
+
+
 def test_a_repo_of_other_things_is_not_emptied(hub, first):
     repo = Repo(REPO, "alice")
     repo.prepare()

@@ -10,7 +10,7 @@ from tdahub.benchmarks.explain.explanations import Destination
 from tdahub.config.card import Card
 from tdahub.config.documents import JSON_BYTES, parse_json
 from tdahub.errors import ConfigError, HubError
-from tdahub.hub.datasets import tagged
+from tdahub.hub.datasets import check_license, tagged
 from tdahub.hub.repo import Content, Hashed, Repo, holds_all, own_repo
 from tdahub.hub.versions import Listing, check_version, publish
 from tdahub.store.bundle import CONFIG, EVIDENCE, README, Bundle, open_bundle
@@ -40,6 +40,8 @@ def push_bundle(
 
 def reserve(card: Card, folder: Path, destination: Destination) -> Repo:
     """Return the repo for the bundle that `card` is about to build in `folder`."""
+    if card.license:
+        check_license(card.license)
     repo, version = _destination(*destination), destination.version
     if version in repo.tags() and not folder.exists():
         notice(f"{repo.id}@{version} exists: the push will fail unless this build is the same.")
