@@ -39,8 +39,8 @@ from tdahub.data.batches import batches
 from tdahub.data.examples import Examples
 from tdahub.data.sources.reading import read_source
 from tdahub.explainers import wrappers
-from tdahub.models.measurement import measure
 from tdahub.models.registry import build_model
+from tdahub.objectives.classification import Classification
 from tdahub.store.tensors import load_checkpoint, save_checkpoint
 from tdahub.training.single import train_model
 
@@ -60,8 +60,10 @@ class Vmap(explainers.Explainer):
 
     def _gradients(self, inputs: Any, targets: Tensor, measurement: str) -> list[Tensor]:
         def output(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-            return measure(functional_call(self.model, weights, x[None]), y[None], measurement)[0]
+            logits = functional_call(self.model, weights, x[None])
+            return objective.measured(logits, y[None], measurement)[0]
 
+        objective = Classification()
         weights = {name: p.detach() for name, p in self.model.named_parameters()}
         found = vmap(grad(output), (None, 0, 0))(weights, inputs, targets)
         return [gradients.flatten(1) for gradients in found.values()]

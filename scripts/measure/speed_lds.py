@@ -33,7 +33,7 @@ from tdahub.config.card import Card, load_card
 from tdahub.config.settings import data_mirror
 from tdahub.metrics import SubsetTruth, compute_metrics
 from tdahub.models.lenet import LeNet
-from tdahub.models.measurement import measure
+from tdahub.objectives.classification import margins
 from tdahub.training.retraining import Subsets
 
 
@@ -149,7 +149,7 @@ def compare_scoring(queries: int = 1000, rows: int = 60_000, subsets: int = 100)
     )
 
     def ours() -> float:
-        truth = SubsetTruth(masks, measure(logits[None], targets, "margin"))
+        truth = SubsetTruth(masks, margins(logits[None], targets))
         return compute_metrics("linear_datamodeling", attributions, truth)["score"]
 
     def theirs() -> float:

@@ -3,7 +3,7 @@ import torch
 
 from tdahub import register_model
 from tdahub.errors import ConfigError
-from tdahub.models.measurement import example_losses, logits_of, measure
+from tdahub.models.calling import logits_of
 from tdahub.models.registry import build_model
 
 
@@ -60,17 +60,3 @@ def test_a_dict_is_passed_by_keyword_or_whole_as_forward_takes_it():
 
     inputs = {"b": torch.tensor(1), "a": torch.tensor(3)}
     assert logits_of(ByKeyword(), inputs) == logits_of(Whole(), inputs) == 2
-
-
-def test_measurements_equal_their_definitions():
-    logits = torch.randn(5, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    targets = torch.tensor([0, 1, 2, 3, 0])
-    p = logits.softmax(1)[torch.arange(5), targets]
-    torch.testing.assert_close(measure(logits, targets, "log_prob"), p.log())
-    torch.testing.assert_close(measure(logits, targets, "margin"), p.log() - (1 - p).log())
-    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-    torch.testing.assert_close(example_losses(logits, targets), expected)
-
-
-def test_the_margin_of_a_saturated_prediction_is_finite():
-    assert measure(torch.tensor([[500.0, -500.0]]), torch.tensor([0]), "margin") == 1000

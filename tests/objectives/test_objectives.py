@@ -43,6 +43,11 @@ def test_a_single_output_and_its_target_never_broadcast(name, output_shape, targ
     torch.testing.assert_close(found, loss(outputs, targets, reduction="none"))
 
 
+def test_the_margin_of_a_saturated_prediction_is_finite():
+    logits, labels = torch.tensor([[500.0, -500.0]]), torch.tensor([0])
+    assert resolve_objective("classification").measure(logits, labels) == 1000
+
+
 def test_generation_sums_the_cross_entropy_of_the_answer():
     logits = torch.randn(2, 4, 5, generator=torch.Generator().manual_seed(0))
     targets = torch.tensor([[-100, -100, 3, 1], [-100, 2, -100, -100]])

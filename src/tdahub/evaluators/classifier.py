@@ -11,7 +11,7 @@ from tdahub.data.batches import Inputs, to_device
 from tdahub.errors import EvaluatorError
 from tdahub.evaluators.base import accepted
 from tdahub.evaluators.running import evaluating
-from tdahub.models.measurement import logits_of
+from tdahub.models.calling import logits_of
 
 
 class ClassifierEvaluator:

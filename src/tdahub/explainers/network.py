@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
-from tdahub.models.measurement import logits_of
+from tdahub.models.calling import logits_of
 
 Layers = str | Sequence[str] | None
 

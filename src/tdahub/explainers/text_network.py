@@ -25,8 +25,8 @@ from tdahub.explainers.rows import (
     text_rows,
     tidy,
 )
+from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_logits
-from tdahub.models.measurement import logits_of
 from tdahub.training.frozen import FrozenLayers
 
 

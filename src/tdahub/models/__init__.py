@@ -1,4 +1,4 @@
-"""Registered architectures, and what is measured on their outputs."""
+"""Registered architectures."""
 
 # Importing an architecture registers it.
 from tdahub.models import lenet, linear, mlp, pretrained, quanda_resnet9, resnet9  # noqa: F401

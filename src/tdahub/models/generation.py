@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs
 from tdahub.data.text.padding import IGNORE
 from tdahub.errors import DataError
-from tdahub.models.measurement import logits_of
+from tdahub.models.calling import logits_of
 
 
 def answer_logits(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
 from tdahub.data.table import are_classes
 from tdahub.errors import ConfigError
-from tdahub.models.measurement import logits_of
+from tdahub.models.calling import logits_of
 
 
 class Objective(ABC):

@@ -13,7 +13,7 @@ from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.models.measurement import logits_of
+from tdahub.models.calling import logits_of
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation

@@ -9,7 +9,7 @@ from torch.func import functional_call, grad, vmap
 
 from tdahub.data.batches import Inputs
 from tdahub.explainers.network import Network, rows_of
-from tdahub.models.measurement import logits_of
+from tdahub.models.calling import logits_of
 
 
 def one_by_one(
