@@ -14,13 +14,36 @@ from pathlib import Path
 import typer
 
 import tdahub
+from tdahub.benchmarks import Task, TaskArgs
 from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.task_data import TaskData
 from tdahub.cli import app
+from tdahub.data.examples import PlantedExamples
+from tdahub.data.table import Table
+from tdahub.data.text.examples import TextExamples
+from tdahub.evaluators.api import ApiModel
+from tdahub.evaluators.in_context import InContextModel
 from tdahub.leaderboard.review.reviewing import Verdict
 from tdahub.leaderboard.submit.submission import Receipt
 
 LISTING = Path(__file__).with_name("public_api.txt")
-RETURNED = (Queries, Receipt, Verdict)  # users get these, and never import them
+# Of these classes only some members are promised: the ones that the docs name.
+PROMISED = {
+    Task: "args args_type card choose ground_truth is_query metric_args name plant ranked "
+    "sanity_check summary targets",
+    TaskArgs: "",
+    Queries: "eval_seed ids inputs labels max_eval_n split targets",
+    Built: "data truth",
+    TaskData: "pool train",
+    Table: "inputs labels texts",
+    PlantedExamples: "labels transform_indices",
+    TextExamples: "collate texts",
+    ApiModel: "requests_sent",
+    InContextModel: "outcomes",
+}
+# Users get these, and never import them.
+RETURNED = (Receipt, Verdict, *(cls for cls in PROMISED if cls not in (Task, TaskArgs)))
 
 
 def current(inherited=True):
@@ -97,13 +120,15 @@ def _members(cls):
     for owner in reversed(cls.__mro__):
         if not owner.__module__.startswith("tdahub"):
             continue
-        if owner.__name__ in tdahub.__all__:  # what other classes set on self is their own affair
+        # What other classes set on self is their own affair.
+        if owner.__name__ in tdahub.__all__ or owner is PlantedExamples:
             steps = dis.get_instructions(owner.__init__)
             members |= {step.argval: "" for step in steps if step.opname == "STORE_ATTR"}
         members |= dict.fromkeys(inspect.get_annotations(owner), "")
         members |= {name: _signature(getattr(cls, name)) for name in vars(owner) if name[0] != "_"}
     members.pop("model_config", None)
-    return {name: members[name] for name in sorted(members) if name[0] != "_"}
+    names = PROMISED[cls].split() if cls in PROMISED else sorted(members)
+    return {name: members[name] for name in names if name[0] != "_"}
 
 
 class _Code(str):
@@ -128,7 +153,7 @@ def _signature(value):
             default=each.default if each.default is each.empty else _literal(each.default),
         )
         for each in inspect.signature(value).parameters.values()
-        if each.name != "self"
+        if each.name != "self" and not each.name.startswith("_")
     ]
     return str(inspect.Signature(parameters))
 
