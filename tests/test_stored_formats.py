@@ -16,8 +16,7 @@ from tdahub.config.documents import read_yaml
 from tdahub.leaderboard import Leaderboard
 from tests.fixtures.runs import QUERIES, RUNS
 
-# The explainers' code has moved on, and every Python compiles it differently.
-pytestmark = pytest.mark.filterwarnings("ignore:The source of .* has changed")
+pytestmark = pytest.mark.filterwarnings("ignore:The entry .* has format 1")
 
 FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
@@ -66,6 +65,7 @@ def test_a_cache_entry_is_found_under_its_key_and_gives_the_stored_result(path):
         cache_dir=path.parents[1] / "explanations",
         use_cached_expl=True,
     )
+    assert result.caveats == ["its code cannot be checked, as the cache entry has format 1"]
     stored = json.loads(path.read_text())
     for key, value in stored["values"].items():
         assert result[key] == close(value), key

@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from tdahub.benchmarks import Benchmark, BenchmarkResult, Comparison
     from tdahub.explainers import Explainer
     from tdahub.models import register_model
+    from tdahub.store.code_hash import pin_code
 
-__all__ = ["Benchmark", "BenchmarkResult", "Comparison", "Explainer", "register_model"]
+__all__ = ["Benchmark", "BenchmarkResult", "Comparison", "Explainer", "pin_code", "register_model"]
 
 __getattr__ = lazy_exports(
     __name__,
@@ -19,6 +20,7 @@ __getattr__ = lazy_exports(
         "BenchmarkResult": ".benchmarks",
         "Comparison": ".benchmarks",
         "Explainer": ".explainers",
+        "pin_code": ".store.code_hash",
         "register_model": ".models",
     },
 )

@@ -16,6 +16,8 @@ from tdahub.hub.repo import Repo
 from tdahub.store.explanations import CONFIG, entries_in
 from tests.hub.faults import drop_after, error_before, flip_a_byte, hub, inject  # noqa: F401
 
+pytestmark = pytest.mark.filterwarnings("error:The entry")
+
 SEEN = []  # the size of each batch that Noisy was given
 SIGN = 1
 
@@ -81,7 +83,7 @@ def test_a_cached_score_equals_a_direct_one(digits, cache, task, explainer):
     direct = bench.evaluate(explainer, **run)
     entry = Benchmark.explain(bench, explainer, cache_dir=cache, **run)
     for place in (cache, entry):
-        cached = bench.evaluate(explainer, None, 7, cache_dir=place, use_cached_expl=True, **run)
+        cached = bench.evaluate(explainer, cache_dir=place, use_cached_expl=True, **run)
         assert_same(cached, direct)
     assert_same(bench.evaluate(explainer, cache_dir=cache / "second", **run), direct)
     cached = bench.evaluate(explainer, cache_dir=cache / "second", use_cached_expl=True, **run)
@@ -180,7 +182,7 @@ def test_an_entry_outlives_an_interrupted_rewrite_and_spares_other_files(bench, 
     entry = Benchmark.explain(bench, Noisy, None, 10, cache_dir=cache)
     (entry / "notes.txt").write_text("mine")
     interrupted(lambda: bench.evaluate(Noisy, None, 10, cache_dir=entry), 20)
-    cached = bench.evaluate(Noisy, cache_dir=entry, use_cached_expl=True)
+    cached = bench.evaluate(Noisy, None, 10, cache_dir=entry, use_cached_expl=True)
     assert_same(bench.evaluate(Noisy, None, 10, cache_dir=entry), cached)
     assert (entry / "notes.txt").read_text() == "mine"
 
@@ -200,7 +202,7 @@ def test_changed_source_is_reported_and_never_mixed_with_the_old(bench, cache, m
     interrupted(lambda: bench.evaluate(Noisy, **run), 20)
     old = Noisy.explain
     monkeypatch.setattr(Noisy, "explain", lambda self, x, y: -old(self, x, y))
-    with pytest.warns(UserWarning, match="source of .*Noisy has changed"):
+    with pytest.warns(UserWarning, match="Noisy computes now: its code has changed"):
         bench.evaluate(Noisy, **run, use_cached_expl=True)
     Benchmark.explain(bench, Noisy, **run)
     assert SEEN == [10, 10, 10]
@@ -215,15 +217,12 @@ def test_a_sweep_over_a_global_is_never_served_the_earlier_pass(bench, cache, mo
     read = partial(bench.evaluate, Noisy, **run, cache_dir=cache, use_cached_expl=True)
     explain()
     monkeypatch.setitem(globals(), "SIGN", -1)
-    with pytest.warns(UserWarning, match="a value that it reads"):
+    with pytest.warns(UserWarning, match="has changed"):
         read()
     interrupted(explain, 20)
     monkeypatch.setitem(globals(), "SIGN", 2)
-    with pytest.warns(UserWarning, match="since its pass was interrupted"):
-        explain()
-    with pytest.warns(UserWarning, match="has changed"):
-        read()
     explain()
+    assert SEEN == [10, 10, 10]
     assert_same(read(), bench.evaluate(Noisy, **run))
 
 
@@ -251,7 +250,7 @@ def test_a_damaged_block_is_never_scored_and_is_mended(bench, cache, damage):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("[", "is damaged"), ("", "is damaged"), ("format_version: 2", "Upgrade")]
+    ("text", "message"), [("[", "is damaged"), ("", "is damaged"), ("format_version: 3", "Upgrade")]
 )
 def test_an_unreadable_config_is_a_clear_error(bench, cache, text, message):
     (Benchmark.explain(bench, Random, cache_dir=cache) / CONFIG).write_text(text)
@@ -320,11 +319,11 @@ def test_a_repo_gathers_passes_in_versions_of_few_files(hub, bench, cache):  # n
     repo = Repo("alice/scores")
     push(bench, cache, Noisy, None, 1)
     push(bench, cache, Random, None, 1)
-    push(bench, cache / "other", Random, None, 7)
+    push(bench, cache / "other", Random, None, 1)
     assert repo.tags() == ["v1", "v2"]
     assert len(repo.files(repo.resolve())) == 6
     SEEN.clear()
-    assert bench.evaluate(Noisy, max_eval_n=30, explanations_repo=repo.id).cached
+    assert bench.evaluate(Noisy, None, 1, 30, explanations_repo=repo.id).cached
     assert SEEN == []
     with pytest.raises(CacheError, match="differs in explainer"):
         bench.evaluate(Random, max_eval_n=30, explanations_repo=f"{repo.id}@v1")

@@ -8,7 +8,7 @@ import traceback
 
 import pytest
 
-from tdahub.errors import CacheError, ConfigError, EvaluatorError
+from tdahub.errors import ConfigError, EvaluatorError
 from tdahub.evaluators import ApiConfig, GenerativeEvaluator, api_to_generative_model, score_all
 from tdahub.store.argument_hash import hash_arguments
 from tests.completions_server import completions_server, reply_to
@@ -103,8 +103,8 @@ def test_the_key_is_in_no_repr_pickle_file_or_hash(make, server, tmp_path):
     [file] = tmp_path.rglob("*.json")
     shown = [repr(evaluator), repr(config), pickle.dumps((evaluator, config)), file.read_text()]
     assert KEY not in str(shown)
-    with pytest.raises(CacheError):
-        hash_arguments({"config": config})
+    keyless = ApiConfig(server.url, "sk-another")
+    assert hash_arguments({"config": config}) == hash_arguments({"config": keyless})
     pickle.loads(pickle.dumps(evaluator))(PROMPT, " no")
     copy.deepcopy(evaluator)(PROMPT, " so")
     assert [request["key"] for request in server.requests[1:]] == ["Bearer none", f"Bearer {KEY}"]

@@ -1,23 +1,19 @@
-import argparse
 import dataclasses
-import importlib
-import os
-import subprocess
 import sys
 import threading
+from collections import OrderedDict
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from sklearn.decomposition import PCA
 from torch import nn
 
 from tdahub.errors import CacheError
 from tdahub.store.argument_hash import hash_arguments
-from tdahub.store.source_hash import hash_source
 
 SCALE = 1
-COMPUTED = float(SCALE)
 
 
 @dataclasses.dataclass
@@ -66,6 +62,7 @@ def samples():
         *(linear(1), linear(2), linear(1).eval(), nn.Dropout(0.1), nn.Dropout(0.2)),
         *(nn.Sequential(nn.ReLU(), nn.Tanh()), nn.Sequential(nn.Tanh(), nn.ReLU())),
         *(Settings(1), Settings(2), Scaler(1), Scaler(2), Scaler(1).apply, Scaler(2).apply),
+        *(PCA(2), PCA(30), partial(torch.cdist, p=1), partial(torch.cdist, p=4)),
         *(torch.utils.data.TensorDataset(large), torch.utils.data.TensorDataset(changed)),
     ]
 
@@ -79,18 +76,6 @@ def test_values_that_behave_differently_have_different_hashes():
     assert [
         value for value, each in zip(samples(), found, strict=True) if found.count(each) > 1
     ] == []
-
-
-def test_hashes_are_the_same_in_another_process():
-    code = (
-        f"from {__name__} import *; from tdahub.explainers import GradDot\n"
-        "print(*hashes(), *hash_source(GradDot))"
-    )
-    env = os.environ | {"PYTHONHASHSEED": "7"}
-    other = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
-    from tdahub.explainers import GradDot
-
-    assert other.split() == [*hashes(), *hash_source(GradDot)]
 
 
 def test_the_order_of_keys_and_the_strides_of_tensors_do_not_count():
@@ -114,130 +99,27 @@ def test_a_file_counts_by_content_and_not_by_place(tmp_path):
     assert a == b == hash_arguments({"file": tmp_path / "a"}) != c
 
 
+def test_a_file_counts_by_content_inside_an_object_too(tmp_path):
+    (file := tmp_path / "weights.txt").write_text("1")
+    before = hash_arguments({"load": partial(open, str(file))})
+    file.write_text("2")
+    assert hash_arguments({"load": partial(open, str(file))}) != before
+
+
+def test_plain_data_has_the_hash_that_format_1_gave_it():
+    arguments = {
+        "numbers": [None, True, 1, 0.5, np.float32(2), "a", b"a", (range(2), {3, 4})],
+        "arrays": OrderedDict(b=torch.ones(2), a=np.arange(2), c=torch.float64),
+        "library": [nn.functional.cross_entropy, nn.Linear],
+    }
+    assert hash_arguments(arguments) == (
+        "9d9896e64cb9b1a3bc25b97d704f9407a3fda5abc89fb3334b7a481db74ee9bf"
+    )
+
+
 @pytest.mark.parametrize(
-    "value", [object(), threading.Lock(), iter([1]), torch.Generator(), times(object()), sys.prefix]
+    "value", [threading.Lock(), (row for row in [1]), times(threading.Lock()), sys.prefix]
 )
 def test_what_cannot_be_seen_into_is_refused_by_name(value):
     with pytest.raises(CacheError, match=r"expl_kwargs\['thing'\] cannot be part of a cache key"):
         hash_arguments({"thing": [value]})
-
-
-SOURCE = """
-POWER = 1
-def helper(x):
-    return x ** POWER + 0
-class Base:
-    bias = 0
-class Mine(Base):
-    calls = 0
-    def explain(self, x):
-        Mine.calls += 1
-        return helper(x) * 1
-unrelated = 0
-"""
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "counts"),
-    [
-        ("(x) * 1", "(x) * 2", True),
-        ("POWER + 0", "POWER + 1", True),
-        ("POWER = 1", "POWER = 2", True),
-        ("bias = 0", "bias = 1", True),
-        ("unrelated = 0", "unrelated = 1", False),
-        ("class Mine", "# A comment\n\nclass Mine", False),
-    ],
-)
-@pytest.mark.parametrize("in_a_file", [True, False])
-def test_the_source_hash_follows_the_code_that_runs(
-    tmp_path, monkeypatch, old, new, counts, in_a_file
-):
-    def load(source):
-        if not in_a_file:
-            exec(source, scope := {"__name__": "notebook"})
-            return scope["Mine"]
-        (tmp_path / "edited.py").write_text(source)
-        monkeypatch.delitem(sys.modules, "edited", raising=False)
-        importlib.invalidate_caches()
-        return importlib.import_module("edited").Mine
-
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    before = hash_source(first := load(SOURCE))
-    first().explain(1)
-    assert hash_source(first) == before
-    assert (hash_source(load(SOURCE.replace(old, new))) != before) == counts
-
-
-def test_classes_from_one_factory_have_different_sources():
-    def make(sign, matrix):
-        class Made:
-            factor = sign
-
-            def explain(self):
-                return matrix
-
-        return Made
-
-    made = [make(1, torch.ones(2)), make(-1, torch.ones(2)), make(1, torch.zeros(2))]
-    assert len({hash_source(cls) for cls in [*made, make(1, torch.ones(2))]}) == 3
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        float,
-        lambda s: {"a": [s]},
-        lambda s: {s},
-        lambda s: argparse.Namespace(a=s),
-        Settings,
-        linear,
-    ],
-)
-def test_a_value_that_the_code_reads_counts_wherever_it_is_kept(wrap, monkeypatch):
-    def reads_a_global():
-        return SCALE
-
-    of_closure = [hash_source(times(wrap(sign))) for sign in (1, -1, 1)]
-    of_global = []
-    for sign in (1, -1, 1):
-        monkeypatch.setitem(globals(), "SCALE", wrap(sign))
-        of_global.append(hash_source(reads_a_global))
-    for first, second, third in (of_closure, of_global):
-        assert first == third != second
-
-
-def test_a_global_that_is_computed_counts_as_source(monkeypatch):
-    def reads_a_global():
-        return COMPUTED
-
-    before, _ = hash_source(reads_a_global)
-    monkeypatch.setitem(globals(), "COMPUTED", -1.0)
-    assert hash_source(reads_a_global)[0] != before
-
-
-def test_what_the_code_itself_counts_or_logs_is_no_change():
-    log, tally, calls = [], {"rows": 0}, 0
-
-    def explain():
-        nonlocal calls
-        calls += 1
-        log.append(1)
-        tally["rows"] += 1
-
-    before = hash_source(explain)
-    explain()
-    assert hash_source(explain) == before
-
-
-def test_a_class_constant_counts_though_instances_have_an_attribute_of_its_name():
-    def make(value):
-        class Made:
-            sign = value
-
-            def __init__(self, sign=None):
-                self.sign = sign or self.sign
-
-        return Made
-
-    assert hash_source(make(1)) != hash_source(make(-1))

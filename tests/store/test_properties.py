@@ -113,7 +113,7 @@ def test_a_change_to_any_part_of_a_key_is_another_entry_and_is_named(key, data):
 @seeded
 @given(KEYS, st.dictionaries(WORDS.map(str.strip), JSON, max_size=2))
 def test_a_key_read_from_its_entry_is_the_same_key(tmp_path_factory, key, arguments):
-    root, hashes = tmp_path_factory.mktemp("cache"), {"source": "0", "state": "1", "python": "3.10"}
+    root, hashes = tmp_path_factory.mktemp("cache"), {"source": "0", "python": "3.10"}
     record = Record(benchmark="b", shape=(1, 1), expl_kwargs=arguments, key=key, **hashes)
     entry = Entry.create(root / key.folder_name, record)
     assert entry.path.parent == root

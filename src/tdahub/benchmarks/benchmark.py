@@ -37,6 +37,7 @@ from tdahub.metrics.reducers import Reducer
 from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
 from tdahub.objectives import Objective
+from tdahub.store.code_hash import running
 from tdahub.training.train_fn import TrainFn
 
 Device = str | torch.device
@@ -140,16 +141,15 @@ class Benchmark:
         `objective` says what is trained on and measured. `evaluator` gives the outcomes of an
         in-context benchmark.
         """
-        user = UserObjects.to_build(
-            model=model, train_dataset=train_dataset, eval_dataset=eval_dataset, train_fn=train_fn,
-            evaluator=evaluator, objective=objective,
-        )  # fmt: skip
-        card = user.card(config)
-        serving, options = (
-            cls._serving(card),
-            BuildOptions(save_folder(card, use_pid), device, sealed_dir),
-        )
-        bench = serving._open(Located(build_bundle(card, options, user)), device, user, card)
+        with running(model, train_fn):
+            user = UserObjects.to_build(
+                model=model, train_dataset=train_dataset, eval_dataset=eval_dataset,
+                train_fn=train_fn, evaluator=evaluator, objective=objective,
+            )  # fmt: skip
+            card = user.card(config)
+            serving = cls._serving(card)
+            options = BuildOptions(save_folder(card, use_pid), device, sealed_dir)
+            bench = serving._open(Located(build_bundle(card, options, user)), device, user, card)
         bench._loaded.task.check_reuse(bench._loaded)
         return bench
 

@@ -78,6 +78,7 @@ def to_csv(benchmarks: Sequence[Scores]) -> str:
         "sample",
         "fingerprint",
         "commit",
+        "caveats",
     ]
     header = ["explainer", "rank"]
     for key in keys:
@@ -91,7 +92,8 @@ def to_csv(benchmarks: Sequence[Scores]) -> str:
             values = [*map(entry.values.get, keys), entry.gap]
             numbers = [number for value in values for number in _with_ends(value)]
             rest = [entry.seconds, entry.baseline, entry.refusal]
-            rows.append([entry.name, entry.rank, *numbers, *rest, *source])
+            caveats = ". ".join(entry.caveats)
+            rows.append([entry.name, entry.rank, *numbers, *rest, *source, caveats])
     out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerows(
         [escaping.spreadsheet(cell) if isinstance(cell, str) else cell for cell in row]

@@ -24,6 +24,7 @@ class Entry:
     gap: Estimate | None = None  # its score less that of the first entry, paired
     baseline: bool = False
     refusal: str | None = None
+    caveats: tuple[str, ...] = ()  # why a cached score may not be what the explainer gives now
 
     @property
     def score(self) -> Estimate | None:

@@ -95,6 +95,7 @@ def overview_table(benchmarks: Sequence[Scores]) -> Table:
     ]
     by_name = [{entry.name: entry for entry in scores.entries} for scores in benchmarks]
     everyone = {name: entry for entries in by_name for name, entry in entries.items()}
+    everyone |= {e.name: e for scores in benchmarks for e in scores.entries if e.caveats}
     reasons: dict[str, int] = {}
     rows = []
     # No column speaks for the others, so rows are in the order of their names.
@@ -145,7 +146,7 @@ def _seconds(seconds: float | None) -> str:
 
 
 def _name_cell(entry: Entry) -> Cell:
-    return Cell(entry.name + " †" * entry.baseline)
+    return Cell(entry.name + " †" * entry.baseline + " ‡" * bool(entry.caveats))
 
 
 def _metric_cell(entry: Entry, key: str) -> Cell:

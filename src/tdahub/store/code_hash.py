@@ -1,100 +1,116 @@
-"""A hash of a user's function or class, with everything that it is bound to or reads.
+"""Whether code is what it was: a hash of a function, class or object, and all that it reaches."""
 
-Unlike an explainer's arguments, nothing here is refused: a training function may well read a
-logger or a writer. Such a library object counts by its type alone.
-"""
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
-import inspect
-from argparse import Namespace
-from collections.abc import Mapping
-from contextlib import suppress
-from enum import Enum
-from functools import partial
-from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
-
-import numpy as np
-import torch
-from pydantic import BaseModel
-from torch import Tensor, nn
-
-from tdahub.errors import CacheError
-from tdahub.store.argument_hash import hash_arguments
-from tdahub.store.code_reading import (
-    captured,
-    globals_read,
-    instructions,
-    is_installed,
-    members,
-    names_changed,
-)
+from tdahub._progress import notice
+from tdahub.errors import ConfigError
+from tdahub.store.code_pickler import PIN, CodePickler, is_library_name, pinned_version
 from tdahub.store.manifest import hash_json
+from tdahub.store.packages import hash_package, is_library
 
-_PLAIN = (type(None), int, float, complex, str, bytes, range, slice, np.generic, PurePath, Enum)
-_SETTINGS = (nn.Module, Namespace, SimpleNamespace, BaseModel)
-# Libraries whose objects are recipes, such as a loss, a transform or a config.
-_RECIPES = ("torch.nn", "torchvision", "omegaconf", "timm", "kornia")
-_DEPTH = 48
+PIN_ADVICE = "@tdahub.pin_code(version=...) lets you say when code has changed."
+_Code = TypeVar("_Code")
+_Reading = tuple[dict[str, str], str]  # the hash of each part, and what could not be read
+_ABSENT = ("", None)
+# By the code that ran, each part that it changed: its hash and value as left, and its first hash.
+_own_changes: dict[Any, dict[str, tuple[str, Any, str]]] = {}
+_running: dict[tuple[int, bool], _Reading] = {}
+_notice_once = cache(notice)
+
+
+class CodeHash(NamedTuple):
+    digest: str
+    unread: str  # what the digest does not cover, in words; empty if it covers all
+
+
+def pin_code(*, version: str | int) -> Callable[[_Code], _Code]:
+    """Let a class or function count as unchanged for as long as its `version` is the same.
+
+    Caches and builds then look at neither its code nor the values that it reads.
+    """
+    if not isinstance(version, str | int) or version == "":
+        raise ConfigError(f"version must be a name or a whole number, not {version!r:.60}.")
+
+    def pin(code: _Code) -> _Code:
+        if not hasattr(code, "__dict__") or hasattr(code, "__self__") or is_library_name(code):
+            raise ConfigError(f"Pin a class or function of your own, not {code!r:.80}.")
+        setattr(code, PIN, (code, str(version)))
+        return code
+
+    return pin
+
+
+def read_code(code: Any, packages: Sequence[str] = (), *, files: bool = False) -> CodeHash:
+    """Hash `code`, the package that defines it, and the `packages` that it runs on.
+
+    `files` is for an argument: a path in it counts by content, and its package by name.
+    """
+    hashes, unread = _running.get((id(code), files)) or _as_given(code, files)
+    while isinstance(code, partial) and not pinned_version(code):
+        code = code.func
+    home = str(getattr(code, "__module__", None)).partition(".")[0]
+    if not files and home != "tdahub" and is_library(home):
+        packages = [*packages, home]
+    sources = [] if pinned_version(code) else [hash_package(name) for name in packages]
+    return CodeHash(hash_json([hashes, sources]), unread)
 
 
 def hash_code(code: Any) -> str:
-    """Hash `code`, but not the values that it changes itself, such as a list of losses."""
-    changed: set[str] = set()
-    _Walk(changed).describe(code)  # The first walk finds those names.
-    return hash_json(_Walk(changed).describe(code))
+    """Return the hash of `code`, with a warning if some of it cannot be read."""
+    digest, unread = read_code(code)
+    if unread:
+        name = getattr(code, "__qualname__", type(code).__qualname__)
+        warnings.warn(
+            f"{name} uses {unread}, which cannot be pickled, so a change in that would go "
+            f"unnoticed. {PIN_ADVICE}",
+            stacklevel=2,
+        )
+    return digest
 
 
-class _Walk:
-    def __init__(self, changed: set[str]) -> None:
-        self._changed = changed
-        self._seen: dict[int, tuple[int, Any]] = {}
-
-    def describe(self, value: Any, depth: int = _DEPTH) -> Any:
-        if isinstance(value, (*_PLAIN, torch.dtype, torch.device)):
-            return repr(value)
-        if id(value) in self._seen or not depth:
-            return ["again", self._seen.get(id(value), [None])[0]]
-        self._seen[id(value)] = len(self._seen), value
-        if isinstance(value, Tensor | np.ndarray):
-            with suppress(CacheError):
-                return hash_arguments({"": value})
-        if isinstance(value, set | frozenset):
-            return sorted(repr(item) for item in value if isinstance(item, _PLAIN))
-        label, parts = self._parts(value)
-        return [label, [self.describe(part, depth - 1) for part in parts]]
-
-    def _parts(self, value: Any) -> tuple[Any, list[Any]]:
-        if isinstance(value, Mapping):
-            return "mapping", [part for pair in value.items() for part in pair]
-        if isinstance(value, list | tuple):
-            return "list", list(value)
-        if isinstance(value, partial):
-            return "partial", [value.func, value.args, value.keywords]
-        if isinstance(value, MethodType):
-            return "method", [value.__func__, value.__self__]
-        if isinstance(value, ModuleType):
-            return value.__name__, []
-        if inspect.isroutine(value) or isinstance(value, type):
-            return self._code(value)
-        kind = type(value)
-        readable = isinstance(value, _SETTINGS) or kind.__module__.startswith(_RECIPES)
-        state = getattr(value, "__dict__", {}) if readable or _is_own(kind) else {}
-        return "object", [kind, self._unchanged(state)]
-
-    def _code(self, code: Any) -> tuple[Any, list[Any]]:
-        if isinstance(code, type) and _is_own(code):
-            return "class", [code.__bases__, self._unchanged(members(code))]
-        if isinstance(code, FunctionType) and _is_own(code):
-            self._changed |= names_changed(code.__code__)
-            values = self._unchanged(globals_read(code) | captured(code))
-            return instructions(code.__code__), [code.__defaults__, code.__kwdefaults__, values]
-        return f"{getattr(code, '__module__', '')}.{getattr(code, '__qualname__', '')}", []
-
-    def _unchanged(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in values.items() if k.rpartition(".")[2] not in self._changed}
+@contextmanager
+def running(*codes: Any, files: bool = False) -> Iterator[None]:
+    """Keep the hashes of `codes` through what they change themselves, such as a list of losses."""
+    with ExitStack() as stack:
+        for code in codes:
+            if code is not None and (id(code), files) not in _running:
+                given, _ = _running[id(code), files] = _as_given(code, files)
+                stack.callback(_note_changes, code, files, given)
+        yield
 
 
-def _is_own(code: Any) -> bool:
-    module = code.__module__ or ""
-    return not (is_installed(module) or module.startswith("tdahub."))
+def any_code_changes_itself() -> bool:
+    return any(_own_changes.values())
+
+
+def _note_changes(code: Any, files: bool, given: dict[str, str]) -> None:
+    _running.pop((id(code), files), None)
+    left = CodePickler(code, files=files)
+    _own_changes[left.identity] = {
+        part: (*left.parts.get(part, _ABSENT), given.get(part, ""))
+        for part in left.parts | given
+        if left.parts.get(part, _ABSENT)[0] != given.get(part, "")
+    }
+
+
+def _as_given(code: Any, files: bool) -> _Reading:
+    """Read `code`, with its own last changes taken back."""
+    pickled = CodePickler(code, files=files)
+    hashes, names = {part: digest for part, (digest, _) in pickled.parts.items()}, set()
+    for part, (left, value, given) in _own_changes.get(pickled.identity, {}).items():
+        digest, now = pickled.parts.get(part, _ABSENT)
+        # A sweep may set the very rate that a run has decayed to.
+        if digest == left and (now is value or not isinstance(now, float)):
+            hashes[part] = given
+            names.add(part.rpartition("/")[2])
+    if shown := ", ".join(sorted(names - {""})[:5]):
+        _notice_once(
+            f"Your code set {shown} itself when it last ran. That is not taken for an edit."
+        )
+    return {part: digest for part, digest in hashes.items() if digest}, " and ".join(
+        sorted(pickled.unread)
+    )

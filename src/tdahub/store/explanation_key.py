@@ -8,7 +8,7 @@ from pydantic import Field
 from tdahub.config.strict import Strict
 from tdahub.store.manifest import hash_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$", max_length=500)]
 
 
@@ -55,9 +55,26 @@ class Record(Strict):
     shape: tuple[int, int]
     expl_kwargs: dict[str, Any]  # for people; the key has their hash
     source: Text  # a hash of the explainer's code, as this version of Python compiles it
-    state: Text  # a hash of the values that its literal constants had
     python: Text
+    batch_sizes: list[int] = Field([], max_length=1000)  # more than one, if resumed at another
     key: Key
+    state: Text = Field("", exclude=True)  # of format 1, whose hashes of code are not comparable
+
+    def caveats(self, cached: "Record", unread: str) -> list[str]:
+        """Say why a `cached` pass may not be what this run, with code `unread`, would compute."""
+        found = []
+        if cached.format_version == 1:
+            what = "code" if cached.key == self.key else "code and the objects given to it"
+            found.append(f"its {what} cannot be checked, as the cache entry has format 1")
+        elif cached.source != self.source:
+            doubt = f", or Python has ({cached.python} then)" * (cached.python != self.python)
+            found.append(f"its code has changed since the attributions were cached{doubt}")
+        elif unread:
+            found.append(f"its code cannot be checked in full, as it uses {unread}")
+        if cached.batch_sizes not in ([], self.batch_sizes):
+            then, now = (" and ".join(map(str, each.batch_sizes)) for each in (cached, self))
+            found.append(f"it was cached in batches of {then}, and this run has {now}")
+        return found
 
     def differences(self, cached: "Record") -> str:
         """Say how this run differs from a `cached` one."""

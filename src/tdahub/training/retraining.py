@@ -1,6 +1,5 @@
 """Jobs that retrain a model from scratch on subsets of its data."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -126,7 +125,7 @@ class Retraining:
                 "recipe": recipe,
                 "factory": getattr(self.factory, "__qualname__", type(self.factory).__name__),
                 "model_args": dict(self.model_args),
-                "layers": [describe(module) for module in model.modules()],
+                "layers": [_describe(module) for module in model.modules()],
                 "trainable": [weight.requires_grad for weight in model.parameters()],
                 "shapes": {name: list(weight.shape) for name, weight in model.named_parameters()},
                 "data": self._data_hash(),
@@ -157,16 +156,11 @@ class Retraining:
         return torch.cat([evaluating, training])
 
 
-def describe(module: nn.Module) -> list[str]:
-    """Return a layer's class, its plain settings and, where it can be had, its source."""
-    kind = type(module)
+def _describe(module: nn.Module) -> list[str]:
+    """Return a layer's class and its plain settings. A user's code is in `Retraining.origin`."""
     plain = bool | int | float | str
-    parts = [kind.__qualname__, module.extra_repr()]
-    parts += [f"{key}={value}" for key, value in vars(module).items() if isinstance(value, plain)]
-    if not kind.__module__.startswith(("torch.", "tdahub.", "transformers.")):
-        with suppress(OSError, TypeError):
-            parts.append(inspect.getsource(kind.forward))
-    return parts
+    settings = [f"{key}={value}" for key, value in vars(module).items() if isinstance(value, plain)]
+    return [type(module).__qualname__, module.extra_repr(), *settings]
 
 
 @dataclass(frozen=True)

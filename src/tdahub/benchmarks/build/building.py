@@ -34,6 +34,7 @@ from tdahub.errors import ConfigError
 from tdahub.store import bundle as layout
 from tdahub.store.atomic import leftovers, write_text
 from tdahub.store.bundle import Bundle, finish_bundle, open_bundle, write_json
+from tdahub.store.code_hash import running
 from tdahub.store.locks import exclusive
 from tdahub.store.manifest import MANIFEST, hash_json
 from tdahub.store.tensors import save_tensors
@@ -63,6 +64,7 @@ def built_bundle(card: Card, destination: Path, user: UserObjects | None = None)
 def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = None) -> Bundle:
     """Build `card`, or resume that build, or return its finished bundle."""
     task, device, destination = task_for(card), usable_device(options.device), options.destination
+    user = user or UserObjects()
     if bundle := built_bundle(card, destination, user):
         return bundle
     folder = destination.with_name(f".{destination.name}.building")
@@ -72,8 +74,9 @@ def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = N
             if bundle := built_bundle(card, destination, user):
                 return bundle
             notice(f"Building {card.id}")
-            with seeded(derive_seed(card.seed, "build"), device):
-                _fill(folder, task, options, user or UserObjects())
+            code = user.code(card, type(task)).values()
+            with running(*code), seeded(derive_seed(card.seed, "build"), device):
+                _fill(folder, task, options, user)
             with suppress(FileNotFoundError):
                 destination.rmdir()
             folder.rename(destination)
@@ -94,7 +97,7 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     prepared, sources = prepare(task, user, options.device)
     data, architecture, truth = prepared.data, prepared.architecture, dict(prepared.truth)
     model = architecture.fresh(derive_seed(card.seed, "model"))
-    origin = architecture.origin | user.origin
+    origin = architecture.origin | user.origin(card, type(task))
     hashes = [table.content_hash() for table, _ in sources.values()]
     claim(
         folder, hash_json([card.stored().to_dict(), hashes, origin, prepared.objective.identity()])

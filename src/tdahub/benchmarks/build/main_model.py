@@ -16,7 +16,6 @@ from tdahub.store.atomic import atomic_path
 from tdahub.store.bundle import CHECKPOINTS, write_json
 from tdahub.store.manifest import hash_json, list_files
 from tdahub.store.tensors import load_checkpoint, save_checkpoint
-from tdahub.training.retraining import describe
 from tdahub.training.single import train_model
 from tdahub.training.train_fn import train_by
 
@@ -39,17 +38,16 @@ def claim(folder: Path, recipe: str) -> None:
 def train_main(build: Build) -> History:
     """Train ``build.model`` and write its checkpoints, and return the record of each epoch."""
     checkpoints, shared = build.folder / CHECKPOINTS, _shared_record(build)
-    code = _code(build)
-    history = _finished(build.folder / _TRAINED, checkpoints, code)
+    history = _finished(build.folder / _TRAINED, checkpoints)
     if history is None and shared:
         history = _copied(shared, checkpoints)
     if history is None:
-        history = _trained(build, checkpoints, code)
+        history = _trained(build, checkpoints)
     else:
         load_checkpoint(build.model.to(build.device).eval(), max(checkpoints.glob("epoch_*")))
     record = {"history": history, "checkpoints": _hashes(checkpoints)}
-    write_json(build.folder / _TRAINED, record | {"code": code})
-    for snapshot in build.folder.glob(f"{_SNAPSHOT}*"):
+    write_json(build.folder / _TRAINED, record)
+    for snapshot in build.folder.glob(f"{_SNAPSHOT}*"):  # tdahub 0.1.0 added a hash to the name
         snapshot.unlink()
     if shared:
         finished = build.options.destination.absolute() / CHECKPOINTS
@@ -57,7 +55,7 @@ def train_main(build: Build) -> History:
     return history
 
 
-def _trained(build: Build, checkpoints: Path, code: str) -> History:
+def _trained(build: Build, checkpoints: Path) -> History:
     card, model, data = build.card, build.model, build.data
 
     def keep(epoch: int, lr: float) -> None:
@@ -70,28 +68,20 @@ def _trained(build: Build, checkpoints: Path, code: str) -> History:
         keep(1, 1.0)
         return []
     assert card.training
-    snapshot = build.folder / f"{_SNAPSHOT}.{code[:16]}"
-    for other in set(build.folder.glob(f"{_SNAPSHOT}.*")) - {snapshot}:
-        other.unlink()  # its checkpoints are about to be replaced
     return train_model(
         model, data.train, card.training, card.seed, device=build.device, val=data.val,
-        on_checkpoint=keep, snapshot=snapshot, objective=build.objective,
+        on_checkpoint=keep, snapshot=build.folder / _SNAPSHOT, objective=build.objective,
     )  # fmt: skip
-
-
-def _code(build: Build) -> str:
-    """Hash the model's layers: a registered name can come to mean other code."""
-    return hash_json([describe(module) for module in build.model.modules()])
 
 
 def _hashes(checkpoints: Path) -> dict[str, str]:
     return {name: entry.sha256 for name, entry in list_files(checkpoints).items()}
 
 
-def _finished(path: Path, checkpoints: Path, code: str) -> History | None:
+def _finished(path: Path, checkpoints: Path) -> History | None:
     with suppress(*_UNREADABLE):
         record = json.loads(path.read_bytes())
-        if record["code"] == code and record["checkpoints"] == _hashes(checkpoints):
+        if record["checkpoints"] == _hashes(checkpoints):
             return record["history"]
     return None
 

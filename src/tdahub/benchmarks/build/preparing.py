@@ -1,5 +1,6 @@
 """What a build is made of: the data and the model that a card names, or the user's own."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from tdahub.benchmarks.core.devices import usable_device
 from tdahub.benchmarks.core.planting import plant
 from tdahub.benchmarks.core.stages import Prepared
 from tdahub.benchmarks.core.task import Task
-from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.benchmarks.core.user_objects import HASHED, UserObjects
 from tdahub.config.card import LOCAL_PREFIX
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.sources.decoding import Decoded
@@ -45,11 +46,26 @@ def prepare(
 def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> list[str]:
     """Name what is local, and so can change under the same card, and has since `bundle`."""
     specs, folder = task.datasets(), task.card.model.folder
-    now, then = dict(user.origin), bundle.read_json(EVIDENCE).get("origin", {})
-    if folder and folder.is_dir() and "pretrained" in then:
-        now["pretrained"] = folder_hash(folder)
-    names = {"model": "the model's code", "pretrained": f"the model in {folder}"}
-    changed = [names.get(key, key) for key in now if now[key] != then.get(key)]
+    now = user.origin(task.card, type(task))
+    then = bundle.read_json(EVIDENCE).get("origin", {})
+    changed = []
+    for key, digest in now.items():
+        name = key if key == "train_fn" else f"the {key.replace('_', ' ')}'s code"
+        if not str(then.get(key)).startswith(HASHED):
+            warnings.warn(
+                f"The bundle {bundle.path.name} is used, but {name} cannot be checked against it: "
+                "it has no comparable hash. If that code has changed, build under another id.",
+                stacklevel=2,
+            )
+        elif digest != then[key]:
+            changed.append(name)
+    if (
+        folder
+        and folder.is_dir()
+        and "pretrained" in then
+        and folder_hash(folder) != then["pretrained"]
+    ):
+        changed.append(f"the model in {folder}")
     # A bundle's own card names no file, and so nothing that could have changed.
     readable = {
         role: spec

@@ -55,7 +55,7 @@ class Prepared:
 
     def retraining(self) -> Retraining:
         architecture, data = self.architecture, self.data
-        origin = {**architecture.origin, **self.user.origin}
+        origin = {**architecture.origin, **self.user.origin(self.card)}
         if architecture.transformer:
             origin["settings"] = hash_json(architecture.transformer.settings)
         return Retraining(

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,10 +14,14 @@ from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, load_
 from tdahub.data.sources.torch_dataset import table_of
 from tdahub.data.table import Labels, Table
 from tdahub.errors import ConfigError
-from tdahub.models.registry import is_registered, make_model
-from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
+from tdahub.models.registry import is_registered, make_model, model_factory
+from tdahub.objectives.registry import OBJECTIVES
+from tdahub.objectives.resolving import ObjectiveLike, card_objective, resolve_objective
 from tdahub.store.code_hash import hash_code
 from tdahub.training.train_fn import TrainFn
+
+# Sets these hashes apart from those of tdahub 0.1.0, which cannot be computed again.
+HASHED = "pickle:"
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,14 +102,23 @@ class UserObjects:
     def _tables(self) -> dict[str, Table]:
         return {}
 
-    @cached_property
-    def origin(self) -> dict[str, str]:
-        """Hashes of the code, by which a later call knows whether it is given the same."""
-        given: dict[str, Callable[..., Any] | None] = {
-            "model": self.model,
-            "train_fn": self.train_fn,
+    def code(self, card: Card, task: type | None = None) -> dict[str, Any]:
+        """Return what `card` is built with that is not tdahub's, whether given or registered."""
+        named: dict[str, Any] = {"task": task}
+        if not self.model and is_registered(card.model.name):
+            named["registered_model"] = model_factory(card.model.name)
+        if card.objective and (self.objective or card.objective.name in OBJECTIVES):
+            named["objective"] = card_objective(card, self.objective).given
+        given = {"model": self.model, "train_fn": self.train_fn}
+        return {key: code for key, code in given.items() if code is not None} | {
+            key: code
+            for key, code in named.items()
+            if code is not None and not code.__module__.startswith("tdahub.")
         }
-        return {name: hash_code(code) for name, code in given.items() if code is not None}
+
+    def origin(self, card: Card, task: type | None = None) -> dict[str, str]:
+        """Return hashes of that code, by which a later call knows whether it has the same."""
+        return {key: f"{HASHED}{hash_code(code)}" for key, code in self.code(card, task).items()}
 
 
 def _check_factory(model: Any) -> None:

@@ -50,23 +50,27 @@ def run(
         suite._leave_out(pairwise, NEEDS_COMPARE if reference is None else None)
     if not caching.reads:
         _warm_up()
-    for repeat, seed in enumerate(options.seeds):
-        passes = passes_of(bench, method, scoring.queries, seed)
-        with closing(in_step(map(caching.blocks, passes), scoring.runs)) as blocks:
-            if reference is None or not pairwise:
-                scoring.add_repeat(blocks)
-            elif reference.ready:
-                scoring.add_repeat(blocks, reference.blocks(repeat, len(scoring.runs)))
-            else:
-                scoring.add_repeat(reference.keep(blocks, repeat))
-        for metric in suite._isolated():
-            suite._add(scoring.repeats[-1], run_isolated(metric, passes[0]), metric)
+    caveats: list[str] = []
+    with caching.running(method):
+        for repeat, seed in enumerate(options.seeds):
+            passes = passes_of(bench, method, scoring.queries, seed)
+            sources = (caching.blocks(each, caveats) for each in passes)
+            with closing(in_step(sources, scoring.runs)) as blocks:
+                if reference is None or not pairwise:
+                    scoring.add_repeat(blocks)
+                elif reference.ready:
+                    scoring.add_repeat(blocks, reference.blocks(repeat, len(scoring.runs)))
+                else:
+                    scoring.add_repeat(reference.keep(blocks, repeat))
+            for metric in suite._isolated():
+                suite._add(scoring.repeats[-1], run_isolated(metric, passes[0]), metric)
     return scoring.result(
         options.reducer,
         explainer=qualified_name(method.cls),
         expl_kwargs=described(method.kwargs),
         seed=int(options.seed),
         cached=caching.reads,
+        caveats=list(dict.fromkeys(caveats)),
     )
 
 

@@ -2,28 +2,71 @@
 
 import json
 import sys
+import warnings
+from dataclasses import dataclass
 from typing import Any
 
+from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import described, qualified_name
 from tdahub.benchmarks.explain.attribution import Attribution
+from tdahub.evaluators.base import BatchEvaluator
+from tdahub.evaluators.generative_model import GenerativeModel
 from tdahub.explainers.construct import keywords
-from tdahub.store.argument_hash import hash_arguments
+from tdahub.store.argument_hash import Arguments, hash_arguments
+from tdahub.store.code_hash import read_code
 from tdahub.store.explanation_key import Key, Record
+from tdahub.store.explanations import Entry
 from tdahub.store.manifest import hash_json
-from tdahub.store.source_hash import hash_source
 from tdahub.store.tensors import hash_tensors
 
+# What explainers are made of, in tdahub.
+_PACKAGES = ("tdahub.explainers", "tdahub.objectives", "tdahub.models")
 
-def record_for(attribution: Attribution) -> Record:
+
+@dataclass(frozen=True)
+class Wanted:
+    """The pass that a run asks for. Reading or resuming an entry adds to `caveats`."""
+
+    record: Record
+    unread: str  # what of the explainer's code has no hash
+    of_code: set[str]  # the parts of the key that hold hashes of code
+    caveats: list[str]
+
+    def take(self, entry: Entry) -> Entry:
+        """Return `entry`, with a warning for each reason why it may not be this run's pass."""
+        for caveat in self.record.caveats(entry.record, self.unread):
+            self.caveats.append(caveat)
+            warnings.warn(
+                f"The entry {entry.path.name} may not be what {self.record.key.explainer} computes "
+                f"now: {caveat}. To renew it, evaluate with cache_dir alone.",
+                stacklevel=2,
+            )
+        return entry
+
+    def excused(self, entry: Entry) -> set[str]:
+        """Return the parts of the key that cannot be compared with those of `entry`."""
+        return self.of_code if entry.record.format_version == 1 else set()
+
+    def may_be(self, entry: Entry) -> bool:
+        """Return whether `entry` agrees with this pass in all that can be compared."""
+        mine, other = self.record, entry.record
+        parts = {part for part, value in mine.key if value != getattr(other.key, part)}
+        described = not parts or mine.expl_kwargs == other.expl_kwargs
+        return parts <= self.excused(entry) and described and mine.shape == other.shape
+
+
+def keyed_arguments(method: Method) -> dict[str, Any]:
+    given = {name: value for name, value in (method.kwargs or {}).items() if name != "cache_dir"}
+    # The name of a partial or a lambda says nothing of what it makes.
+    return given if isinstance(method.cls, type) else given | {"<explainer>": method.cls}
+
+
+def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     bench, method, queries = attribution.bench, attribution.method, attribution.queries
     card, task, kind = bench.card, bench.task, attribution.kind
-    arguments = {
-        name: value for name, value in (method.kwargs or {}).items() if name != "cache_dir"
-    }
-    # The name of a partial or a lambda says nothing of what it makes.
-    factory: dict[str, Any] = {} if isinstance(method.cls, type) else {"<explainer>": method.cls}
+    arguments = Arguments(keyed_arguments(method))
     offered = {"training": card.training, **task.offered(bench)}
-    taken = keywords(method.cls)[0] - arguments.keys()
+    taken = keywords(method.cls)[0] - (method.kwargs or {}).keys()
     weights = task.model_hash(bench, kind)
     # Self-influence is of the training rows, whichever of them are then scored.
     draw = {name: value if kind.has_queries else None for name, value in vars(queries.draw).items()}
@@ -33,23 +76,28 @@ def record_for(attribution: Attribution) -> Record:
         training_data=bench.data.train.content_hash(),
         measurement=task.measurement(bench.objective),
         explainer=qualified_name(method.cls),
-        expl_kwargs=hash_arguments(arguments | factory),
+        expl_kwargs=arguments.digest,
         offered=hash_arguments({name: offered[name] for name in offered.keys() & taken}),
         kind=kind.kind,
         **draw,
         queries=hash_tensors(queries.tensors()),
         seed=attribution.seed,
     )
-    source, state = hash_source(method.cls)
-    return Record(
+    source, unread = read_code(method.cls, _PACKAGES)
+    batched = len(queries) if kind.has_queries else len(bench.data.train)
+    record = Record(
         benchmark=card.id,
         shape=(len(queries), len(bench.data.train)),
-        expl_kwargs={name: _brief(value) for name, value in described(arguments).items()},
+        expl_kwargs={name: _brief(value) for name, value in described(method.kwargs).items()},
         source=source,
-        state=state,
         python="{}.{}".format(*sys.version_info),
+        batch_sizes=[min(method.queries_at_once, batched)],
         key=key,
     )
+    of_code = {"expl_kwargs"} if arguments.objects else set()
+    if not isinstance(bench.user.evaluator, BatchEvaluator | GenerativeModel | None):
+        of_code.add("model")
+    return Wanted(record, unread, of_code, caveats)
 
 
 def _brief(value: Any) -> Any:

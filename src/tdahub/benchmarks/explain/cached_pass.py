@@ -1,12 +1,12 @@
 """Finding a pass in the explanation cache, and putting one there."""
 
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from torch import Tensor
 
 from tdahub._progress import notice
+from tdahub.benchmarks.explain.cache_key import Wanted
 from tdahub.errors import CacheError
 from tdahub.store.explanation_key import Record
 from tdahub.store.explanations import (
@@ -22,47 +22,51 @@ from tdahub.store.explanations import (
 Compute = Callable[[int], Iterator[Tensor]]  # the blocks of a pass, from a row on
 
 
-def place_for(record: Record, cache_dir: Folder) -> Path:
+def place_for(wanted: Wanted, cache_dir: Folder) -> Path:
     """Return the entry's folder. An entry as `cache_dir` has its run's other passes beside it."""
-    given = Entry(cache_folder(cache_dir))
+    key, given = wanted.record.key, Entry(cache_folder(cache_dir))
     if not given.exists:
-        return given.path / record.key.folder_name
-    if given.path.name == record.key.folder_name or given.record.key == record.key:
+        return given.path / key.folder_name
+    if given.path.name == key.folder_name or wanted.may_be(given):
         return given.path.with_name(given.path.name.removesuffix(UNFINISHED))
-    if not set(record.key.differing(given.record.key)) <= {"seed", "kind"}:
-        raise miss(record, [given], "cache_dir")
-    return given.path.with_name(record.key.folder_name)
+    if not set(key.differing(given.record.key)) <= {"seed", "kind", *wanted.excused(given)}:
+        raise _miss(wanted.record, [given], "cache_dir")
+    return given.path.with_name(key.folder_name)
 
 
-def read_pass(record: Record, cache_dir: Folder) -> Iterator[Tensor]:
-    entry = Entry(place_for(record, cache_dir))
-    if entry.exists:
-        return checked_blocks(record, entry)
-    if (begun := _unfinished(entry.path)).exists:
+def read_pass(wanted: Wanted, cache_dir: Folder) -> Iterator[Tensor]:
+    entry = Entry(place_for(wanted, cache_dir))
+    if not entry.exists:
+        if (begun := _unfinished(entry.path)).exists:
+            raise CacheError(
+                f"The pass {entry.path.name} is unfinished, at row {begun.rows:,} of "
+                f"{wanted.record.shape[0]:,}. Run Benchmark.explain again to resume it."
+            )
+        entry = among(wanted, entries_in(entry.path.parent), "the cache")
+    return checked_blocks(wanted, entry)
+
+
+def checked_blocks(wanted: Wanted, entry: Entry) -> Iterator[Tensor]:
+    if not wanted.may_be(entry):
+        raise _miss(wanted.record, [entry], entry.path.name)
+    return wanted.take(entry).blocks()
+
+
+def among(wanted: Wanted, entries: list[Entry], where: str) -> Entry:
+    """Return the one of `entries` that may be the wanted pass."""
+    whole = [each for each in entries if each.readable and each.path.suffix != UNFINISHED]
+    found = [entry for entry in whole if wanted.may_be(entry)]
+    if len(found) > 1:
         raise CacheError(
-            f"The pass {entry.path.name} is unfinished, at row {begun.rows:,} of "
-            f"{record.shape[0]:,}. Run Benchmark.explain again to resume it."
+            f"Each of {', '.join(entry.path.name for entry in found)} in {where} may be this "
+            "run. Give the right one's folder as cache_dir, or run Benchmark.explain again."
         )
-    raise miss(record, entries_in(entry.path.parent), "the cache")
+    if not found:
+        raise _miss(wanted.record, entries, where)
+    return found[0]
 
 
-def checked_blocks(record: Record, entry: Entry) -> Iterator[Tensor]:
-    """Return the blocks of `entry`, if it is the pass that `record` describes."""
-    if (entry.record.key, entry.record.shape) != (record.key, record.shape):
-        raise miss(record, [entry], entry.path.name)
-    if (entry.record.source, entry.record.state) != (record.source, record.state):
-        python = entry.record.python
-        doubt = f", or only Python has ({python} then)" if python != record.python else ""
-        warnings.warn(
-            f"The source of {record.key.explainer} has changed since the entry {entry.path.name} "
-            f"was made, in its code or a value that it reads{doubt}. The score is that of the "
-            "earlier code; explain again to renew it.",
-            stacklevel=2,
-        )
-    return entry.blocks()
-
-
-def miss(record: Record, entries: list[Entry], where: str) -> CacheError:
+def _miss(record: Record, entries: list[Entry], where: str) -> CacheError:
     """Return the error for a pass that is not among `entries`, in terms of the nearest one."""
     start = (
         f"No explanations by {record.key.explainer} for this run of {record.benchmark} in {where}"
@@ -85,30 +89,31 @@ def miss(record: Record, entries: list[Entry], where: str) -> CacheError:
 
 
 def write_pass(
-    record: Record, cache_dir: Folder, compute: Compute, *, reuse: bool
+    wanted: Wanted, cache_dir: Folder, compute: Compute, *, reuse: bool
 ) -> Generator[Tensor, None, None]:
     """Yield a pass while storing it, going on from where an earlier attempt stopped.
 
     A finished entry stays until its successor is whole. With `reuse` it is not computed again,
     and rows that are stored already are not yielded.
     """
-    done = Entry(place_for(record, cache_dir))
+    record, done = wanted.record, Entry(place_for(wanted, cache_dir))
     with writing(done.path):
         with storing():
-            current = reuse and _continues(done, record, {"source", "state"})
+            current = reuse and _continues(done, record)
             if current and done.keep_intact_rows() == record.shape[0]:
                 notice(f"{done.path.name} is cached already")
+                wanted.take(done)
                 return
             _check_group(record, done.path)
             work = _unfinished(done.path)
             if current and not work.exists:  # damaged from some row on
                 done.move_to(work)
-            if not _continues(work, record, {"source"}):
+            if not _continues(work, record):
                 work.clear()
-                work = Entry.create(work.path, record)
             row, rows = work.keep_intact_rows(), record.shape[0]
-            if work.record.state != record.state:
-                work = Entry.create(work.path, _resumed_in_another_state(record) if row else record)
+            earlier = wanted.take(work).record.batch_sizes if row else []
+            sizes = sorted({*earlier, *(record.batch_sizes if row < rows else [])})
+            work = Entry.create(work.path, record.model_copy(update={"batch_sizes": sizes}))
         if row:
             notice(f"Resuming {done.path.name} at row {row:,} of {rows:,}")
         if not reuse:
@@ -126,27 +131,16 @@ def _unfinished(entry: Path) -> Entry:
     return Entry(entry.with_name(entry.name + UNFINISHED))
 
 
-def _continues(entry: Entry, record: Record, hashes: set[str]) -> bool:
-    """Return whether `entry` is of this pass, and agrees with it in those `hashes` of the code."""
+def _continues(entry: Entry, record: Record) -> bool:
+    """Return whether `entry` is of this pass, and of the same code."""
     if not entry.readable or entry.record.key != record.key:
         return False
-    same = entry.record.model_dump(include=hashes) == record.model_dump(include=hashes)
-    if not same:
+    if entry.record.source != record.source:
         notice(
-            f"The source of {record.key.explainer}, or a value that it reads, has changed since "
-            f"{entry.path.name} was made, so it is computed anew."
+            f"{entry.path.name} is not of the present code of {record.key.explainer} and the "
+            "values that it reads, so it is computed anew."
         )
-    return same
-
-
-def _resumed_in_another_state(record: Record) -> Record:
-    """The value may be a mere switch, so the finished rows are kept; but every reader is told."""
-    warnings.warn(
-        f"A global or class attribute that {record.key.explainer} reads has changed since its pass "
-        "was interrupted. If that affects its attributions, explain once more to compute all anew.",
-        stacklevel=2,
-    )
-    return record.model_copy(update={"state": "changed during the pass"})
+    return entry.record.source == record.source
 
 
 def _check_group(record: Record, place: Path) -> None:

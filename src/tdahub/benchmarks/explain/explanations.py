@@ -1,18 +1,22 @@
 """Attributions by way of the explanation cache."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
+from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.explain import published_explanations
 from tdahub.benchmarks.explain.attribution import Attribution
-from tdahub.benchmarks.explain.cache_key import record_for
+from tdahub.benchmarks.explain.cache_key import keyed_arguments, wanted_for
 from tdahub.benchmarks.explain.cached_pass import place_for, read_pass, write_pass
 from tdahub.errors import HubError
-from tdahub.store.explanations import Entry, Folder, storing
+from tdahub.store.argument_hash import Arguments
+from tdahub.store.code_hash import any_code_changes_itself, running
+from tdahub.store.explanations import Entry, Folder, cache_folder, storing
 
 
 class Destination(NamedTuple):
@@ -34,16 +38,29 @@ class Caching:
     def reads(self) -> bool:
         return bool(self.use_cached_expl or self.explanations_repo)
 
-    def blocks(self, attribution: Attribution) -> Iterator[Tensor]:
-        """Return the consecutive ``[B, N]`` blocks of one pass: computed, cached or published."""
+    @contextmanager
+    def running(self, method: Method) -> Iterator[None]:
+        """Keep the entries of `method` through what it changes itself as it runs."""
+        caches = self != Caching()
+        objects = Arguments(keyed_arguments(method)).objects if caches else []
+        # A direct run may come between two that use the cache.
+        code = method.cls if caches or any_code_changes_itself() else None
+        with running(code), running(*objects, files=True):
+            yield
+
+    def blocks(self, attribution: Attribution, caveats: list[str]) -> Iterator[Tensor]:
+        """Return the consecutive ``[B, N]`` blocks of one pass: computed, cached or published.
+
+        What may set stored ones apart from computed ones is added to `caveats`.
+        """
         if self == Caching():
             return attribution.blocks()
-        record = record_for(attribution)
+        wanted = wanted_for(attribution, caveats)
         if self.explanations_repo is not None:
-            return published_explanations.published_pass(record, self.explanations_repo)
+            return published_explanations.published_pass(wanted, self.explanations_repo)
         if self.use_cached_expl:
-            return read_pass(record, self.cache_dir)
-        return write_pass(record, self.cache_dir, attribution.blocks, reuse=False)
+            return read_pass(wanted, self.cache_dir)
+        return write_pass(wanted, self.cache_dir, attribution.blocks, reuse=False)
 
 
 def explain(
@@ -51,12 +68,13 @@ def explain(
 ) -> Path:
     """Compute what the cache lacks, publish at any `destination`, and return the first entry."""
     # Whatever is refused, is so before any work: the arguments first, and then the repo.
-    records = [record_for(attribution) for attribution in passes]
+    wanted = [wanted_for(attribution, []) for attribution in passes]
     repo = destination and published_explanations.destination(*destination)
-    for record, attribution in zip(records, passes, strict=True):
-        for _ in write_pass(record, cache_dir, attribution.blocks, reuse=True):
-            pass
-    entries = [Entry(place_for(record, cache_dir)) for record in records]
+    with Caching(cache_folder(cache_dir)).running(passes[0].method):
+        for each, attribution in zip(wanted, passes, strict=True):
+            for _ in write_pass(each, cache_dir, attribution.blocks, reuse=True):
+                pass
+    entries = [Entry(place_for(each, cache_dir)) for each in wanted]
     if destination and repo:
         try:
             with storing():

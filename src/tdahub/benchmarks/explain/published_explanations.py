@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tdahub.benchmarks.explain.cached_pass import checked_blocks, miss
+from tdahub.benchmarks.explain.cache_key import Wanted
+from tdahub.benchmarks.explain.cached_pass import among, checked_blocks
 from tdahub.config import documents
 from tdahub.errors import CacheError, HubError
 from tdahub.hub.repo import Content, Repo, holds_all, own_repo
@@ -16,7 +17,6 @@ from tdahub.hub.snapshots import Snapshot, pinned
 from tdahub.hub.versions import Listing, check_version, publish
 from tdahub.metrics.blocks import reblock
 from tdahub.store.bundle import README
-from tdahub.store.explanation_key import Record
 from tdahub.store.explanations import BLOCK, CONFIG, Entry, most_bytes
 from tdahub.store.locks import scratch_folder
 
@@ -85,13 +85,14 @@ def _in_large_blocks(entry: Entry, folder: Path) -> Path:
     return copy.path
 
 
-def published_pass(record: Record, name: str) -> Iterator[Tensor]:
+def published_pass(wanted: Wanted, name: str) -> Iterator[Tensor]:
     """Return the blocks of the pass in the repo ``org/name[@version]``, downloading them once."""
     with pinned(name) as snapshot:
-        place = snapshot.folder / record.key.folder_name
-        if not _is_whole(Entry(place)):
-            _download(snapshot, record)
-    return checked_blocks(record, Entry(place))
+        name = wanted.record.key.folder_name
+        if not _is_whole(Entry(snapshot.folder / name)):
+            name = _entry_for(wanted, snapshot)
+            _download(snapshot, name, *wanted.record.shape)
+    return checked_blocks(wanted, Entry(snapshot.folder / name))
 
 
 def _is_whole(entry: Entry) -> bool:
@@ -100,8 +101,8 @@ def _is_whole(entry: Entry) -> bool:
     return False
 
 
-def _download(snapshot: Snapshot, record: Record) -> None:
-    listing, wanted = snapshot.listing, record.key.folder_name
+def _entry_for(wanted: Wanted, snapshot: Snapshot) -> str:
+    listing, key = snapshot.listing, wanted.record.key
     names = [
         name
         for name in _entry_names(listing)
@@ -111,24 +112,26 @@ def _download(snapshot: Snapshot, record: Record) -> None:
         raise HubError(
             f"{snapshot} holds no explanations. Benchmark.explain_and_push_to_hub adds some."
         )
-    if wanted not in names:
-        # Folders are named by benchmark, then explainer: the nearest share the longest start.
-        starts = (wanted.rpartition("-")[0], record.key.name)
-        names.sort(key=lambda name: [not name.startswith(f"{start}-") for start in starts])
-        snapshot.fetch(*(f"{name}/{CONFIG}" for name in names[:_ENTRIES_TO_COMPARE]))
-        near = [Entry(snapshot.folder / name) for name in names[:_ENTRIES_TO_COMPARE]]
-        raise miss(record, near, str(snapshot))
+    if key.folder_name in names:
+        return key.folder_name
+    # Folders are named by benchmark, then explainer: the nearest share the longest start.
+    starts = (key.folder_name.rpartition("-")[0], key.name)
+    names.sort(key=lambda name: [not name.startswith(f"{start}-") for start in starts])
+    snapshot.fetch(*(f"{name}/{CONFIG}" for name in names[:_ENTRIES_TO_COMPARE]))
+    near = [Entry(snapshot.folder / name) for name in names[:_ENTRIES_TO_COMPARE]]
+    return among(wanted, near, str(snapshot)).path.name
+
+
+def _download(snapshot: Snapshot, entry: str, rows: int, columns: int) -> None:
+    listing = snapshot.listing
     blocks = [
         name
         for name in listing
-        if name.startswith(f"{wanted}/") and BLOCK.fullmatch(name.removeprefix(f"{wanted}/"))
+        if name.startswith(f"{entry}/") and BLOCK.fullmatch(name.removeprefix(f"{entry}/"))
     ]
-    rows, columns = record.shape
     if len(blocks) > rows or sum(listing[n].size for n in blocks) > most_bytes(rows, columns):
-        raise CacheError(
-            f"{wanted} in {snapshot} is too large to be {rows:,} × {columns:,} values."
-        )
-    snapshot.fetch(*blocks, f"{wanted}/{CONFIG}")
+        raise CacheError(f"{entry} in {snapshot} is too large to be {rows:,} × {columns:,} values.")
+    snapshot.fetch(*blocks, f"{entry}/{CONFIG}")
 
 
 def _entry_names(paths: Iterable[str]) -> list[str]:

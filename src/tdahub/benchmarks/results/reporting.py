@@ -71,6 +71,7 @@ def _entry(comparison: Compared, name: str) -> Entry:
         comparison.ranks.get(name),
         gap,
         name in comparison.baselines,
+        caveats=tuple(result.caveats),
     )
 
 
@@ -88,6 +89,7 @@ def _remarks(comparison: Compared) -> list[str]:
             arguments = ", ".join(f"{key}={value}" for key, value in result.expl_kwargs.items())
             tuned = f", the best of {len(result.trials)} on the tune split" if result.trials else ""
             remarks.append(f"{name}: {arguments}{tuned}.")
+        remarks += [f"‡ {name}: {caveat}." for caveat in result.caveats]
     repeats = {result.repeats for result in comparison.records.values()}
     if repeats - {1}:
         remarks.append(f"Scores are means of {' or '.join(map(str, sorted(repeats)))} repeats.")

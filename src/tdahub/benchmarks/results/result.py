@@ -33,6 +33,8 @@ class BenchmarkResult(Mapping[str, float]):
     seconds
         The time taken to get the attributions of one repeat, set-up included and scoring not.
         If `cached`, or if `explainer` is None, they were only read.
+    caveats
+        Why cached attributions may not be what the explainer computes now, such as changed code.
     bench_id, task, fingerprint, repo_id, commit
         The benchmark. `commit` is None for a local build.
     split, max_eval_n, eval_seed, n_queries
@@ -53,6 +55,7 @@ class BenchmarkResult(Mapping[str, float]):
         self.higher_is_better = {key: o.higher_is_better for key, o in record.outputs.items()}
         self.metric = record.outputs[SCORE].metric if SCORE in record.outputs else None
         self.seconds, self.cached = record.seconds, record.cached
+        self.caveats = list(record.caveats)
         self.bench_id, self.task, self.ranked = record.bench_id, record.task, record.ranked
         self.fingerprint = record.fingerprint
         self.repo_id, self.commit = record.repo_id, record.commit
@@ -82,7 +85,7 @@ class BenchmarkResult(Mapping[str, float]):
         for key, value in self.items():
             ci = self.ci[key]
             parts.append(f"{key}={value:.4g}" + (f" [{ci[0]:.4g}, {ci[1]:.4g}]" if ci else ""))
-        return f"BenchmarkResult({', '.join(parts)})"
+        return f"BenchmarkResult({', '.join(parts + self.caveats)})"
 
     def _repr_html_(self) -> str:
         name = (self.explainer or "attributions").rpartition(".")[2]

@@ -56,6 +56,7 @@ class ResultRecord(Record):
     explainer: str | None = None
     expl_kwargs: dict[str, Any] = {}
     cached: bool = False
+    caveats: list[str] = []
     repeats: int = 1
     reducer: str = "mean"
     seed: int | None = None

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tdahub._version import __version__
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate.comparing import BASELINES, REFUSALS
 from tdahub.config import settings
@@ -30,7 +29,9 @@ from tdahub.leaderboard.storage.formats import (
     Refusal,
     Submission,
 )
+from tdahub.store.code_hash import hash_code
 from tdahub.store.manifest import hash_file, hash_json
+from tdahub.store.packages import hash_package
 
 
 class Scorekeeper:
@@ -43,6 +44,7 @@ class Scorekeeper:
             bench, queries = load_pinned(place, pin, token)
             truth = find_sealed(pin, bench, queries, sealed, token) if pin.seal else None
             self._judges[pin.id] = Judge(pin, bench, queries, truth)
+        self._code: dict[str, list[str]] = {}
         self._known: dict[str, Scores] = {}
         self._cache = settings.home() / "reviews"
         self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -90,7 +92,9 @@ class Scorekeeper:
     def _once(
         self, judge: Judge, source: str, compute: Callable[..., Scores], *arguments: object
     ) -> Scores:
-        key = hash_json([__version__, judge.pin.key, source])
+        if judge.pin.id not in self._code:
+            self._code[judge.pin.id] = _scoring_code(judge)
+        key = hash_json([self._code[judge.pin.id], judge.pin.key, source])
         if key not in self._known:
             path = self._cache / f"{key}.json"
             if (scores := Scores.load(path)) is None:
@@ -98,6 +102,13 @@ class Scorekeeper:
                 scores.save(path)
             self._known[key] = scores
         return self._known[key]
+
+
+def _scoring_code(judge: Judge) -> list[str]:
+    """Return hashes of tdahub, and of the metric, task and objective, which may be others'."""
+    bench = judge.bench
+    scoring = [bench.suite()._official, type(bench.task), bench.objective.given]
+    return [hash_package("tdahub"), *map(hash_code, scoring)]
 
 
 def _score_baseline(judge: Judge, name: str) -> Scores:
