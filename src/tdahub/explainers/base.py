@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, batches
+from tdahub.metrics.blocks import as_float, check_shape
 
 Checkpoints = Sequence[str | Path] | str | Path | None
 LoadCheckpoint = Callable[[nn.Module, Any], float]
@@ -64,8 +65,12 @@ def diagonal(explain: Callable[[Inputs, Tensor], Tensor], dataset: Any, size: in
     """Return ``[N]``, by explaining all of `dataset`, `size` examples at a time."""
     parts, start = [], 0
     for inputs, labels in batches(dataset, size):
+        block = explain(inputs, labels)
+        block = block if isinstance(block, Tensor) else as_float(block)
+        check_shape(block.shape, [len(labels), len(dataset)])
         # A view of the diagonal would keep every block, and so all of N×N, alive.
-        parts.append(torch.as_tensor(explain(inputs, labels)).diagonal(start).clone())
+        parts.append(block.diagonal(start).clone())
+        del block
         start += len(labels)
     return torch.cat(parts)
 

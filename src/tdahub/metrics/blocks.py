@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import MetricError
+from tdahub.metrics.frames import in_training_order, is_frame, is_labelled_column
 
 _BLOCK_VALUES = 2**21
 _BLOCK_ROWS = 256
@@ -34,6 +35,10 @@ def as_matrix(attributions: Any) -> Tensor | np.ndarray:
     if np.ma.is_masked(attributions):
         raise MetricError("The attributions have masked entries. Fill them with numbers.")
     try:
+        if is_frame(attributions):
+            return in_training_order(attributions)
+        if isinstance(attributions, list | tuple) and any(map(torch.is_tensor, attributions)):
+            return torch.stack([torch.as_tensor(row).detach().cpu() for row in attributions])
         return np.asarray(attributions)
     except (TypeError, ValueError, RuntimeError) as error:
         raise MetricError(f"The attributions are not a matrix of numbers: {error}") from error
@@ -51,6 +56,14 @@ def as_float(values: Any) -> Tensor:
             np.require(values, np.float32 if narrow else np.float64, ["C", "W"])
         )
     raise MetricError(f"Attributions must be real numbers, not {values.dtype}.")
+
+
+def as_vector(values: Any) -> Tensor:
+    """Return self-influence as floats ``[N]``, if it is a vector, a row or a column."""
+    if is_labelled_column(values):
+        values = (values if is_frame(values) else values.to_frame()).T
+    found = as_float(values)
+    return found.flatten() if found.ndim == 2 and 1 in found.shape else found
 
 
 def check_shape(found: Sequence[int], expected: Sequence[int]) -> None:

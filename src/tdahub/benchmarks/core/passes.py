@@ -14,7 +14,7 @@ from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.stages import Built
 from tdahub.errors import ExplainerError, MetricError
-from tdahub.metrics.blocks import as_float, checked, row_blocks
+from tdahub.metrics.blocks import as_vector, checked, row_blocks
 from tdahub.store.bundle import CHECKPOINTS, Bundle
 
 
@@ -96,7 +96,7 @@ class SelfInfluencePass(Pass):
     ) -> Iterator[Tensor]:
         with explaining(derive_seed(seed, "self influence"), built.device):
             output = _method_of(explainer, "self_influence")(batch_size=method.queries_at_once)
-        values, source = as_float(output), f"{method.name}.self_influence"
+        values, source = as_vector(output), f"{method.name}.self_influence"
         if values.shape != (n_train := len(built.data.train),):
             raise MetricError(
                 f"{source} must have shape [N] = [{n_train}], not {list(values.shape)}."
