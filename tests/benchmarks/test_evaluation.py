@@ -235,7 +235,7 @@ def test_bad_attributions_are_refused_with_the_reason(digits, tmp_path):
         (tmp_path / "cut.npz", None, "Cannot read"),
         (tmp_path / "text.safetensors", None, "Cannot read"),
         (tmp_path / "absent.safetensors", None, "Cannot read"),
-        (tmp_path / "a.pt", None, r"\.safetensors or \.npz"),
+        (tmp_path / "a.pkl", None, r"must be a \.safetensors"),
     ]:
         with pytest.raises(MetricError, match=message):
             bench.score(given, 40, query_ids=query_ids)

@@ -52,14 +52,19 @@ def test_storing_changes_no_value_and_no_score(in_folder, matrix, dtype):
         assert in_folder.rows(name)["mine"][key] == built(name).score(matrix, QUERIES)["score"]
 
 
+def test_a_file_without_ids_is_taken_in_the_boards_order_with_a_notice(in_folder, tmp_path, capsys):
+    np.save(tmp_path / "a.npy", noise())
+    receipt = in_folder.board().submit("mine", attributions={"classes": tmp_path / "a.npy"})
+    assert receipt.scores == {"classes": built("classes").score(noise(), QUERIES)["score"]}
+    assert "in the order of the queries" in capsys.readouterr().err
+
+
 def test_a_bad_entry_opens_no_pull_request(in_folder, tmp_path):
     ids, good = in_folder.ids, {"classes": (noise(), in_folder.ids)}
     in_folder.submit("theirs", user="carol")
     in_folder.submit("mine")
     in_folder.review()
-    torch.save(noise(), tmp_path / "a.pt")
     np.savez(tmp_path / "objects.npz", attributions=np.array([{}]), query_ids=ids)
-    np.savez(tmp_path / "bare.npz", attributions=noise())
     other = Benchmark.train(
         {**CARD, "id": "classes", "task": "class_detection", "seed": 1, "bench_save_dir": tmp_path}
     )
@@ -67,8 +72,6 @@ def test_a_bad_entry_opens_no_pull_request(in_folder, tmp_path):
         (MetricError, r"\[40, 149\]", {"attributions": {"classes": (noise()[:, 1:], ids)}}),
         (MetricError, "is nan", {"attributions": {"classes": (noise() * torch.nan, ids)}}),
         (MetricError, "1 of the 40", {"attributions": {"classes": (noise()[1:], ids[1:])}}),
-        (MetricError, "no query_ids", {"attributions": {"classes": tmp_path / "bare.npz"}}),
-        (MetricError, ".safetensors or .npz", {"attributions": {"classes": tmp_path / "a.pt"}}),
         (MetricError, "real numbers", {"attributions": {"classes": tmp_path / "objects.npz"}}),
         (ConfigError, "another version", {"attributions": {other.path: (noise(), ids)}}),
         (ConfigError, "Did you mean 'classes'", {"attributions": {"clases": (noise(), ids)}}),

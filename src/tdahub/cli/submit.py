@@ -27,7 +27,7 @@ def submit(
     settings: Settings = None,
     attributions: Annotated[
         _Repeated,
-        Option(metavar="ID=FILE", help="A .safetensors or .npz with attributions and query_ids."),
+        Option(metavar="ID=FILE", help="A .safetensors, .npz, .npy, .pt or .csv of attributions."),
     ] = None,
     more: Annotated[_Repeated, Argument(hidden=True)] = None,
     benchmarks: Annotated[

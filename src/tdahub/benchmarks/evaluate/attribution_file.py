@@ -1,24 +1,29 @@
-"""Attributions made elsewhere: a tensor, an array or a file, read a block at a time."""
+"""Attributions made elsewhere: a tensor, an array, a frame or a file, read a block at a time."""
 
 import io
 import tempfile
-import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import torch
+from numpy.lib.format import open_memmap
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tdahub._progress import notice
+from tdahub.benchmarks.evaluate.attribution_csv import read_csv
 from tdahub.errors import MetricError
-from tdahub.metrics.blocks import as_float, as_matrix, check_shape
+from tdahub.metrics.blocks import as_float, as_matrix, as_vector, check_shape
+from tdahub.metrics.frames import is_frame, is_labelled_column, split_ids
 from tdahub.store import room
 
 _HEADER_BYTES = 2**16
@@ -42,21 +47,25 @@ def given_blocks(
     runs: Sequence[slice],
 ) -> Generator[Tensor, None, None]:
     """Yield the rows of the queries `wanted`, in that order, in `runs`. They make up `shape`."""
-    with _opened(attributions) as given:
+    with _opened(attributions, shape, wanted if query_ids is None else None) as given:
         ids = _agreed_ids(query_ids, given.query_ids)
         # Self-influence is one row, and may come as the vector that explainers return.
-        flat = shape[:-1] == (1,) and tuple(given.shape) == shape[1:]
+        flat = shape[:-1] == (1,) and tuple(given.shape) in (shape[1:], shape[::-1])
         expected = shape if ids is None else (*shape[:-2], len(ids), shape[-1])
         check_shape(shape if flat else given.shape, expected)
+        if ids is None and len(wanted) > 1 and not isinstance(attributions, Tensor | np.ndarray):
+            notice("With no query_ids, the rows are taken to be in the order of the queries.")
         rows = list(range(len(wanted))) if ids is None else _rows_of(wanted, ids)
         for run in runs:
-            yield as_float(given.read([]))[None] if flat else as_float(given.read(rows[run]))
+            yield as_vector(given.read([]))[None] if flat else as_float(given.read(rows[run]))
 
 
 def _agreed_ids(passed: Any, stored: Any) -> list[int] | None:
     first, second = (None if ids is None else _as_ids(ids) for ids in (passed, stored))
     if first is not None and second is not None and first != second:
-        raise MetricError("query_ids differ from those in the file. Leave the argument out.")
+        raise MetricError(
+            "query_ids differ from those in the file or frame. Leave the argument out."
+        )
     return second if first is None else first
 
 
@@ -66,7 +75,8 @@ def _as_ids(ids: Any) -> list[int]:
     if not all(type(i) is int or (type(i) is float and i.is_integer()) for i in listed):
         raise MetricError(
             f"query_ids must be a list of whole numbers, one a row, not {ids.dtype} of shape "
-            f"{list(ids.shape)}. Take them from bench.queries().ids."
+            f"{list(ids.shape)}. Take them from bench.queries().ids. A frame's index, and a "
+            "table's extra first column, count as query_ids."
         )
     return [int(i) for i in listed]
 
@@ -91,40 +101,64 @@ def _take(matrix: Any, rows: list[int]) -> Any:
 
 
 @contextmanager
-def _opened(attributions: Any) -> Iterator[Given]:
-    if not isinstance(attributions, str | PathLike):
-        matrix = as_matrix(attributions)
-        yield Given(matrix.shape, None, lambda rows: _take(matrix, rows))
+def _opened(source: Any, shape: tuple[int, ...], wanted: list[int] | None) -> Iterator[Given]:
+    if not isinstance(source, str | PathLike):
+        yield _in_memory(source, wanted)
         return
-    path = Path(attributions)
+    path = Path(source).expanduser()
     try:
-        if path.suffix.lower() == ".safetensors":
-            yield _safetensors(path)
-        elif path.suffix.lower() == ".npz":
-            with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
-                yield _npz(path, Path(folder) / "attributions.npy")
-        else:
-            raise MetricError(
-                f"{path} must be a .safetensors or .npz file with attributions and query_ids."
-            )
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        SafetensorError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+        match path.suffix.lower():
+            case ".safetensors":
+                yield _safetensors(path)
+            case ".npz":
+                with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
+                    yield _npz(path, Path(folder))
+            case ".npy":
+                yield Given(open_memmap(path, "r").shape, None, partial(_read_npy, path))
+            case ".pt" | ".pth":
+                yield _pt(path)
+            case ".csv" | ".tsv":
+                yield _in_memory(read_csv(path, *shape[-2:]), wanted)
+            case _:
+                raise MetricError(f"{path} must be a .safetensors, .npz, .npy, .pt or .csv file.")
+    except (OSError, ValueError, EOFError, SafetensorError, BadZipFile, zlib.error) as error:
         raise MetricError(f"Cannot read attributions from {path}: {error}") from error
 
 
-def _check_keys(path: Path, keys: Sequence[str]) -> None:
+def _in_memory(values: Any, wanted: list[int] | None, ids: Any = None) -> Given:
+    if is_labelled_column(values):
+        values = as_vector(values)
+    elif is_frame(values):
+        values, ids = split_ids(values, wanted)
+    matrix = as_matrix(values)
+    return Given(matrix.shape, ids, partial(_take, matrix))
+
+
+def _matrix_key(path: Path, keys: Sequence[str]) -> str:
+    """Return the name of the attributions, which may be any if there is no doubt."""
+    others = [key for key in keys if key != "query_ids"]
+    if len(others) == 1:
+        return others[0]
     # A misspelt query_ids must not pass for none, as the rows would be matched by position.
-    if "attributions" not in keys or ("query_ids" not in keys and len(keys) > 1):
+    if not {"attributions", "query_ids"} <= set(keys):
         raise MetricError(
-            f"{path} must hold arrays named attributions and query_ids, but holds "
-            f"{', '.join(sorted(keys)[:10]) or 'nothing'}."
+            f"{path} must hold one array, or arrays named attributions and query_ids, but holds "
+            f"{', '.join(sorted(map(str, keys))[:10]) or 'nothing'}."
         )
+    return "attributions"
+
+
+def _pt(path: Path) -> Given:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (RuntimeError, UnpicklingError):
+        raise ValueError(
+            "it is not a whole file of torch.save that holds tensors alone. Other objects, NumPy "
+            "arrays among them, are not loaded, as that can run code"
+        ) from None
+    if not isinstance(saved, Mapping):
+        return _in_memory(saved, None)
+    return _in_memory(saved[_matrix_key(path, list(saved))], None, saved.get("query_ids"))
 
 
 def _check_count(shape: Sequence[int]) -> None:
@@ -132,20 +166,19 @@ def _check_count(shape: Sequence[int]) -> None:
         raise ValueError(f"it has more than {_MAX_ROWS:,} query_ids")
 
 
-# Both readers map the file anew for each block, so that the pages read do not stay resident.
+# These readers map the file anew for each block, so that the pages read do not stay resident.
 def _safetensors(path: Path) -> Given:
     def read(rows: list[int]) -> Tensor:
         with safe_open(path, framework="pt") as file:
-            matrix = file.get_slice("attributions")
+            matrix = file.get_slice(key)
             if not rows:
                 return matrix[:].clone()
             lead = (slice(None),) * (len(shape) - 2)
             return torch.cat([matrix[*lead, row : row + 1] for row in rows], -2)
 
     with safe_open(path, framework="pt") as file:
-        keys = file.keys()
-        _check_keys(path, keys)
-        shape = file.get_slice("attributions").get_shape()
+        key = _matrix_key(path, keys := file.keys())
+        shape = file.get_slice(key).get_shape()
         ids = None
         if "query_ids" in keys:
             _check_count(file.get_slice("query_ids").get_shape())
@@ -153,31 +186,34 @@ def _safetensors(path: Path) -> Given:
     return Given(shape, ids, read)
 
 
-def _npz(path: Path, scratch: Path) -> Given:
-    def read(rows: list[int]) -> np.ndarray:
-        if not scratch.exists():  # only once the shape in its header has been accepted
-            with zipfile.ZipFile(path) as archive:
-                if (size := archive.getinfo(scratch.name).file_size) > room.MAX_BYTES:
-                    raise ValueError(
-                        f"it unpacks to {size:,} bytes, over the limit of {room.MAX_BYTES >> 30} "
-                        "GiB. Save it as .safetensors, which is read in place"
-                    )
-                room.check_room(scratch.parent, size)
-                archive.extract(scratch.name, scratch.parent)
-        return np.array(_take(np.load(scratch, mmap_mode="r"), rows))
+def _read_npy(path: Path, rows: list[int]) -> np.ndarray:
+    return np.array(_take(open_memmap(path, "r"), rows))
 
-    with zipfile.ZipFile(path) as archive:
+
+def _npz(path: Path, folder: Path) -> Given:
+    @cache  # and so only once the shape in its header has been accepted
+    def unpacked() -> Path:
+        with ZipFile(path) as archive:
+            if (size := archive.getinfo(f"{key}.npy").file_size) > room.MAX_BYTES:
+                raise ValueError(
+                    f"it unpacks to {size:,} bytes, over the limit of {room.MAX_BYTES >> 30} "
+                    "GiB. Save it as .safetensors, which is read in place"
+                )
+            room.check_room(folder, size)
+            return Path(archive.extract(f"{key}.npy", folder))
+
+    with ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        _check_keys(path, keys)
-        shape, ids = _npy_shape(archive, "attributions"), None
+        key = _matrix_key(path, keys)
+        shape, ids = _npy_shape(archive, key), None
         if "query_ids" in keys:
             _check_count(_npy_shape(archive, "query_ids"))
             with archive.open("query_ids.npy") as member:
                 ids = np.lib.format.read_array(member, allow_pickle=False)
-    return Given(shape, ids, read)
+    return Given(shape, ids, lambda rows: _read_npy(unpacked(), rows))
 
 
-def _npy_shape(archive: zipfile.ZipFile, key: str) -> tuple[int, ...]:
+def _npy_shape(archive: ZipFile, key: str) -> tuple[int, ...]:
     with archive.open(f"{key}.npy") as member:
         header = io.BytesIO(member.read(_HEADER_BYTES))  # whatever length it claims
     if np.lib.format.read_magic(header) == (1, 0):

@@ -9,9 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.evaluate.attribution_file import _opened, given_blocks
+from tdahub.benchmarks.evaluate.attribution_file import given_blocks
 from tdahub.benchmarks.explain.attribution import in_step, passes_of
-from tdahub.errors import MetricError
 from tdahub.leaderboard.review.scoring import Judge
 from tdahub.leaderboard.storage.formats import Pin, Refusal
 from tdahub.metrics.blocks import check_shape, checked, row_blocks
@@ -27,12 +26,6 @@ def explained(judge: Judge, method: Method, seed: int) -> Iterator[Tensor]:
 def blocks_of(pin: Pin, given: Any) -> Iterator[Tensor]:
     """Yield the board's rows of a file, or of a pair ``(attributions, query_ids)``."""
     source, ids = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
-    with _opened(source) as opened:
-        if ids is None and opened.query_ids is None and len(pin.query_ids) > 1:
-            raise MetricError(
-                "The attributions have no query_ids, so their rows cannot be matched to the "
-                "board's queries. Save them in the file, or give (attributions, query_ids)."
-            )
     runs = row_blocks(*pin.shape[-2:])
     yield from given_blocks(source, ids, pin.query_ids, tuple(pin.shape), runs)
 
