@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.functional import avg_pool2d, gelu
 
 from tdahub import register_model
 from tdahub.errors import ConfigError
@@ -35,6 +36,31 @@ def test_lenet_has_the_published_layers():
         "fc_2.weight": [84, 120],
         "fc_3.weight": [10, 84],
     }
+
+
+def test_activation_and_pooling_choose_the_layers():
+    model = build_model("lenet", {"activation": "gelu", "pooling": "average"}, 0)
+    hidden = inputs = torch.randn(2, 1, 28, 28)
+    for convolution in (model.conv_1, model.conv_2):
+        hidden = avg_pool2d(gelu(convolution(hidden)), 2)
+    expected = model.fc_3(gelu(model.fc_2(gelu(model.fc_1(hidden.flatten(1))))))
+    assert torch.equal(model(inputs), expected)
+    args = {"in_features": 784, "hidden": [4], "num_outputs": 2, "activation": "gelu"}
+    model = build_model("mlp", args, 0)
+    assert list(dict(model.named_children())) == ["fc_1", "gelu_1", "dropout_1", "fc_2"]
+    assert torch.equal(model(inputs), model.fc_2(gelu(model.fc_1(inputs.flatten(1)))))
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"activation": "tanh"}, "activation must be 'relu' or 'gelu', not 'tanh'"),
+        ({"pooling": ["max"]}, "pooling must be 'max' or 'average'"),
+    ],
+)
+def test_an_unknown_activation_or_pooling_is_refused_with_the_choices(args, message):
+    with pytest.raises(ConfigError, match=message):
+        build_model("lenet", args, 0)
 
 
 def test_an_unknown_model_or_argument_is_named():

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
 from tdahub.models.registry import build_model
 from tdahub.training.single import train_model
-from tdahub.training.stacked.models import stack_size
+from tdahub.training.stacked.models import Stack, stack_size
 from tdahub.training.stacked.training import train_stack
 from tests.training.problems import DEVICES, MLP_ARGS, examples, recipe, weights
 
@@ -12,6 +13,10 @@ MODELS = {
     "linear": ({"in_features": 16, "num_outputs": 3, "bias": False}, (1, 4, 4)),
     "mlp": (MLP_ARGS | {"hidden": [8, 6]}, (1, 4, 4)),
     "lenet": ({"num_outputs": 3}, (1, 28, 28)),
+    "mlp gelu": (MLP_ARGS | {"activation": "gelu"}, (1, 4, 4)),
+    "lenet gelu average": ({"activation": "gelu", "pooling": "average"}, (1, 28, 28)),
+    "lenet gelu": ({"activation": "gelu"}, (1, 28, 28)),
+    "lenet average": ({"pooling": "average"}, (1, 28, 28)),
 }
 RECIPES = [
     recipe(optimizer="sgd", lr=0.05, optimizer_kwargs={"momentum": 0.9, "weight_decay": 0.01}),
@@ -24,7 +29,7 @@ ROWS = torch.arange(80).view(20, 4).T
 
 
 def members(name, **changes):
-    return [build_model(name, MODELS[name][0] | changes, seed) for seed in SEEDS]
+    return [build_model(name.split()[0], MODELS[name][0] | changes, seed) for seed in SEEDS]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -32,7 +37,7 @@ def members(name, **changes):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_stack_takes_the_steps_of_training_one_by_one(name, settings, device):
     # A GPU's own dropout draws its masks in another order.
-    changes = {"dropout": 0} if (name, device) == ("mlp", "cuda") else {}
+    changes = {"dropout": 0} if "mlp" in name and device == "cuda" else {}
     data, stacked = examples(80, MODELS[name][1]), members(name, **changes)
     assert train_stack(stacked, data, ROWS, settings, SEEDS, device=device) == [True] * 4
     for ours, alone, rows, seed in zip(stacked, members(name, **changes), ROWS, SEEDS, strict=True):
@@ -55,6 +60,32 @@ def test_nothing_of_one_member_reaches_another(name, poison, device):
     same = [torch.equal(weights(a), weights(b)) for a, b in zip(clean, changed, strict=True)]
     assert same == [True, False, True, True]
     assert converged == [True, poison == 7, True, True]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_shared_batch_a_stack_steps_like_each_model_under_one_dropout_mask(name):
+    inputs, _ = examples(10, MODELS[name][1]).take(torch.arange(10))
+    stacked = members(name)
+    stack = Stack(stacked, [])
+    state = {
+        key: weight.detach().clone().requires_grad_() for key, weight in stack.named_parameters()
+    }
+    for weight in stack.parameters():
+        weight.detach().fill_(torch.nan)
+    with seeded(0):
+        logits = torch.func.functional_call(stack, state, inputs[None])
+    slopes = torch.autograd.grad(logits.sin().sum(), list(state.values()))
+    stack.load_state_dict(
+        {key: state[key] - slope for key, slope in zip(state, slopes, strict=True)}
+    )
+    stack.write_back()
+    for ours, alone, our_logits in zip(stacked, members(name), logits, strict=True):
+        with seeded(0):
+            expected = alone(inputs)
+        expected.sin().sum().backward()
+        torch.optim.SGD(alone.parameters(), lr=1).step()
+        torch.testing.assert_close(our_logits, expected)
+        torch.testing.assert_close(weights(ours), weights(alone))
 
 
 @pytest.mark.parametrize(

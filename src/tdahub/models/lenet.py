@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from tdahub.models.choices import chosen
 from tdahub.models.registry import register_model
 
 
@@ -9,22 +10,25 @@ from tdahub.models.registry import register_model
 class LeNet(nn.Module):
     """Its layer names are public: explainers' arguments refer to them."""
 
-    def __init__(self, num_outputs: int = 10) -> None:
+    def __init__(
+        self, num_outputs: int = 10, activation: str = "relu", pooling: str = "max"
+    ) -> None:
         super().__init__()
+        activate, pool = chosen("activation", activation), chosen("pooling", pooling)
         self.conv_1 = nn.Conv2d(1, 6, 5)
-        self.relu_1 = nn.ReLU()
-        self.pool_1 = nn.MaxPool2d(2)
+        self.add_module(f"{activation}_1", activate())
+        self.pool_1 = pool()
         self.conv_2 = nn.Conv2d(6, 16, 5)
-        self.relu_2 = nn.ReLU()
-        self.pool_2 = nn.MaxPool2d(2)
+        self.add_module(f"{activation}_2", activate())
+        self.pool_2 = pool()
         self.fc_1 = nn.Linear(256, 120)
-        self.relu_3 = nn.ReLU()
+        self.add_module(f"{activation}_3", activate())
         self.fc_2 = nn.Linear(120, 84)
-        self.relu_4 = nn.ReLU()
+        self.add_module(f"{activation}_4", activate())
         self.fc_3 = nn.Linear(84, num_outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        hidden = self.pool_1(self.relu_1(self.conv_1(inputs)))
-        hidden = self.pool_2(self.relu_2(self.conv_2(hidden)))
-        hidden = self.relu_3(self.fc_1(hidden.flatten(1)))
-        return self.fc_3(self.relu_4(self.fc_2(hidden)))
+        hidden = inputs
+        for layer in self.children():
+            hidden = layer(hidden.flatten(1) if layer is self.fc_1 else hidden)
+        return hidden

@@ -1,7 +1,7 @@
 """Several models of one architecture, computed as one.
 
-A stack maps inputs ``[K, B, ...]``, a batch for each member, to logits ``[K, B, C]``. Its
-parameters have the members on their first axis, and no operation crosses that axis.
+A stack maps inputs ``[K, B, ...]``, a batch for each member, or ``[1, B, ...]``, one batch for
+all, to logits ``[K, B, C]``. No operation mixes the members.
 """
 
 import math
@@ -48,34 +48,42 @@ def stack_size(
 
 
 class Stack(nn.Module):
-    """Copies of `members`' weights; each member draws dropout from its own one of `generators`."""
+    """Copies of `members`' weights, which `forward` reads from its parameters alone.
+
+    Each member draws dropout from its own one of `generators`. With none, all share the mask that
+    a single model would draw from torch's global generator.
+    """
 
     def __init__(self, members: Sequence[nn.Module], generators: Sequence[torch.Generator]) -> None:
         super().__init__()
         self.features, self.head = nn.Sequential(), nn.Sequential()
+        self._size = len(members)
         for layers in zip(*(member.children() for member in members), strict=True):
             if isinstance(layers[0], nn.Conv2d):
-                self.features.append(_PooledConvolutions(layers))
+                self.features.append(_Convolutions(layers))
             elif isinstance(layers[0], nn.Linear):
                 self.head.append(_Linears(layers))
-            elif isinstance(layers[0], nn.ReLU) and len(self.head):
-                self.head.append(nn.ReLU(inplace=True))
-            elif isinstance(layers[0], nn.Dropout) and layers[0].p:
+            elif not isinstance(layers[0], nn.Dropout):
+                (self.head or self.features).append(layers[0])
+            elif layers[0].p:
                 self.head.append(_Dropouts(layers[0].p, generators))
+        if [type(layer) for layer in self.features[1:3]] == [nn.ReLU, nn.MaxPool2d]:
+            # ReLU commutes with the maximum, and after it has a quarter of the work.
+            self.features = nn.Sequential(*(self.features[i] for i in (0, 2, 1, 3, 5, 4)))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        size, batch = inputs.shape[:2]
+        size, batch = self._size, inputs.shape[1]
         if len(self.features):
             images = inputs.transpose(0, 1).flatten(1, 2)
             maps = self.features(images.contiguous(memory_format=torch.channels_last))
             inputs = maps.reshape(batch, size, -1).transpose(0, 1)
-        return self.head(inputs.reshape(size, batch, -1))
+        return self.head(inputs.reshape(len(inputs), batch, -1).expand(size, -1, -1))
 
     @torch.no_grad()
     def write_back(self) -> None:
         """Give each member its trained weights."""
         for module in self.modules():
-            if isinstance(module, _Linears | _PooledConvolutions):
+            if isinstance(module, _Linears | _Convolutions):
                 module.write_back()
 
 
@@ -101,8 +109,8 @@ class _Linears(nn.Module):
                 layer.bias.copy_(self.bias[member, 0])
 
 
-class _PooledConvolutions(nn.Module):
-    """LeNet's convolution, ReLU and pooling on ``[B, K·channels, H, W]``, a group a member."""
+class _Convolutions(nn.Module):
+    """On ``[B, K·channels, H, W]``, a group a member, or on shared ``[B, channels, H, W]``."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         super().__init__()
@@ -112,9 +120,8 @@ class _PooledConvolutions(nn.Module):
         self.bias = nn.Parameter(torch.cat([layer.bias.detach() for layer in layers]))
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = nn.functional.conv2d(images, self.weight, self.bias, groups=len(self._layers))
-        # ReLU commutes with the maximum, and after it has a quarter of the work.
-        return nn.functional.max_pool2d(maps, 2).relu_()
+        groups = images.shape[1] // self.weight.shape[1]
+        return nn.functional.conv2d(images, self.weight, self.bias, groups=groups)
 
     def write_back(self) -> None:
         size = len(self._layers)
@@ -130,11 +137,13 @@ class _Dropouts(nn.Module):
 
     def __init__(self, share: float, generators: Sequence[torch.Generator]) -> None:
         super().__init__()
-        self._keep = 1 - share
+        self._share = share
         self._generators = generators
 
     def forward(self, hidden: Tensor) -> Tensor:
-        masks = torch.empty_like(hidden)
+        if not self._generators:
+            return hidden * nn.functional.dropout(hidden.new_ones(hidden.shape[1:]), self._share)
+        masks, keep = torch.empty_like(hidden), 1 - self._share
         for mask, generator in zip(masks, self._generators, strict=True):
-            mask.bernoulli_(self._keep, generator=generator)
-        return hidden * masks.div_(self._keep or 1)
+            mask.bernoulli_(keep, generator=generator)
+        return hidden * masks.div_(keep or 1)
