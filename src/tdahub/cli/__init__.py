@@ -1,5 +1,8 @@
 """The command line: one module a command, each importing the library only when it runs."""
 
+import io
+import sys
+
 import typer
 
 from tdahub._version import __version__
@@ -47,5 +50,7 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take every name
+        sys.stdout.reconfigure(encoding="utf-8")
     with stopping_cleanly():
         app(prog_name="tdahub")
