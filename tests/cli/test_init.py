@@ -16,6 +16,7 @@ from tdahub import Benchmark
 from tdahub.cli import main
 from tdahub.config.card import load_card
 from tdahub.config.documents import read_yaml
+from tdahub.explainers import GradDot
 from tdahub.scaffold.card_schema import card_schema
 from tests.tiny_models import reviews, tiny_bert
 
@@ -90,6 +91,9 @@ def test_a_last_column_of_measurements_is_regression(run):
     card = load_card("card.yaml")
     assert (card.objective.name, card.task) == ("regression", "linear_datamodeling")
     assert (card.train_dataset.label, card.model.args["num_outputs"]) == ("progress", 1)
+    brief = {"task_args": card.task_args | {"subsets": 4}, "training": {"epochs": 1}}
+    result = Benchmark.train(card.to_dict() | brief).evaluate(GradDot, max_eval_n=8)
+    assert -1 <= result["noise_ceiling"] <= 1
 
 
 def test_a_passenger_list_gets_a_card_that_fills_its_gaps(run):

@@ -10,8 +10,9 @@ import yaml
 
 from tdahub.benchmarks.core.registry import task_class
 from tdahub.data.sources.decoding import Decoded
+from tdahub.objectives.resolving import resolve_objective
 from tdahub.scaffold.guessing import Guess
-from tdahub.scaffold.starting_points import TASKS, Recipe
+from tdahub.scaffold.starting_points import Recipe, tasks_for
 
 _SHOWN = 20
 _NOTES = {
@@ -74,7 +75,8 @@ class Draft:
 
 
 def card_text(draft: Draft) -> str:
-    others = ", ".join(task for task in TASKS if task != draft.task)
+    able = tasks_for(resolve_objective(draft.objective or "classification"))
+    others = ", ".join(task for task in able if task != draft.task)
     plain = {"part": "This stretch of a shuffle. Rows with equal inputs stay together."}
     notes = _NOTES | plain if draft.train.coding.targets else _NOTES
     model, training = draft.recipe.model, draft.recipe.training
@@ -96,7 +98,7 @@ def card_text(draft: Draft) -> str:
         "# Queries come from these rows. They are read and coded as the training rows are.",
         *_block("eval_dataset", draft.sections["eval"]),
         "",
-        "# A starting point, not tuned: `tdahub info` on the bundle shows how good it is.",
+        "# A starting point, not tuned: `tdahub info` on the bundle shows its accuracy.",
         *_block("model", model),
         *_block("training", training),
         "",

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from tdahub.benchmarks.core.registry import task_class
+from tdahub.benchmarks.core.task import ClassifierTask
 from tdahub.config.names import suggest
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError
@@ -16,11 +18,6 @@ TASKS = (
     TaskType.MODEL_RANDOMIZATION,
     TaskType.SHORTCUT_DETECTION,
     TaskType.SUBCLASS_DETECTION,
-    TaskType.TOP_K_CARDINALITY,
-)
-_WITHOUT_CLASSES = (
-    TaskType.LINEAR_DATAMODELING,
-    TaskType.MODEL_RANDOMIZATION,
     TaskType.TOP_K_CARDINALITY,
 )
 _ENCODER = {
@@ -38,10 +35,15 @@ class Recipe(NamedTuple):
     task_args: dict[str, Any]
 
 
+def tasks_for(objective: FullObjective) -> list[str]:
+    has_classes = objective.labels == "classes"
+    return [str(t) for t in TASKS if has_classes or not issubclass(task_class(t), ClassifierTask)]
+
+
 def task_named(name: str | None, objective: FullObjective) -> str:
     """Return the task of that name or, without one, the objective's default."""
-    able = TASKS if objective.labels == "classes" else _WITHOUT_CLASSES
-    task = str(able[0]) if name is None else name.strip().lower().replace("-", "_")
+    able = tasks_for(objective)
+    task = able[0] if name is None else name.strip().lower().replace("-", "_")
     if task not in TASKS:
         raise ConfigError(
             f"tdahub init writes no card for the task {name!r}. {suggest(task, map(str, TASKS))}"
@@ -82,7 +84,10 @@ def recipe_for(task: str, objective: FullObjective, train: Table, pretrained: st
     else:
         name, args = "resnet9", {**outputs, "width": 16}
         training = _training("adam", 0.005, rows, steps=600, most=20)
-    return Recipe({"name": name, "args": args}, training, _task_args(task, train, classes))
+    task_args = _task_args(task, train, classes)
+    if "subsets" in task_args and name == "mlp" and objective.name != "classification":
+        task_args["seeds"] = 3  # A noise ceiling needs several.
+    return Recipe({"name": name, "args": args}, training, task_args)
 
 
 def _training(optimizer: str, lr: float, rows: int, *, steps: int, most: int) -> dict[str, Any]:
