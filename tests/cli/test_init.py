@@ -92,7 +92,9 @@ def test_a_last_column_of_measurements_is_regression(run):
     assert (card.objective.name, card.task) == ("regression", "linear_datamodeling")
     assert (card.train_dataset.label, card.model.args["num_outputs"]) == ("progress", 1)
     brief = {"task_args": card.task_args | {"subsets": 4}, "training": {"epochs": 1}}
-    result = Benchmark.train(card.to_dict() | brief).evaluate(GradDot, max_eval_n=8)
+    result = Benchmark.train(card.model_dump(exclude_none=True) | brief).evaluate(
+        GradDot, max_eval_n=8
+    )
     assert -1 <= result["noise_ceiling"] <= 1
 
 

@@ -63,8 +63,10 @@ def init(
 
     columns = (label, inputs or [], ignore or [], categorical or [], decimal)
     named = None if getattr(context.get_parameter_source("task"), "name", "") == "DEFAULT" else task
-    choices = (header, missing, objective, named, pretrained, card_id)
-    card = write_card(Wishes(*columns, data, eval_data, held_out, *choices), out)
+    wishes = Wishes(
+        *columns, data, eval_data, held_out, header, missing, objective, named, pretrained, card_id
+    )
+    card = write_card(wishes, out)
     print(out)
     path = f"./{out}" if str(out).startswith("-") else str(out.expanduser())
     notice(

@@ -115,7 +115,7 @@ def _arrays(path: Path) -> pa.Table:
     if len({array.shape[:1] for array in arrays.values()}) != 1:
         shapes = {name: list(array.shape) for name, array in arrays.items()}
         raise DataError(f"The arrays of {path} must have as many rows each, and are {shapes}.")
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
         if array.dtype.names:
             columns |= {field: array[field] for field in array.dtype.names}
