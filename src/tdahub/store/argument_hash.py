@@ -26,13 +26,13 @@ class Arguments:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.objects: list[Any] = []
         described = {}
-        for self._name, value in arguments.items():
-            described[str(self._name)] = self._describe(value)
+        for name, value in arguments.items():
+            described[str(name)] = self._describe(name, value)
         self.digest = hash_json(described)
 
-    def _describe(self, value: Any, depth: int = 32) -> Any:
+    def _describe(self, name: str, value: Any, depth: int = 32) -> Any:
         def inner(*parts: Any) -> list[Any]:
-            return [self._describe(part, depth - 1) for part in parts]
+            return [self._describe(name, part, depth - 1) for part in parts]
 
         value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
         kind = type(value) if depth else None
@@ -61,7 +61,7 @@ class Arguments:
         digest, unread = read_code(value, files=True)
         if unread:
             raise CacheError(
-                f"expl_kwargs[{self._name!r}] cannot be part of a cache key: it is or uses "
+                f"expl_kwargs[{name!r}] cannot be part of a cache key: it is or uses "
                 f"{unread}. Pass files and what can be pickled, or run without the cache. "
                 f"{PIN_ADVICE}"
             )

@@ -111,6 +111,5 @@ def _as_given(code: Any, files: bool) -> _Reading:
         _notice_once(
             f"Your code set {shown} itself when it last ran. That is not taken for an edit."
         )
-    return {part: digest for part, digest in hashes.items() if digest}, " and ".join(
-        sorted(pickled.unread)
-    )
+    present = {part: digest for part, digest in hashes.items() if digest}
+    return present, " and ".join(sorted(pickled.unread))

@@ -43,11 +43,11 @@ class CodePickler(cloudpickle.Pickler):
     """Hashes `root` in `parts`, one for each variable, attribute and item of a dict.
 
     `unread` names what cannot be pickled, and `identity` tells this code, whatever its values,
-    from other code in this process.
-    With `files`, a path counts by the content of its file.
+    from other code in this process. With `files`, a path counts by the content of its file.
     """
 
     def __init__(self, root: Any, *, files: bool = False) -> None:
+        self._digest = hashlib.sha256()
         super().__init__(SimpleNamespace(write=lambda data: self._digest.update(data)), protocol=5)
         self.fast = True  # Pickle's own memo would tell equal strings apart.
         self.parts: dict[str, tuple[str, Any]] = {}
@@ -112,7 +112,7 @@ class CodePickler(cloudpickle.Pickler):
         if isinstance(reduced, str):  # by its name, as `functools.cache` has it
             source = self._source(str(getattr(value, "__module__", None)))
             return tuple, (source, reduced, getattr(value, "__wrapped__", None))
-        return tuple, tuple(list(p) if isinstance(p, Iterator) else p for p in reduced)
+        return tuple, (*reduced[:3], *(list(items or ()) for items in reduced[3:5]))
 
     def _described(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, ModuleType):

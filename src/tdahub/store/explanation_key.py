@@ -56,9 +56,13 @@ class Record(Strict):
     expl_kwargs: dict[str, Any]  # for people; the key has their hash
     source: Text  # a hash of the explainer's code, as this version of Python compiles it
     python: Text
-    batch_sizes: list[int] = Field([], max_length=1000)  # more than one, if resumed at another
+    batch_sizes: list[int] = Field(
+        default=[], max_length=1000
+    )  # more than one, if resumed at another
     key: Key
-    state: Text = Field("", exclude=True)  # of format 1, whose hashes of code are not comparable
+    state: Text = Field(
+        default="", exclude=True
+    )  # of format 1, whose hashes of code are not comparable
 
     def caveats(self, cached: "Record", unread: str) -> list[str]:
         """Say why a `cached` pass may not be what this run, with code `unread`, would compute."""
