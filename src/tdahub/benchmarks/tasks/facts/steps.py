@@ -63,7 +63,7 @@ class Steps:
 
     @torch.no_grad()
     def _probability(self, query: int) -> float:
-        return self._log_prob(self._pool, query).double().exp().item()
+        return self._log_prob(self._pool, query).cpu().double().exp().item()
 
     def _log_prob(self, data: Examples, row: int) -> Tensor:
         batch, targets = data.take(torch.tensor([row]))
