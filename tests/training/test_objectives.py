@@ -44,7 +44,7 @@ def test_a_step_goes_down_the_gradient_of_the_mean_loss(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_stack_in_another_process_equals_training_one_by_one(name):
+def test_a_stack_that_was_pickled_for_a_worker_equals_training_one_by_one(name):
     retraining, masks = (
         retraining_for(CASES[name]),
         torch.arange(24) % 3 != torch.arange(3)[:, None],

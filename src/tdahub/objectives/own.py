@@ -69,6 +69,11 @@ def per_example(function: PerExample, name: str, outputs: Tensor, targets: Tenso
             f"outputs {list(outputs.shape)} and targets {list(targets.shape)}. Give torch's losses "
             "reduction='none', and outputs and targets one shape before you subtract them."
         )
+    if outputs.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
+        raise ConfigError(
+            f"{name} has no gradient in the model's outputs. Compute it with torch, without "
+            "detach, argmax or comparisons."
+        )
     return values.flatten()
 
 

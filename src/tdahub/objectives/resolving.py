@@ -20,7 +20,7 @@ ObjectiveLike = Objective | ObjectiveSpec | Mapping[str, Any] | str
 def resolve_objective(given: ObjectiveLike) -> FullObjective:
     """Return the objective of a name, of ``{name, args}`` or of an instance."""
     made: Any = given
-    spec = ObjectiveSpec(name=type(given).__name__)
+    spec = ObjectiveSpec(name=type(given).__name__, args={})
     if isinstance(given, str | Mapping | ObjectiveSpec):
         spec = ObjectiveSpec.parse(given, "The objective")
         try:

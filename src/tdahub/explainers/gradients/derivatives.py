@@ -90,12 +90,9 @@ class Derivatives:
     ) -> tuple[Tensor, Tensor]:
         """Return the gradient, with its graph, and the leaf that it is taken in."""
         leaf = outputs.clone().requires_grad_()
-        values = function(leaf.view(-1, *self.network.sample_outputs.shape[1:]), targets.clone())
-        if not values.requires_grad:
-            raise ExplainerError(
-                f"The {what} of {self.objective.name} has no gradient in the model's outputs. "
-                "Compute it with torch, without detach, argmax or comparisons."
-            )
+        shape = self.network.sample_outputs.shape[1:]
+        with as_explainer_error():
+            values = function(leaf.view(-1, *shape), targets.clone())
         (gradient,) = torch.autograd.grad(
             values.sum(), leaf, create_graph=True, materialize_grads=True
         )
