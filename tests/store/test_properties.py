@@ -24,7 +24,8 @@ from tdahub.store.manifest import (
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
 WORDS = st.text("abAB01_ :#'-é", max_size=4)  # no path, which would count by its content
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | WORDS
+FINITE = st.floats(allow_nan=False, allow_infinity=False)
+SCALARS = st.none() | st.booleans() | st.integers() | FINITE | WORDS
 JSON = st.recursive(
     SCALARS, lambda part: st.lists(part, max_size=3) | st.dictionaries(WORDS, part, max_size=3),
     max_leaves=6,
