@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tdahub.benchmarks.build.building import build_bundle
 from tdahub.benchmarks.core.architecture import ModelFactory
@@ -19,7 +19,7 @@ from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.core.user_objects import UserObjects
-from tdahub.benchmarks.evaluate import comparing, evaluation, tuning
+from tdahub.benchmarks.evaluate import comparing, evaluation, retraining, tuning
 from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.explain import explanations
 from tdahub.benchmarks.explain.attribution import Attribution, passes_of
@@ -38,6 +38,7 @@ from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
 from tdahub.objectives import Objective
 from tdahub.store.code_hash import running
+from tdahub.training.plan import Workers
 from tdahub.training.train_fn import TrainFn
 
 Device = str | torch.device
@@ -86,23 +87,28 @@ class Benchmark:
         revision: str | None = None,
         token: str | None = None,
         model: nn.Module | ModelFactory | None = None,
+        train_fn: TrainFn | None = None,
         evaluator: Evaluator | None = None,
         objective: Objective | str | None = None,
+        workers: int | None = None,
+        ray: str | None = None,
     ) -> Self:
         """Load and verify a bundle folder, a Hub repo (``org/name@v2``) or a built-in name.
 
         A built-in name means the repo in ``TDAHUB_NAMESPACE`` if that is set, and is otherwise
         built from its card, once. `model` is the architecture of a bundle that names none
         registered here, and `objective` likewise. `evaluator` is the model of an in-context
-        benchmark.
+        benchmark. To retrain, a bundle that was built with a `train_fn` needs it again. `workers`
+        processes retrain, by default one a core, or else the Ray cluster at the address `ray`.
         """
         located = locate(
             bench_id, cache_dir=cache_dir, offline=offline, revision=revision, token=token,
             build_on=usable_device(device),
         )  # fmt: skip
-        bench = cls._open(
-            located, device, UserObjects.to_load(model, evaluator=evaluator, objective=objective)
+        user = UserObjects.to_load(
+            model, train_fn=train_fn, evaluator=evaluator, objective=objective
         )
+        bench = cls._open(located, device, user, workers=Workers(workers, ray))
         _ = bench.model  # an architecture that is missing or has changed is refused at once
         return bench
 
@@ -129,17 +135,19 @@ class Benchmark:
         train_fn: TrainFn | None = None,
         evaluator: Evaluator | None = None,
         objective: Objective | str | None = None,
+        workers: int | None = None,
+        ray: str | None = None,
     ) -> Self:
         """Build `config`, a dict or a YAML file, in ``<bench_save_dir>/<id>``.
 
         The same config again resumes the build or returns its bundle; another never overwrites
-        it. `use_pid` appends the process id to the folder's name. `sealed_dir` is where an LDS
-        card's sealed subsets go.
+        it. `use_pid` appends the process id to the folder's name. `sealed_dir` is where a
+        card's sealed truth goes.
 
         Your own objects replace the card's: ``model()`` makes a fresh module, the data sets hold
         ``(input, label)`` pairs, and ``train_fn(model, dataset, seed)`` trains in place.
         `objective` says what is trained on and measured. `evaluator` gives the outcomes of an
-        in-context benchmark.
+        in-context benchmark. `workers` and `ray` are as in `load_pretrained`.
         """
         with running(model, train_fn):
             user = UserObjects.to_build(
@@ -147,9 +155,10 @@ class Benchmark:
                 train_fn=train_fn, evaluator=evaluator, objective=objective,
             )  # fmt: skip
             card = user.card(config)
-            serving = cls._serving(card)
-            options = BuildOptions(save_folder(card, use_pid), device, sealed_dir)
-            bench = serving._open(Located(build_bundle(card, options, user)), device, user, card)
+            serving, team = cls._serving(card), Workers(workers, ray)
+            options = BuildOptions(save_folder(card, use_pid), device, sealed_dir, workers, ray)
+            located = Located(build_bundle(card, options, user))
+            bench = serving._open(located, device, user, card, team)
         bench._loaded.task.check_reuse(bench._loaded)
         return bench
 
@@ -168,7 +177,9 @@ class Benchmark:
     ) -> Self:
         """Check the right to write to `repo_id`, `train` with `options`, and `push_to_hub`."""
         inspect.signature(cls.train).bind(config, **options)
-        objects = {name: options[name] for name in options.keys() - {"sealed_dir"}}
+        objects = {
+            name: options[name] for name in options.keys() - {"sealed_dir", "workers", "ray"}
+        }
         card = UserObjects.to_build(**objects).card(config)
         if not (repo_id := repo_id or card.repo_id):
             raise ConfigError(f"Where is {card.id} to go? Pass repo_id, or put one in its card.")
@@ -309,6 +320,14 @@ class Benchmark:
         """Return the truth for `queries`, or None where the task has none."""
         return self._loaded.ground_truth(queries)
 
+    def retrain(self, keep: Any, queries: Queries, *, seeds: int = 1, run: str = "fresh") -> Tensor:
+        """Train again on each row of the bool masks `keep` ``[K, N]``, and measure `queries`.
+
+        A ``"fresh"`` run has new initial weights and a new order for each of its `seeds`. A
+        ``"fixed"`` one is the main run with the dropped rows at weight 0. It returns ``[S, K, Q]``.
+        """
+        return retraining.retrain(loaded_of(self), keep, queries, seeds, run)
+
     def sanity_check(self) -> dict[str, float]:
         """Measure the model's accuracies, and whether it learnt what was planted."""
         return self._loaded.task.figures(self._loaded, self.model)
@@ -358,9 +377,14 @@ class Benchmark:
 
     @classmethod
     def _open(
-        cls, located: Located, device: Device, user: UserObjects, written: Card | None = None
+        cls,
+        located: Located,
+        device: Device,
+        user: UserObjects,
+        written: Card | None = None,
+        workers: Workers | None = None,
     ) -> Self:
-        return cls._serving(located.bundle.card)(load(located, device, user, written))
+        return cls._serving(located.bundle.card)(load(located, device, user, written, workers))
 
     @classmethod
     def _passes(

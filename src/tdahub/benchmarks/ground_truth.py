@@ -9,15 +9,19 @@ from tdahub.benchmarks.tasks.in_context.task import InContextDatamodelingTask
 from tdahub.evaluators import ModelEvaluator
 from tdahub.metrics import SubsetTruth, TaskType
 
-__all__ = ["InContextDatamodeling", "LinearDatamodeling"]
+__all__ = [
+    "CounterfactualRemoval",
+    "DataSelection",
+    "InContextDatamodeling",
+    "LeaveOneOutCorrelation",
+    "LinearDatamodeling",
+]
 
 
-class LinearDatamodeling(Benchmark, task=TaskType.LINEAR_DATAMODELING):
-    """Compares attributions with models retrained from scratch on random subsets of the data."""
-
+class _Sealable(Benchmark):
     @property
     def seal(self) -> str | None:
-        """The SHA-256 of the sealed truth, or None if the card has no ``sealed_subsets``."""
+        """The SHA-256 of the sealed truth, or None if the card seals nothing."""
         return self._loaded.task.seal(self._loaded)
 
     def sealed_truth(self, queries: Queries, sealed_dir: PathLike | None = None) -> SubsetTruth:
@@ -27,6 +31,22 @@ class LinearDatamodeling(Benchmark, task=TaskType.LINEAR_DATAMODELING):
         By default it is looked for beside the bundle.
         """
         return self._loaded.task.sealed_truth(self._loaded, queries, sealed_dir)
+
+
+class LinearDatamodeling(_Sealable, task=TaskType.LINEAR_DATAMODELING):
+    """Compares attributions with models retrained on random subsets of the data."""
+
+
+class LeaveOneOutCorrelation(_Sealable, task=TaskType.LEAVE_ONE_OUT):
+    """Compares attributions with what the main run loses when one row has weight 0."""
+
+
+class CounterfactualRemoval(Benchmark, task=TaskType.COUNTERFACTUAL_REMOVAL):
+    """Retrains without each query's top rows, and scores how far its measurement falls."""
+
+
+class DataSelection(Benchmark, task=TaskType.DATA_SELECTION):
+    """Trains on the rows with the highest summed attributions, and scores on held-out rows."""
 
 
 class InContextDatamodeling(Benchmark, task=TaskType.IN_CONTEXT_DATAMODELING):

@@ -79,11 +79,14 @@ def _parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def duration(estimate: "Estimate", device: str) -> str:
+    team = f" with {estimate.workers} worker{'s' * (estimate.workers > 1)}" * bool(estimate.models)
+    return f"about {timedelta(seconds=max(round(estimate.seconds), 1))}{team} on {device}"
+
+
 def _describe(estimate: "Estimate", device: str) -> str:
-    models, time = "the main model", f"about {timedelta(seconds=max(round(estimate.seconds), 1))}"
-    disk = f"{decimal(estimate.bundle_bytes)} of weights and logits"
+    models, disk = "the main model", f"{decimal(estimate.bundle_bytes)} of weights and logits"
     if estimate.models:
         models += f" and {estimate.models:,} on subsets ({estimate.cached_models:,} cached)"
-        time += f" with {estimate.workers} worker{'s' * (estimate.workers > 1)}"
         disk += f", and {decimal(estimate.cache_bytes)} more in the subset cache"
-    return f"Models: {models}\nTime:   {time} on {device}\nDisk:   {disk}"
+    return f"Models: {models}\nTime:   {duration(estimate, device)}\nDisk:   {disk}"

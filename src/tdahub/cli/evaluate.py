@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.filesize import decimal
 from typer import Option
 
 from tdahub._progress import progress
+from tdahub.cli.build import duration
 from tdahub.cli.methods import Settings, parse_methods
 from tdahub.errors import ConfigError, ExplainerError, TdahubError
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from tdahub.benchmarks.results.comparison import Comparison
 
 _OUTPUT, _SAMPLE, _CACHE = "Output", "Queries and repeats", "Cached attributions"
+_RETRAIN = "Retraining, for removal and selection"
 
 
 class Format(StrEnum):
@@ -51,6 +54,13 @@ def evaluate(
     device: Annotated[str, Option(help="Where models run, such as cuda.")] = "cpu",
     batch_size: Annotated[int | None, Option(min=1, help="Queries explained at a time.")] = None,
     offline: Annotated[bool, Option("--offline", help="Load without the network.")] = False,
+    workers: Annotated[
+        int | None, _option(_RETRAIN, "Processes. By default one a core, or one on a GPU.", min=1)
+    ] = None,
+    ray: Annotated[str | None, _option(_RETRAIN, "A Ray cluster.", metavar="ADDRESS")] = None,
+    estimate: Annotated[
+        bool, _option(_RETRAIN, "Print what one method's score takes, and stop.", "--estimate")
+    ] = False,
     max_eval_n: Annotated[int, _option(_SAMPLE, "The most queries to score.", min=1)] = 1000,
     eval_seed: Annotated[int, _option(_SAMPLE, "Seeds the choice of queries.")] = 42,
     split: Annotated[str, _option(_SAMPLE, "test, or tune to choose settings.")] = "test",
@@ -77,6 +87,9 @@ def evaluate(
         raise ConfigError(f"Give --json or --format {form}, not both.")
     if report and report.is_dir():
         raise ConfigError(f"--report {report} is a folder. Name a file, such as report.html.")
+    loading: dict[str, Any] = {"device": device, "offline": offline, "workers": workers, "ray": ray}
+    if estimate:
+        return _estimate(ids, loading, max_eval_n, eval_seed, split)
     comparisons: dict[str, Comparison] = {}
     # Whatever an explainer or its library prints is no result.
     with redirect_stdout(sys.stderr):
@@ -85,10 +98,7 @@ def evaluate(
         from tdahub.benchmarks.results.comparison import table_of, write_report
 
         # All are loaded first, so that a wrong id costs no evaluation.
-        benches = {
-            name: Benchmark.load_pretrained(name, device=device, offline=offline)
-            for name in dict.fromkeys(ids)
-        }
+        benches = {name: Benchmark.load_pretrained(name, **loading) for name in dict.fromkeys(ids)}
         with _showing_finished(comparisons), progress("Benchmarks", len(benches)) as advance:
             for name, bench in benches.items():
                 comparisons[name] = bench.compare(
@@ -119,6 +129,24 @@ def evaluate(
         print(table_of(every, form, width), end="")
     if report:
         write_report(every, report)
+
+
+def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
+    from tdahub.benchmarks.benchmark import Benchmark, loaded_of
+    from tdahub.benchmarks.core.queries import Draw
+    from tdahub.benchmarks.evaluate.retraining import estimate_scoring
+
+    if loading["ray"]:
+        raise ConfigError("--estimate times this machine. For a cluster, give --workers its cores.")
+    for name in ids:
+        found = estimate_scoring(loaded_of(Benchmark.load_pretrained(name, **loading)), Draw(*draw))
+        cost = "retrains nothing to score"
+        if found:
+            cost = (
+                f"retrains up to {found.models:,} models for each method and baseline, in "
+                f"{duration(found, loading['device'])}, and caches {decimal(found.cache_bytes)}"
+            )
+        print(f"{name} {cost}.")
 
 
 @contextmanager

@@ -33,6 +33,7 @@ class _Adam(Strict):
     eps: _Positive = 1e-8
     weight_decay: _NotNegative = 0.0
     amsgrad: bool = False
+    eps_root: _NotNegative = 0.0
 
 
 class _AdamW(_Adam):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from tdahub.errors import MetricError
 from tdahub.metrics.base import QueryMetric, UndefinedScore
 from tdahub.metrics.builtin.lds import LDS
-from tdahub.metrics.noise import ResampledMetric
+from tdahub.metrics.noise import HeldOutMetric, Noise, ResampledMetric
 from tdahub.metrics.outputs import CEILING, Output, keyed, numbers, whole_run
 from tdahub.metrics.registry import name_of
 from tdahub.metrics.stateful import StatefulMetric, is_pairwise
@@ -124,4 +124,10 @@ class StatefulFeed:
         self.metric.update(block.inputs, truth, block.prediction)
 
     def outputs(self, ids: Sequence[int]) -> dict[str, Output]:
-        return whole_run(self.metric.compute(), self.name, self.metric.higher_is_better)
+        metric = self.metric
+        if not isinstance(metric, HeldOutMetric):
+            return whole_run(metric.compute(), self.name, metric.higher_is_better)
+        return {
+            key: Output(self.name, True, v.mean().reshape(1), False, noise=Noise.of_held_out(v))
+            for key, v in metric.measure().items()
+        }

@@ -14,8 +14,9 @@ import numpy as np
 from scipy.special import stdtrit
 from torch import Tensor
 
-from tdahub.metrics.base import QueryMetric
+from tdahub.metrics.base import MetricResult, QueryMetric
 from tdahub.metrics.intervals import Interval, bootstrap, mean, mean_interval, wilson
+from tdahub.metrics.stateful import StatefulMetric
 
 _QUERY_GROUPS = 5
 _ROW_GROUPS = 500
@@ -28,9 +29,10 @@ class Noise:
     For ``subsets``, `parts` has one ``[M]`` array for each group of queries: the sum over the
     group of the change in each query's score when a subset is left out. For ``rows``, it has the
     influence on the score of groups of flipped and of clean rows, and `counts` counts those rows.
+    For ``held_out``, it has the same for groups of held-out rows, and then for each training seed.
     """
 
-    kind: Literal["subsets", "rows"]
+    kind: Literal["subsets", "rows", "held_out"]
     parts: Sequence[np.ndarray]
     counts: Sequence[int]
 
@@ -43,12 +45,13 @@ class Noise:
     @classmethod
     def of_rows(cls, flipped: np.ndarray, clean: np.ndarray) -> "Noise":
         """Condense the values of two strata of rows, if the score moves as their two means."""
-        parts = []
-        for values in (flipped, clean):
-            groups = min(len(values), _ROW_GROUPS)
-            sums = np.bincount(np.arange(len(values)) % groups, values - mean(values))
-            parts.append(sums * groups / len(values))
-        return cls("rows", parts, [len(flipped), len(clean)])
+        return cls("rows", [_grouped(flipped), _grouped(clean)], [len(flipped), len(clean)])
+
+    @classmethod
+    def of_held_out(cls, values: np.ndarray) -> "Noise":
+        """Condense `values` ``[S, H]``, of seeds by held-out rows, whose mean is the score."""
+        parts = [_grouped(values.mean(0)), _grouped(values.mean(1))]
+        return cls("held_out", parts, values.shape[::-1])
 
     def __sub__(self, other: "Noise") -> "Noise":
         parts = [a - b for a, b in zip(self.parts, other.parts, strict=True)]
@@ -58,6 +61,8 @@ class Noise:
         """Return the interval of the mean of `values` ``[Q]``: scores, or `paired` differences."""
         if self.kind == "rows":
             return self._over_rows(mean(values), paired)
+        if self.kind == "held_out":
+            return self._over_held_out(mean(values))
         if len(values) < 2 or len(self.parts[0]) < 4:
             return None
         half = self._half_width(values)
@@ -79,6 +84,19 @@ class Noise:
             low, high = (floor + (1 - 2 * floor) * share for share in shares)
         return min(max(low, floor), score), max(min(high, 1 - floor), score)
 
+    def _over_held_out(self, score: float) -> Interval | None:
+        """Add the variances from rows and from seeds, with Welch's degrees of freedom."""
+        terms = [
+            (part.var(ddof=1) / len(part), len(part) - 1) for part in self.parts if part[1:].size
+        ]
+        if len(self.parts[0]) < 2:
+            return None
+        if (variance := sum(term for term, _ in terms)) < 1e-30:
+            return score, score
+        freedom = variance**2 / sum(term**2 / degrees for term, degrees in terms)
+        half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+        return score - half, score + half
+
     def _half_width(self, values: np.ndarray) -> float:
         """Add the variance from queries to the jackknife's from subsets, as crossed effects."""
         n_queries, n_subsets = len(values), len(self.parts[0])
@@ -96,6 +114,24 @@ class Noise:
             return 0.0
         freedom = variance**2 / (queries**2 / (n_queries - 1) + subsets**2 / (n_subsets - 1))
         return float(stdtrit(max(freedom, 1.0), 0.975)) * math.sqrt(variance)
+
+
+def _grouped(values: np.ndarray) -> np.ndarray:
+    """Return at most `_ROW_GROUPS` numbers whose mean varies as that of `values` does."""
+    groups = min(len(values), _ROW_GROUPS)
+    sums = np.bincount(np.arange(len(values)) % groups, values - mean(values))
+    return sums * groups / len(values)
+
+
+class HeldOutMetric(StatefulMetric):
+    """A metric of the whole run that has an interval, as it is a mean over held-out rows."""
+
+    def compute(self) -> MetricResult:
+        return MetricResult(self.name, {}, {key: v.mean() for key, v in self.measure().items()})
+
+    @abstractmethod
+    def measure(self) -> dict[str, np.ndarray]:
+        """Return key -> ``[S, H]``, by training seed and held-out row."""
 
 
 class ResampledMetric(QueryMetric):

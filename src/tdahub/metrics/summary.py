@@ -51,7 +51,7 @@ def summarise(
     summary = Summary(outputs)
     for key, output in outputs.items():
         summary.values[key] = mean(output.values)
-        if not (intervals and output.per_query) or key in without_interval:
+        if not (intervals and (output.per_query or output.noise)) or key in without_interval:
             summary.ci[key] = None
         elif output.noise is None:
             summary.ci[key] = mean_interval(output.values)

@@ -18,3 +18,6 @@ class TaskType(StrEnum):
     MRR = auto()
     RECALL_AT_K = auto()
     TAIL_PATCH = auto()
+    LEAVE_ONE_OUT = auto()
+    COUNTERFACTUAL_REMOVAL = auto()
+    DATA_SELECTION = auto()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -118,8 +118,46 @@ class SubsetTruth:
         return SubsetTruth(self.masks, self.outcomes[:, :, queries])
 
 
-Truth = RelevanceTruth | SubsetTruth | None
-_Kind = TypeVar("_Kind", bound=RelevanceTruth | SubsetTruth)
+def left_out(masks: Tensor) -> Tensor | None:
+    """Return the row ``[M]`` that each subset lacks, or None unless each lacks exactly one."""
+    lacks_one = masks.count_nonzero(1) == masks.shape[1] - 1
+    return masks.view(torch.uint8).argmin(1) if lacks_one.all() else None
+
+
+class Retrained(NamedTuple):
+    """``[S, K, J]`` for J rows under each of K retrainings and S seeds.
+
+    `classes` are the predicted ones, and `correct` says where they are right. Both are None if the
+    objective has no classes.
+    """
+
+    measurements: Tensor
+    classes: Tensor | None = None
+    correct: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RetrainingTruth:
+    """What retraining does, measured on demand, since the rows depend on the attributions.
+
+    Attributes
+    ----------
+    query_ids
+        ``[B]``.
+    retrain
+        Given bool masks ``[K, N]`` of training rows, and for each the ids ``[K, J]`` of some
+        evaluation rows, returns what the retrained models make of those.
+    held_out
+        For data selection, the ids ``[H]`` of the evaluation rows that judge a model.
+    """
+
+    query_ids: Tensor
+    retrain: Callable[[Tensor, Tensor], Retrained]
+    held_out: Tensor | None = None
+
+
+Truth = RelevanceTruth | SubsetTruth | RetrainingTruth | None
+_Kind = TypeVar("_Kind", bound=RelevanceTruth | SubsetTruth | RetrainingTruth)
 
 
 def require(kind: type[_Kind], ground_truth: object, metric: str) -> _Kind:

@@ -1,7 +1,6 @@
-"""Scores with their intervals and cost, the detection curve and the datamodeling scatter."""
+"""Scores with their intervals and cost, and each task's own curve or scatter."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from tdahub.errors import MetricError
 from tdahub.report.figure import ACCENT, INK, MUTED, PALETTE, Plot, fitted, styled
-from tdahub.report.records import Detection, Entry, Estimate, Scores, Series
+from tdahub.report.records import Detection, Entry, Estimate, Scatter, Scores
 from tdahub.report.tables import number
 
 _MARKERS = "osD^vP"
@@ -97,8 +96,44 @@ def detection_plot(scores: Scores, detection: Detection) -> Plot:
     return figure
 
 
-def scatter_plot(scores: Scores, scatter: Sequence[Series]) -> Plot:
+def curves_plot(scores: Scores) -> Plot:
+    """Each explainer's score at each size, beside what the task compares it with."""
+    styles, entries = _styles(scores), [entry for entry in scores.entries if entry.curves]
+    with styled(6.5, max(3.2, 1 + 0.2 * len(entries))) as figure:
+        axes = figure.subplots()
+        lines, labels = [], []
+        for entry in entries:
+            color, index = styles[entry.name]
+            style = {"color": color, "marker": _MARKERS[index % 6], "ms": 4}
+            lines.append(
+                _curve(axes, entry.curves["score"], style | {"lw": 1.4 - entry.baseline / 2})
+            )
+            labels.append(_with_score(scores, entry.name))
+        # These do not depend on the explainer.
+        for key in entries[0].curves.keys() - {"score"}:
+            lines.append(_curve(axes, entries[0].curves[key], {"color": INK, "lw": 0.8, "ls": ":"}))
+            labels.append(key.replace("_", " "))
+        if whole := entries[0].values.get("all_rows"):
+            lines.append(axes.axhline(whole.value, color=INK, lw=0.8, ls="--"))
+            labels.append("all rows")
+        sizes = list(entries[0].curves["score"])
+        axes.set_xticks(sizes, [f"{size:g}" for size in sizes])
+        axes.set(**dict(zip(("xlabel", "ylabel"), scores.axes or (), strict=False)))
+        axes.grid()
+        _title(figure, scores, scores.bench_id)
+        figure.legend(lines, labels, loc="outside right center")
+    return figure
+
+
+def _curve(axes: Axes, points: dict[float, Estimate], style: dict[str, Any]) -> Line2D:
+    ends = np.array([point.interval or [point.value] * 2 for point in points.values()])
+    axes.fill_between(list(points), *ends.T, color=style["color"], alpha=0.1, lw=0)
+    return axes.plot(list(points), [point.value for point in points.values()], **style)[0]
+
+
+def scatter_plot(scores: Scores, drawn: Scatter) -> Plot:
     """A panel for each explainer: what it predicts of each subset, against what was measured."""
+    scatter = drawn.panels
     rows = math.ceil(len(scatter) / 4)
     columns = math.ceil(len(scatter) / rows)
     with styled(max(3.4, 1.75 * columns), 0.7 + 1.85 * rows) as figure:
@@ -114,8 +149,8 @@ def scatter_plot(scores: Scores, scatter: Sequence[Series]) -> Plot:
         for axes in grid[len(scatter) :]:
             axes.remove()
         _title(figure, scores, scores.bench_id)
-        figure.supxlabel("summed attributions of the subset (z-score)", size=8.5)
-        figure.supylabel("measured outcome (z-score)", size=8.5)
+        figure.supxlabel(f"{drawn.predicted} (z-score)", size=8.5)
+        figure.supylabel(f"{drawn.measured} (z-score)", size=8.5)
     return figure
 
 

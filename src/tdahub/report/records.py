@@ -24,6 +24,7 @@ class Entry:
     gap: Estimate | None = None  # its score less that of the first entry, paired
     baseline: bool = False
     refusal: str | None = None
+    curves: dict[str, dict[float, Estimate]] = field(default_factory=dict)  # by key, then by x
     caveats: tuple[str, ...] = ()  # why a cached score may not be what the explainer gives now
 
     @property
@@ -46,6 +47,7 @@ class Scores:
     commit: str | None = None
     metric: str = "score"  # the name of the official metric
     remarks: list[str] = field(default_factory=list)
+    axes: tuple[str, str] | None = None  # of the entries' curves
 
     @property
     def keys(self) -> list[str]:
@@ -61,6 +63,15 @@ class Series:
     name: str
     x: np.ndarray
     y: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """A panel for each explainer, and what its axes show."""
+
+    panels: list[Series]
+    predicted: str
+    measured: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,5 +111,5 @@ class Section:
 
     scores: Scores
     detection: Detection | None = None
-    scatter: list[Series] = field(default_factory=list)
+    scatter: Scatter | None = None
     galleries: dict[str, list[Strip]] = field(default_factory=dict)

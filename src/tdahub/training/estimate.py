@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from tdahub.data.text.examples import TextExamples
-from tdahub.training.plan import Plan
+from tdahub.training.plan import Plan, Workers
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Job, Retraining
 
@@ -30,11 +30,11 @@ class Estimate:
     cache_bytes: int
 
 
-def estimate(plan: Plan, workers: int | None) -> Estimate:
-    """Estimate a build: the main model, and the jobs of `plan` that are not cached."""
+def estimate(plan: Plan, workers: int | None, *, main: bool = True) -> Estimate:
+    """Estimate the jobs of `plan` that are not cached and, for a build, the `main` model."""
     retraining, jobs = plan.retraining, plan.jobs()
     assert retraining.recipe
-    left, workers = plan.unfinished(jobs), plan.workers(workers)
+    left, workers = plan.unfinished(jobs), Workers(workers).on(retraining.device)
     model = retraining.fresh_model(0).to(retraining.device)
     rows = torch.arange(min(_TRIAL_QUERIES, len(retraining.queries)))
     sample = retraining.queries.subset(rows)
@@ -50,10 +50,11 @@ def estimate(plan: Plan, workers: int | None) -> Estimate:
         trial = replace(retraining, train=retraining.train.subset(first), queries=sample)
         trial = trial.with_frozen_layers_run()
         once = (time.perf_counter() - started) * len(retraining.train) / (len(first) + len(sample))
-    seconds = once + _training_seconds(trial, 1, len(retraining.train)) + predicting
+    rows, seconds = torch.ones(1, len(retraining.train), dtype=torch.bool), 0.0
+    if main:
+        seconds = once + _training_seconds(trial, Job(rows, (0,))) + predicting
     if left:
-        stack, size = len(left[0].seeds), int(left[0].masks[0].sum())
-        job = _training_seconds(trial, stack, size) + stack * predicting
+        job = _training_seconds(trial, left[0]) + len(left[0].seeds) * predicting
         seconds += once + job * math.ceil(len(left) / workers)
 
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
@@ -73,8 +74,9 @@ def estimate(plan: Plan, workers: int | None) -> Estimate:
     )
 
 
-def _training_seconds(retraining: Retraining, stack: int, size: int) -> float:
-    """Return how long `stack` models take on `size` rows each, from ever longer trials."""
+def _training_seconds(retraining: Retraining, like: Job) -> float:
+    """Return how long a job `like` this one takes, from ever longer trials."""
+    size = like.masks.shape[1] if like.fixed else int(like.masks[0].sum())
     recipe, most = retraining.recipe, min(size, len(retraining.train))
     assert recipe
     query = retraining.queries.subset(torch.tensor([0]))
@@ -90,9 +92,9 @@ def _training_seconds(retraining: Retraining, stack: int, size: int) -> float:
                 "lr": 1e-6,
             }
         )
-        masks = (torch.arange(len(retraining.train)) < rows).repeat(stack, 1)
-        job = Job(masks, tuple(range(stack)))
-        return _timed(lambda: replace(retraining, recipe=short, queries=query).run(job))
+        some = retraining.train.subset(torch.arange(rows))
+        job = replace(like, masks=torch.ones(len(like.seeds), rows, dtype=torch.bool))
+        return _timed(lambda: replace(retraining, recipe=short, train=some, queries=query).run(job))
 
     total, seen = size * recipe.epochs, min(recipe.batch_size, most)
     trial(seen, 1)  # The first pays for imports and for the choice of kernels.

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 from torch.optim import lr_scheduler
 
 from tdahub.config.training import Training
 from tdahub.errors import ConfigError
+from tdahub.training.updates import InPlace, Settings
 
 _OPTIMIZERS: dict[str, Any] = {
     "sgd": optim.SGD,
@@ -36,9 +39,12 @@ class Optimization:
             raise ConfigError("The model has no trainable parameters.")
         self._max_grad_norm = recipe.max_grad_norm
         options = recipe.options("optimizer")
-        if recipe.optimizer != "rmsprop" and self._parameters[0].device.type in ("cpu", "cuda"):
+        make = _OPTIMIZERS[recipe.optimizer]
+        if eps_root := options.pop("eps_root", 0):
+            make = partial(InPlace, name=recipe.optimizer, eps_root=eps_root)
+        elif recipe.optimizer != "rmsprop" and self._parameters[0].device.type in ("cpu", "cuda"):
             options["fused"] = True
-        self._optimizer = _OPTIMIZERS[recipe.optimizer](self._parameters, lr=recipe.lr, **options)
+        self._optimizer = make(self._parameters, lr=recipe.lr, **options)
 
         options = recipe.options("scheduler")
         self._each_step = options.pop("interval", "epoch") == "step"
@@ -58,9 +64,9 @@ class Optimization:
         self._ticks_left = length - 1
 
     @property
-    def lr(self) -> float:
-        """The learning rate of the next step."""
-        return self._optimizer.param_groups[0]["lr"]
+    def settings(self) -> Settings:
+        """The rate, the momentum and the other settings of the next step."""
+        return self._optimizer.param_groups[0]
 
     def step(self, losses: Tensor | Iterable[Tensor]) -> Tensor:
         """Step on a loss, or on the sum of parts that are computed one by one, and return it."""
@@ -97,3 +103,22 @@ class Optimization:
         if self._ticks_left:
             self._ticks_left -= 1
             self._scheduler.step()
+
+
+def schedule(recipe: Training, rows: int) -> list[Settings]:
+    """Return the optimizer's settings at each step of a training on `rows` examples."""
+    return _schedule(recipe.model_dump_json(), rows)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _schedule(recipe_json: str, rows: int) -> list[Settings]:
+    recipe, weight = Training.model_validate_json(recipe_json), torch.zeros(1, requires_grad=True)
+    optimization, steps = Optimization([weight], recipe, rows), []
+    for _ in range(recipe.epochs):
+        for _ in range(0, rows, recipe.batch_size):
+            steps.append({**optimization.settings, "params": []})
+            optimization.step(0 * weight.sum())
+        optimization.end_epoch()
+    return list(steps)

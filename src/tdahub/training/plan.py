@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 import torch
@@ -9,10 +10,46 @@ from torch import Tensor
 
 from tdahub._progress import notice, progress
 from tdahub.errors import ConfigError, IntegrityError
+from tdahub.training.fixed_run import processor
 from tdahub.training.retraining import Job, Outcome, Retraining, Subsets
 from tdahub.training.subset_cache import SubsetCache
-from tdahub.training.workers.local import run_locally, usable_cores
+from tdahub.training.workers.local import Finish, run_locally, usable_cores
 from tdahub.training.workers.ray_cluster import run_on_ray
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Who runs jobs: `count` processes here or, if it has an address, a `ray` cluster."""
+
+    count: int | None = None
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.count is not None and not (isinstance(self.count, Integral) and self.count > 0):
+            raise ConfigError(f"workers must be a whole number of 1 or more, not {self.count!r}.")
+
+    def on(self, device: torch.device) -> int:
+        """Return how many processes train here. By default a GPU gets one."""
+        return self.count or (usable_cores() if device.type == "cpu" else 1)
+
+    def run(self, retraining: Retraining, jobs: list[Job], finish: Finish) -> None:
+        def checked(job: Job, outcome: Outcome) -> None:
+            _require_own_processor(outcome, retraining.device, "A worker")
+            finish(job, outcome)
+
+        if self.ray:
+            run_on_ray(retraining, jobs, checked, self.ray)
+        else:
+            run_locally(retraining, jobs, checked, self.on(retraining.device))
+
+
+def _require_own_processor(outcome: Outcome, device: torch.device, who: str) -> None:
+    if outcome.processor and outcome.processor != processor(device):
+        raise ConfigError(
+            f"{who} trained a fixed run on another kind of processor ({outcome.processor}, and "
+            f"this one is {processor(device)}). Their rounding differs, and would pass for the "
+            "effect of the dropped rows. Use machines of one kind, and delete such files."
+        )
 
 
 @dataclass(frozen=True)
@@ -47,10 +84,6 @@ class Plan:
     def unfinished(self, jobs: list[Job]) -> list[Job]:
         return [job for job in jobs if self._outcome(job) is None]
 
-    def workers(self, wanted: int | None) -> int:
-        """Return how many processes train here. By default a GPU gets one."""
-        return wanted or (usable_cores() if self.retraining.device.type == "cpu" else 1)
-
     def run(self, jobs: list[Job], *, workers: int | None = None, ray: str | None = None) -> None:
         """Train those of `jobs` that are not cached, and cache each as it ends."""
         left = self.unfinished(jobs)
@@ -68,10 +101,7 @@ class Plan:
                 self._refuse_diverged(job, outcome)
                 advance(self.models([job]))
 
-            if ray:
-                run_on_ray(retraining, left, finish, ray)
-            else:
-                run_locally(retraining, left, finish, self.workers(workers))
+            Workers(workers, ray).run(retraining, left, finish)
 
     def truth(self, purpose: str) -> dict[str, Tensor]:
         """Return a finished family's ``masks [M, N]`` and ``logits [S, M, Q, C]``."""
@@ -100,6 +130,8 @@ class Plan:
 
     def _outcome(self, job: Job) -> Outcome | None:
         if outcome := self._places[job].cache.read(job):
+            where = f"The shard in {self._places[job].cache.folder}"
+            _require_own_processor(outcome, self.retraining.device, where)
             self._refuse_diverged(job, outcome)
         return outcome
 

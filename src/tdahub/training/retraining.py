@@ -18,6 +18,7 @@ from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
+from tdahub.training.fixed_run import processor, require_replayable, train_fixed
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.predict import predict
 from tdahub.training.repeatable import repeatable
@@ -29,16 +30,20 @@ from tdahub.training.train_fn import TrainFn, train_by
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.
 FORMAT_VERSION = 1
 # The data implies these objectives, so a cache's key need not name them.
-_IMPLIED = (None, Classification().identity(), Generation().identity())
+_IMPLIED = (Classification().identity(), Generation().identity())
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Models that train together: one for each of `masks` ``[K, N]`` and `seeds`."""
+    """Models that train together: one for each of `masks` ``[K, N]`` and `seeds`.
+
+    The members of a `fixed` run have one seed, and their masks are row weights.
+    """
 
     masks: Tensor
     seeds: tuple[int, ...]
     keep_weights: bool = False
+    fixed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,11 @@ class Outcome:
     logits: Tensor
     converged: Tensor
     weights: list[dict[str, Tensor]]
+    processor: str = ""  # of a fixed run
+
+    def member(self, place: int) -> "Outcome":
+        own = slice(place, place + 1)
+        return Outcome(self.logits[own], self.converged[own], self.weights[own], self.processor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +73,7 @@ class Retraining:
     # In place of `recipe`; and hashes of what the rest does not show, such as that function.
     train_fn: TrainFn | None = None
     origin: Mapping[str, str] = field(default_factory=dict)
-    objective: FullObjective | None = None
+    objective: FullObjective = field(default_factory=Classification)
 
     def fresh_model(self, seed: int) -> nn.Module:
         with seeded(derive_seed(seed, "model")):
@@ -86,35 +96,43 @@ class Retraining:
             return 1
         return stack_size(model, self.recipe, self.train[0][0].shape, self.device)
 
+    def require_replayable(self) -> None:
+        require_replayable(self.fresh_model(0), self.recipe, self.device)
+
     def run(self, job: Job) -> Outcome:
-        models = [self.fresh_model(seed) for seed in job.seeds]
-        rows = job.masks.nonzero()[:, 1].view(len(models), -1)
         objective, device, seed = self.objective, self.device, job.seeds[0]
-        if self.recipe and len(models) > 1:
-            flags = train_stack(
-                models, self.train, rows, self.recipe, job.seeds, device=device, objective=objective
-            )
-        else:
-            flags = [False]
-            with suppress(DivergenceError):
-                model, subset = models[0], self.train.subset(rows[0])
-                if self.train_fn:
-                    train_by(self.train_fn, model, subset, seed, device, objective)
-                elif self.recipe:
-                    train_model(
-                        model, subset, self.recipe, seed, device=device, objective=objective
-                    )
-                flags = [True]
+        models = [self.fresh_model(seed).to(device) for seed in job.seeds]
+        flags = self._train(models, job)
         with seeded(seed, device):
             logits = torch.stack([predict(model, self.queries, objective) for model in models])
         weights = [model.cpu().state_dict() for model in models if job.keep_weights]
-        return Outcome(logits, torch.tensor(flags) & logits.isfinite().flatten(1).all(1), weights)
+        converged = torch.tensor(flags) & logits.isfinite().flatten(1).all(1)
+        return Outcome(logits, converged, weights, processor(device) if job.fixed else "")
+
+    def _train(self, models: list[nn.Module], job: Job) -> list[bool]:
+        """Train `models` in place, and return for each whether it converged."""
+        recipe, objective, device, seed = self.recipe, self.objective, self.device, job.seeds[0]
+        if recipe and job.fixed:
+            return train_fixed(models, job.masks, self.train, recipe, seed, objective)
+        rows = job.masks.nonzero()[:, 1].view(len(models), -1)
+        if recipe and len(models) > 1:
+            return train_stack(
+                models, self.train, rows, recipe, job.seeds, device=device, objective=objective
+            )
+        with suppress(DivergenceError):
+            model, subset = models[0], self.train.subset(rows[0])
+            if self.train_fn:
+                train_by(self.train_fn, model, subset, seed, device, objective)
+            elif recipe:
+                train_model(model, subset, recipe, seed, device=device, objective=objective)
+            return [True]
+        return [False]
 
     def identity(self) -> str:
         """Hash what decides an outcome, but for the job and what only `probe` shows."""
         model = self.fresh_model(0)
         recipe = self.recipe and self.recipe.model_dump(mode="json", exclude={"num_checkpoints"})
-        objective = self.objective and self.objective.identity()
+        objective = self.objective.identity()
         return hash_json(
             {
                 **self.origin,
@@ -168,7 +186,7 @@ class Subsets:
     """`count` random subsets of `size` in `rows` examples, each trained under `seeds` seeds.
 
     Subset ``m`` and its seeds follow from `seed`, `purpose` and ``m`` alone, so a larger `count`
-    or more `seeds` only add to them.
+    or more `seeds` only add to them. With a `main_seed`, each is a fixed run under that seed.
     """
 
     rows: int
@@ -178,6 +196,7 @@ class Subsets:
     seed: int
     purpose: str
     keep_weights: bool = False
+    main_seed: int | None = None
 
     def masks(self, subsets: range) -> Tensor:
         """Return the members ``[len(subsets), N]`` of those subsets."""
@@ -199,5 +218,18 @@ class Subsets:
             for repeat in range(self.seeds):
                 seeds = tuple(derive_seed(self.seed, self.purpose, m, repeat) for m in members)
                 job = Job(masks, seeds, self.keep_weights)
+                if self.main_seed is not None:
+                    job = replace(job, seeds=(self.main_seed,) * stack, fixed=True)
                 jobs.append((repeat, members[: self.count - first], job))
         return jobs
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeftOut(Subsets):
+    """Subset ``m`` has every row but ``left_out[m]``."""
+
+    left_out: tuple[int, ...]
+
+    def masks(self, subsets: range) -> Tensor:
+        rows = torch.tensor([self.left_out[subset % self.count] for subset in subsets])
+        return rows[:, None] != torch.arange(self.rows)

@@ -82,7 +82,7 @@ def train_model(
             total, rates = torch.zeros((), device=device), []
             order = epoch_order(len(data), seed, epoch).to(data.labels.device)
             for rows in order.split(recipe.batch_size):
-                rates.append(optimization.lr)
+                rates.append(optimization.settings["lr"])
                 if isinstance(data, TextExamples):
                     parts = _text_losses(objective, model, frozen, data, rows)
                     loss = optimization.step(parts)

@@ -24,10 +24,12 @@ class SubsetCache:
 
     def path(self, job: Job) -> Path:
         name = hash_tensors({"masks": job.masks, "seeds": torch.tensor(job.seeds)})
-        return self.folder / f"{name[:32]}.safetensors"
+        return self.folder / f"{name[:32]}{'-fixed' * job.fixed}.safetensors"
 
     def write(self, job: Job, outcome: Outcome) -> None:
         tensors = {"logits": outcome.logits, "converged": outcome.converged, "probe": self._probe}
+        if outcome.processor:
+            tensors["processor"] = torch.tensor(list(outcome.processor.encode()), dtype=torch.uint8)
         for member, weights in enumerate(outcome.weights):
             tensors |= {f"{member}/{name}": tensor for name, tensor in weights.items()}
         save_tensors(self.path(job), tensors | {"sha256": _digest(tensors)})
@@ -44,13 +46,14 @@ class SubsetCache:
         if probe.shape != self._probe.shape or not probe.allclose(self._probe, 1e-4, 1e-5, True):
             return None
         logits, converged = tensors.pop("logits"), tensors.pop("converged")
+        processor = bytes(tensors.pop("processor", torch.empty(0)).tolist()).decode()
         if not job.keep_weights:
-            return Outcome(logits, converged, [])
+            return Outcome(logits, converged, [], processor)
         weights: list[dict[str, Tensor]] = [{} for _ in job.seeds]
         for key, tensor in tensors.items():
             member, _, name = key.partition("/")
             weights[int(member)][name] = tensor
-        return Outcome(logits, converged, weights) if tensors else None
+        return Outcome(logits, converged, weights, processor) if tensors else None
 
 
 def _digest(tensors: dict[str, Tensor]) -> Tensor:

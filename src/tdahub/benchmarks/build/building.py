@@ -107,7 +107,7 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     if card.training or user.train_fn:
         history = train_main(build)
         truth |= _to_recognise_the_model(build)
-    additions = task.extend(build)
+    additions = task.extend(replace(build, truth=truth))
     truth |= additions.truth
     truth |= fix_queries(task, replace(build, truth=truth))
     references = {role: store_table(folder, role, *source) for role, source in sources.items()}

@@ -40,7 +40,9 @@ def prepare(
                 f"{cut:,} of {len(rows):,} {name} rows are truncated to "
                 f"{architecture.tokenizer.model_max_length} tokens (model.args.max_length)."
             )
-    return Prepared(task.card, data, truth, architecture, objective, user, device), sources
+    prepared = Prepared(task.card, data, truth, architecture, objective, user, device)
+    task.check(prepared)
+    return prepared, sources
 
 
 def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> list[str]:

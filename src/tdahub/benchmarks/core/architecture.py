@@ -1,7 +1,7 @@
 """How a benchmark's models are made: by a registered name, by the user, or from a transformer."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,14 @@ from torch import nn
 
 from tdahub._randomness import seeded
 from tdahub.benchmarks.core.task_data import TaskData
-from tdahub.config.card import TRANSFORMERS, Card, ModelSpec
+from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, ModelSpec
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
 from tdahub.models import transformer as files
 from tdahub.models.pretrained import Pretrained, Source
 from tdahub.models.registry import make_model, model_factory, require_size
 from tdahub.models.transformer import Transformer, TransformerArgs
 from tdahub.objectives.base import FullObjective
-from tdahub.store.bundle import MODEL, Bundle
+from tdahub.store.bundle import EVIDENCE, MODEL, Bundle
 from tdahub.training.predict import check_fit
 
 ModelFactory = Callable[[], nn.Module]
@@ -66,6 +66,10 @@ class Architecture:
         objective = check_fit(model, data.train, card.training, objective=named)
         check_fit(model, data.pool, what="evaluation", objective=objective)
         return self, objective
+
+    def to_retrain(self, spec: ModelSpec, offline: bool) -> "Architecture":
+        """Return what makes the models that a build began with. `spec` may name local paths."""
+        return self
 
     def fresh(self, seed: int) -> nn.Module:
         """Return a model as it is before training, on the CPU."""
@@ -127,7 +131,7 @@ class _FineTuned(Architecture):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Stored(Architecture):
-    """A transformer as its bundle describes it. The pretrained model is never asked for."""
+    """A transformer as its bundle describes it. Only retraining asks for the pretrained model."""
 
     bundle: Bundle
 
@@ -144,6 +148,18 @@ class _Stored(Architecture):
             return described
 
         return self._readable(make)
+
+    def to_retrain(self, spec: ModelSpec, offline: bool) -> Architecture:
+        version = self.bundle.read_json(EVIDENCE)["origin"]["pretrained"]
+        if str(spec.args["pretrained"]).startswith(LOCAL_PREFIX):
+            raise ConfigError(
+                f"{self.bundle.card.id} cannot retrain, as it began with a local pretrained model. "
+                "Load it with Benchmark.from_config and the card that names that folder."
+            )
+        if not spec.folder:
+            spec = spec.model_copy(update={"args": spec.args | {"revision": version}})
+        source = Source.of(spec, offline=offline)
+        return _FineTuned(self.spec, source=replace(source, transformer=self.transformer))
 
     def blank(self, checkpoint: Path) -> nn.Module:
         def make() -> nn.Module:

@@ -26,6 +26,8 @@ class Pass:
     # The bundle's folder of weights.
     folder: ClassVar[str] = CHECKPOINTS
     has_queries: ClassVar[bool] = True
+    # Whether training gave these weights, so that an explainer may replay it.
+    trained: ClassVar[bool] = True
     # What an export asks for, if this is the task's last pass.
     meaning: ClassVar[str] = (
         "attributions[q, n]: how much training on row n raises the measurement of query q"
@@ -72,6 +74,7 @@ class RandomizedPass(Pass):
 
     kind = "randomized"
     folder = "random"
+    trained = False
     meaning = "attributions[0] for the trained model, attributions[1] for the random one"
 
     def seed(self, seed: int) -> int:

@@ -20,16 +20,7 @@ from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.store.manifest import hash_json
 
 _TOKENS, _SUMS = "tokens_sha256", "row_sums"
-_RESERVED = {
-    "logits",
-    "targets",
-    "test_ids",
-    "tune_ids",
-    "trainable",
-    "objective_values",
-    _TOKENS,
-    _SUMS,
-}
+_RESERVED = {"logits", "targets", "test_ids", "tune_ids", "trainable", "objective_values"}
 
 
 def plant(
@@ -98,7 +89,7 @@ def _chosen(task: Task[Any], tables: dict[str, Table]) -> dict[str, Tensor]:
     choices = task.choose(tables)
     if not isinstance(choices, Mapping) or not all(map(torch.is_tensor, choices.values())):
         raise ConfigError(f"choose of {task.name} must return a dict of tensors.")
-    if taken := choices.keys() & _RESERVED:
+    if taken := choices.keys() & {*_RESERVED, _TOKENS, _SUMS}:
         raise ConfigError(f"choose of {task.name} returns {min(taken)!r}, a key of tdahub's own.")
     return dict(choices)
 

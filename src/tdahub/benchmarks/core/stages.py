@@ -1,7 +1,8 @@
 """A benchmark before, during and after its build, as the frozen values that tasks are given."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tdahub._randomness import derive_seed
 from tdahub.benchmarks.core.architecture import Architecture
 from tdahub.benchmarks.core.objective_choice import check_objective
 from tdahub.benchmarks.core.sanity_checks import check_model, freeze_as_built
@@ -16,10 +18,13 @@ from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
 from tdahub.data.examples import Examples
+from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
-from tdahub.store.bundle import Bundle
+from tdahub.store.bundle import EVIDENCE, Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_checkpoint
+from tdahub.training.on_demand import Retrainer
+from tdahub.training.plan import Workers
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining
 
@@ -54,7 +59,10 @@ class Prepared:
         return self.objective.classes(predict(model, rows, self.objective))
 
     def retraining(self) -> Retraining:
-        architecture, data = self.architecture, self.data
+        return self._retraining(self.architecture)
+
+    def _retraining(self, architecture: Architecture) -> Retraining:
+        data = self.data
         origin = {**architecture.origin, **self.user.origin(self.card)}
         if architecture.transformer:
             origin["settings"] = hash_json(architecture.transformer.settings)
@@ -96,6 +104,7 @@ class Built(Prepared):
     bundle: Bundle
     written: Card
     offline: bool
+    workers: Workers
     _made: dict[object, Any]
 
     def model(self, checkpoint: Path | None = None) -> nn.Module:
@@ -110,8 +119,45 @@ class Built(Prepared):
                 check_model(model.eval(), self.objective, self.card, self.data, self.truth)
             return model.to(self.device).eval()
 
+    def retraining(self) -> Retraining:
+        """Return what repeats the build's training, or say what it would take to."""
+        card, user = self.card, self.user
+        if not card.training and not user.train_fn:
+            raise ConfigError(
+                f"{card.id} cannot retrain, as its card has no training section. If it was built "
+                "with a train_fn, pass that to load_pretrained."
+            )
+        if card.training and user.train_fn:
+            raise ConfigError(f"{card.id} is trained by its card's recipe. Leave out train_fn=.")
+        user.check_for_training()
+        self.model()  # an architecture or an objective that is missing or has changed is refused
+        retraining = self._retraining(
+            self.architecture.to_retrain(self.written.model, self.offline)
+        )
+        then = self.bundle.read_json(EVIDENCE).get("origin", {})
+        if changed := [key for key in user.code(card) if retraining.origin[key] != then.get(key)]:
+            warnings.warn(
+                f"{card.id} retrains with other code for its {' and '.join(changed)} than it was "
+                "built with. If that trains differently, its scores compare with nobody else's.",
+                stacklevel=2,
+            )
+        if not user.train_fn:
+            return retraining
+        # No hash sees all that a function does. What it made of the whole data shows more.
+        return replace(retraining, origin={**retraining.origin, "main": self.bundle.fingerprint})
+
+    def retrained(self, keep: Tensor, rows: Tensor, seeds: int, fixed: bool) -> Tensor:
+        """Return the outputs ``[S, K, J, ...]`` for the pool's `rows` ``[K, J]``, after `keep`."""
+        # Every mask gets the same seeds, so that two of them differ by their rows alone.
+        fresh = [derive_seed(self.card.seed, "retrain", repeat) for repeat in range(seeds)]
+        return self.once(retrainer).outputs(keep, [self.card.seed] if fixed else fresh, fixed, rows)
+
     def once(self, make: Callable[[Self], _T]) -> _T:
         """Return ``make(self)``, which is called only the first time that it is asked for."""
         if make not in self._made:
             self._made[make] = make(self)
         return self._made[make]
+
+
+def retrainer(built: Built) -> Retrainer:
+    return Retrainer(built.retraining(), built.workers)

@@ -30,6 +30,7 @@ from tdahub.objectives.resolving import card_objective
 from tdahub.store.bundle import MODEL, Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.training.plan import Plan
+from tdahub.training.retraining import Subsets
 
 TUNE_SHARE = 5  # one row in five
 
@@ -78,7 +79,10 @@ class Task(Generic[_Args]):
     passes: ClassVar[tuple[Pass, ...]] = (Pass(),)
     # Data sets that a card must not name, since the task makes them.
     makes: ClassVar[tuple[str, ...]] = ()
+    # Whether the build retrains, and so can be spread over machines and can seal its truth.
     retrains: ClassVar[bool] = False
+    # What a plot of the keys ``name@x`` calls x, and their values.
+    axes: ClassVar[tuple[str, str] | None] = None
     relabels: ClassVar[bool] = False
     example_explainer: ClassVar[str] = "GradDot"
 
@@ -180,6 +184,9 @@ class Task(Generic[_Args]):
 
     # Building.
 
+    def check(self, prepared: Prepared) -> None:
+        """Refuse what could not be finished, before anything is trained."""
+
     def plan(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> Plan:
         """Return all the retraining that the card asks for. A `dry` plan writes nothing."""
         return Plan(prepared.retraining(), {})
@@ -207,6 +214,10 @@ class Task(Generic[_Args]):
         targets = answers if pool.generates else built.truth["targets"][ids]
         return Queries(ids, inputs, targets, pool.labels[ids], draw)
 
+    def scoring_plan(self, built: Built, queries: Queries) -> Subsets | None:
+        """Return subsets as many and as large as one method's score retrains on, if it does."""
+        return None
+
     def model(self, built: Built, checkpoints: list[Path]) -> nn.Module:
         """Return a new model for an explainer, as of the last of `checkpoints`."""
         return built.model(checkpoints[-1])
@@ -226,7 +237,7 @@ class Task(Generic[_Args]):
         return None
 
     def sealed_truth(self, built: Built, queries: Queries, sealed_dir: Any = None) -> SubsetTruth:
-        raise ConfigError(f"{self.card.id} has no sealed truth: it has no sealed_subsets.")
+        raise ConfigError(f"{self.card.id} has no sealed truth: its card seals nothing.")
 
     def marked(self, built: Built, query: Queries) -> tuple[str, list[int]]:
         """Return a word, and the training rows that a gallery marks with it for one `query`."""
@@ -246,14 +257,15 @@ class ClassifierTask(Task[_Args]):
             )
         return objective
 
-    def _draw(self, rows: Tensor, fraction: float, what: str) -> Tensor:
-        """Return a random `fraction` of `rows`, in order."""
-        count = round(fraction * len(rows))
-        if not count:
-            raise ConfigError(
-                f"task_args.fraction {fraction} of {len(rows):,} {what} is no row. Raise it."
-            )
-        return rows[permutation(len(rows), self.card.seed, self.name)[:count]].sort().values
+
+def random_share(task: Task[Any], rows: Tensor, key: str, what: str) -> Tensor:
+    """Return, in order, a random share of `rows`: the one that the task's argument `key` gives."""
+    fraction = getattr(task.args, key)
+    if not (count := round(fraction * len(rows))):
+        raise ConfigError(
+            f"task_args.{key} {fraction} of {len(rows):,} {what} is no row. Raise it."
+        )
+    return rows[permutation(len(rows), task.card.seed, task.name)[:count]].sort().values
 
 
 def planted_truth(built: Built, queries: Queries) -> RelevanceTruth:

@@ -33,6 +33,7 @@ class UserObjects:
     train_fn: TrainFn | None = None
     evaluator: Any = None
     objective: ObjectiveLike | None = None
+    copies_a_module: bool = False
 
     @classmethod
     def to_build(
@@ -40,15 +41,7 @@ class UserObjects:
     ) -> "UserObjects":
         given = {"train": train_dataset, "eval": eval_dataset}
         user = cls(datasets={k: rows for k, rows in given.items() if rows is not None}, **objects)
-        if user.model is not None:
-            _check_factory(user.model)
-        if user.train_fn is not None:
-            try:
-                inspect.signature(user.train_fn).bind(None, None, None)
-            except TypeError as error:
-                raise ConfigError(
-                    f"train_fn must be a function of (model, dataset, seed): {error}."
-                ) from None
+        user.check_for_training()
         return user
 
     @classmethod
@@ -57,10 +50,22 @@ class UserObjects:
     ) -> "UserObjects":
         """For loading, a module does as well as what makes one: its weights are replaced."""
         if isinstance(model, nn.Module):
-            model = partial(copy.deepcopy, copy.deepcopy(model).cpu())
+            copying = partial(copy.deepcopy, copy.deepcopy(model).cpu())
+            return cls(copying, copies_a_module=True, **objects)
         if model is not None and not callable(model):
             raise ConfigError(f"model= must be a module, or make one. It is {model!r:.60}.")
         return cls(model, **objects)
+
+    def check_for_training(self) -> None:
+        if self.model is not None:
+            _check_factory(None if self.copies_a_module else self.model)
+        if self.train_fn is not None:
+            try:
+                inspect.signature(self.train_fn).bind(None, None, None)
+            except TypeError as error:
+                raise ConfigError(
+                    f"train_fn must be a function of (model, dataset, seed): {error}."
+                ) from None
 
     def card(self, config: CardLike) -> Card:
         """Return the card in which these objects have replaced what they stand for."""

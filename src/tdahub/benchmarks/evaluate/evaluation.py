@@ -51,6 +51,7 @@ def run(
     if not caching.reads:
         _warm_up()
     caveats: list[str] = []
+    trained = 0
     with caching.running(method):
         for repeat, seed in enumerate(options.seeds):
             passes = passes_of(bench, method, scoring.queries, seed)
@@ -62,6 +63,7 @@ def run(
                     scoring.add_repeat(blocks, reference.blocks(repeat, len(scoring.runs)))
                 else:
                     scoring.add_repeat(reference.keep(blocks, repeat))
+            trained = max(trained, sum(each.trainer.models_trained for each in passes))
             for metric in suite._isolated():
                 suite._add(scoring.repeats[-1], run_isolated(metric, passes[0]), metric)
     return scoring.result(
@@ -70,6 +72,7 @@ def run(
         expl_kwargs=described(method.kwargs),
         seed=int(options.seed),
         cached=caching.reads,
+        models_trained=None if caching.reads else trained,
         caveats=list(dict.fromkeys(caveats)),
     )
 

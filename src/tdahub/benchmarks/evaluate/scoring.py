@@ -29,6 +29,9 @@ class Scoring:
     def __init__(self, bench: LoadedBenchmark, draw: Draw, metrics: Metrics) -> None:
         self.bench, self.queries = bench, bench.queries(draw)
         self.suite = bench.suite(metrics)
+        bench.ground_truth(
+            self.queries[:1]
+        )  # A bundle that cannot retrain says so before any work.
         self.shape = bench.shape(self.queries)
         self.runs = self.suite._runs(*self.shape[-2:])
         self.repeats: list[dict[str, Output]] = []

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -18,9 +18,12 @@ from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.passes import Pass, explaining
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.data.text.padding import collate
+from tdahub.errors import ConfigError
 from tdahub.explainers.construct import keywords, make_explainer
 from tdahub.metrics.blocks import reblock
 from tdahub.store.tensors import load_checkpoint
+from tdahub.training.retraining import Retraining
+from tdahub.training.trainer import Trainer
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,15 @@ class Attribution:
     seed: int
     kind: Pass
 
+    @cached_property
+    def trainer(self) -> Trainer:
+        return Trainer(self._retraining, self.bench.card.seed, self.bench.workers)
+
+    def _retraining(self) -> Retraining:
+        if not self.kind.trained:
+            raise ConfigError("Random weights were never trained, so there is no run to repeat.")
+        return self.bench.retraining()
+
     def explainer(self) -> Any:
         """Make the explainer, with its own model and data that does not show what was planted."""
         bench, method, task = self.bench, self.method, self.bench.task
@@ -43,6 +55,7 @@ class Attribution:
             "seed": seed,
             "device": str(bench.device),
             "training": bench.card.training,
+            "trainer": self.trainer,
             **task.offered(bench),
         }
         if (tokenizer := bench.architecture.tokenizer) is not None:

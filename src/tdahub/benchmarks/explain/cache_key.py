@@ -65,7 +65,8 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     bench, method, queries = attribution.bench, attribution.method, attribution.queries
     card, task, kind = bench.card, bench.task, attribution.kind
     arguments = Arguments(keyed_arguments(method))
-    offered = {"training": card.training, **task.offered(bench)}
+    offered = {"training": card.training, "trainer": [card.training, card.seed]}
+    offered |= task.offered(bench)
     taken = keywords(method.cls)[0] - (method.kwargs or {}).keys()
     weights = task.model_hash(bench, kind)
     # Self-influence is of the training rows, whichever of them are then scored.

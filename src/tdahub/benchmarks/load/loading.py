@@ -15,6 +15,7 @@ from tdahub.config.card import Card
 from tdahub.data.sources.references import load_table
 from tdahub.store.bundle import DATA, TRUTH
 from tdahub.store.tensors import load_tensors
+from tdahub.training.plan import Workers
 
 
 def load(
@@ -22,6 +23,7 @@ def load(
     device: str | torch.device = "cpu",
     user: UserObjects | None = None,
     written: Card | None = None,
+    workers: Workers | None = None,
 ) -> LoadedBenchmark:
     """Read a bundle's data and plant the choices that it stores. See `Built` for `written`."""
     bundle, offline, user = located.bundle, located.offline, user or UserObjects()
@@ -35,7 +37,7 @@ def load(
     data, truth = plant(task, decoded, architecture, stored)
     built = Built(
         task.card, data, truth, architecture, objective, user, device, bundle, written or task.card,
-        offline, {},
+        offline, workers or Workers(), {},
     )  # fmt: skip
     return LoadedBenchmark(
         **vars(built),

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.results.pictures import Sample
 from tdahub.benchmarks.results.result_file import ResultRecord
@@ -43,7 +41,7 @@ class Compared:
 
 
 def paired(a: ResultRecord, b: ResultRecord, key: str) -> tuple[float, Interval | None]:
-    first, second = (result.column(key)[np.argsort(result.query_ids)] for result in (a, b))
+    first, second = a.to_pair(key), b.to_pair(key)
     gap = mean(first - second)
     if a.ci[key] is None or b.ci[key] is None:
         return gap, None
@@ -57,5 +55,5 @@ def paired(a: ResultRecord, b: ResultRecord, key: str) -> tuple[float, Interval 
 
 
 def _differ(a: ResultRecord, b: ResultRecord) -> bool:
-    interval = paired(a, b, SCORE)[1] if SCORE in a.per_query else None
+    interval = paired(a, b, SCORE)[1] if a.pairs(SCORE) else None
     return interval is not None and not interval[0] <= 0 <= interval[1]

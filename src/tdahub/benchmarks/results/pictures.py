@@ -15,8 +15,8 @@ from tdahub.data.text.examples import TextExamples
 from tdahub.metrics import RelevanceTruth, SubsetTruth
 from tdahub.metrics.builtin.detection_auc import detection_curve
 from tdahub.metrics.subset_sums import subset_sums
-from tdahub.metrics.truth import Truth
-from tdahub.report.records import Detection, Example, Scores, Series, Strip
+from tdahub.metrics.truth import Truth, left_out
+from tdahub.report.records import Detection, Example, Scatter, Scores, Series, Strip
 
 _QUERIES, _EXTREMES = 4, 5
 _MAX_SIDE, _MAX_CHARACTERS = 128, 300
@@ -61,16 +61,20 @@ def detection(samples: Sequence[Sample]) -> Detection | None:
     return Detection(curves, share) if curves else None
 
 
-def scatter(samples: Sequence[Sample]) -> list[Series]:
-    return [
-        Series(
-            sample.name,
-            _standardised(subset_sums(sample.rows, sample.truth.masks)),
-            _standardised(sample.truth.outcomes.double().mean(0).T),
-        )
-        for sample in samples
-        if isinstance(sample.truth, SubsetTruth)
-    ]
+def scatter(samples: Sequence[Sample]) -> Scatter | None:
+    panels, rows = [], None
+    for sample in samples:
+        if isinstance(truth := sample.truth, SubsetTruth):
+            predicted, measured = subset_sums(sample.rows, truth.masks), truth.outcomes.mean(0).T
+            if (rows := left_out(truth.masks)) is not None:
+                predicted, measured = sample.rows[:, rows], -measured
+            points = (_standardised(values.double()) for values in (predicted, measured))
+            panels.append(Series(sample.name, *points))
+    if rows is not None:
+        return Scatter(panels, "attribution of the row", "fall without the row")
+    return (
+        Scatter(panels, "summed attributions of the subset", "measured outcome") if panels else None
+    )
 
 
 def _standardised(values: Tensor) -> np.ndarray:

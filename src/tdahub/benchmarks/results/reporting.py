@@ -17,7 +17,7 @@ from tdahub.report.records import Entry, Estimate, Scores, Section
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_KINDS = ("scores", "detection", "scatter", "gallery")
+_KINDS = ("scores", "detection", "scatter", "curves", "gallery")
 FORMATS = ("markdown", "latex", "csv", "html", "text")
 
 
@@ -53,25 +53,35 @@ def scores_of(comparison: Compared) -> Scores:
         commit,
         metric,
         _remarks(comparison),
+        rules.axes if rules else None,
     )
 
 
 def _entry(comparison: Compared, name: str) -> Entry:
     result = comparison.records[name]
     leader, gap = next(iter(comparison.ranks), name), None
-    # A score with no value for each query cannot be paired.
-    if name != leader and SCORE in result.per_query:
+    if name != leader and result.pairs(SCORE):
         mean, interval = paired(result, comparison.records[leader], SCORE)
         gap = interval and Estimate(mean, interval)
+    values = {key: Estimate(value, result.ci[key]) for key, value in result.values.items()}
+    curves: dict[str, dict[float, Estimate]] = {}
+    task = find_task(result.task)
+    for key in list(values) if task and task.axes else ():
+        # The official metric's points of a curve are drawn, and would swamp a table.
+        if "@" in key and result.outputs[key].metric == result.outputs[SCORE].metric:
+            point, (curve, _, x) = values.pop(key), key.partition("@")
+            if "_" not in x:  # else it is a reducer's
+                curves.setdefault(curve, {})[float(x)] = point
     return Entry(
         name,
-        {key: Estimate(value, result.ci[key]) for key, value in result.values.items()},
+        values,
         # The time to read attributions is not the cost of their method.
         None if result.cached or result.explainer is None else result.seconds,
         comparison.ranks.get(name),
         gap,
         name in comparison.baselines,
         caveats=tuple(result.caveats),
+        curves=curves,
     )
 
 
@@ -89,6 +99,8 @@ def _remarks(comparison: Compared) -> list[str]:
             arguments = ", ".join(f"{key}={value}" for key, value in result.expl_kwargs.items())
             tuned = f", the best of {len(result.trials)} on the tune split" if result.trials else ""
             remarks.append(f"{name}: {arguments}{tuned}.")
+        if result.models_trained:
+            remarks.append(f"{name} trained or replayed {result.models_trained:,} models.")
         remarks += [f"‡ {name}: {caveat}." for caveat in result.caveats]
     repeats = {result.repeats for result in comparison.records.values()}
     if repeats - {1}:
@@ -133,6 +145,10 @@ def plot(comparison: Compared, kind: str = "scores") -> "Figure":
     scores = scores_of(comparison)
     if kind == "scores":
         return plots.scores_plot(scores)
+    if kind == "curves":
+        if not any(entry.curves for entry in scores.entries):
+            raise ConfigError(f"The curves plot is for removal and selection, not {scores.task}.")
+        return plots.curves_plot(scores)
     samples = pictures.shown(comparison.samples, scores)
     if not samples:
         raise ConfigError(

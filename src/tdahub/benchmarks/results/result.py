@@ -41,6 +41,9 @@ class BenchmarkResult(Mapping[str, float]):
         The queries.
     explainer, expl_kwargs, repeats, reducer, seed
         The method. Paths and objects among its arguments are replaced by placeholders.
+    models_trained
+        How many models one repeat replayed or trained through its ``trainer``. It is None if the
+        attributions were only read.
     trials
         After `tune`, each candidate's ``expl_kwargs`` with its ``score`` or its ``refusal``.
     """
@@ -65,7 +68,7 @@ class BenchmarkResult(Mapping[str, float]):
         self.labels, self.targets = list(record.labels), list(record.targets)
         self.explainer, self.expl_kwargs = record.explainer, dict(record.expl_kwargs)
         self.repeats, self.reducer, self.seed = record.repeats, record.reducer, record.seed
-        self.trials = list(record.trials)
+        self.trials, self.models_trained = list(record.trials), record.models_trained
 
     def __getitem__(self, key: str) -> float:
         return self._record.values[key]

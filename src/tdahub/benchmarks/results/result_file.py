@@ -25,7 +25,7 @@ class Record(BaseModel):
 class NoiseRecord(Record):
     """See `tdahub.metrics.noise.Noise`."""
 
-    kind: Literal["subsets", "rows"]
+    kind: Literal["subsets", "rows", "held_out"]
     parts: list[list[float]]
     counts: list[PositiveInt]
 
@@ -56,6 +56,7 @@ class ResultRecord(Record):
     explainer: str | None = None
     expl_kwargs: dict[str, Any] = {}
     cached: bool = False
+    models_trained: int | None = None
     caveats: list[str] = []
     repeats: int = 1
     reducer: str = "mean"
@@ -94,6 +95,16 @@ class ResultRecord(Record):
             raise MetricError(f"{self.task} has no queries to tell apart.")
         return np.array(self.per_query[key])
 
+    def pairs(self, key: str) -> bool:
+        """Return whether two results' `key` can be set against each other within their noise."""
+        return key in self.per_query or (key in self.outputs and bool(self.outputs[key].noise))
+
+    def to_pair(self, key: str) -> np.ndarray:
+        """Return the values of `key` in the order of the query ids, or else its one value."""
+        if self.pairs(key) and key not in self.per_query:
+            return np.array([self.values[key]])
+        return self.column(key)[np.argsort(self.query_ids)]
+
     def noise(self, key: str) -> Noise | None:
         if (noise := self.outputs[key].noise) is None:
             return None
@@ -104,7 +115,7 @@ def _fits(noise: NoiseRecord, n_queries: int) -> bool:
     sizes = {len(part) for part in noise.parts}
     if len(noise.parts) != len(noise.counts) or 0 in sizes:
         return False
-    if noise.kind == "rows":
+    if noise.kind != "subsets":
         return len(noise.parts) == 2
     return len(sizes) == 1 and sum(noise.counts) == n_queries
 

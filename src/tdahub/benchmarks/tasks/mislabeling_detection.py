@@ -1,6 +1,7 @@
 """Mislabeling detection: does self-influence put flipped labels first?"""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -11,7 +12,14 @@ from tdahub.benchmarks.core.passes import SelfInfluencePass
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Built, Prepared
-from tdahub.benchmarks.core.task import TUNE_SHARE, ClassifierTask, TaskArgs, planted_truth
+from tdahub.benchmarks.core.task import (
+    TUNE_SHARE,
+    ClassifierTask,
+    Task,
+    TaskArgs,
+    planted_truth,
+    random_share,
+)
 from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError, DataError
@@ -20,6 +28,16 @@ from tdahub.metrics import RelevanceTruth, TaskType
 
 class _Args(TaskArgs):
     fraction: float = Field(0.1, gt=0, lt=1)
+
+
+def flipped_labels(task: Task[Any], labels: Tensor, key: str) -> dict[str, Tensor]:
+    """Return the ``planted`` rows and their ``new_labels``, for the share in the argument `key`."""
+    classes, index = labels.unique(return_inverse=True)
+    if len(classes) < 2:
+        raise DataError("The training data has one class, so no label can be flipped.")
+    rows = random_share(task, torch.arange(len(labels)), key, "training rows")
+    shift = 1 + permutation(len(labels), task.card.seed, "new labels")[rows] % (len(classes) - 1)
+    return {"planted": rows, "new_labels": classes[(index[rows] + shift) % len(classes)]}
 
 
 @register_task
@@ -34,25 +52,18 @@ class MislabelingDetectionTask(ClassifierTask[_Args]):
 
     def choose(self, tables: Mapping[str, Table]) -> Tensors:
         labels, seed = tables["train"].labels, self.card.seed
-        classes, index = labels.unique(return_inverse=True)
-        if len(classes) < 2:
-            raise DataError("The training data has one class, so no label can be flipped.")
-        flipped = self._draw(torch.arange(len(labels)), self.args.fraction, "training rows")
+        truth = flipped_labels(self, labels, "fraction")
+        flipped = truth["planted"]
         if min(len(flipped), len(labels) - len(flipped)) < TUNE_SHARE:
             raise ConfigError(
                 f"task_args.fraction flips {len(flipped)} of {len(labels)} labels. The test and "
                 f"tune splits need at least {TUNE_SHARE} flipped and {TUNE_SHARE} clean rows."
             )
-        shift = 1 + permutation(len(labels), seed, "new labels")[flipped] % (len(classes) - 1)
         # Each split gets the same share of flipped rows, and so the same best score.
         order = permutation(len(labels), seed, "tune")
         is_flipped = torch.isin(order, flipped)
         tune = [rows[: len(rows) // TUNE_SHARE] for rows in (order[is_flipped], order[~is_flipped])]
-        return {
-            "planted": flipped,
-            "new_labels": classes[(index[flipped] + shift) % len(classes)],
-            "tune_rows": torch.cat(tune).sort().values,
-        }
+        return truth | {"tune_rows": torch.cat(tune).sort().values}
 
     def plant(self, tables: dict[str, Table], truth: Tensors) -> Tensor | None:
         tables["train"].labels[truth["planted"]] = truth["new_labels"]

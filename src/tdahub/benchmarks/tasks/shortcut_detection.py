@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Build, Built, Prepared
-from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth
+from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth, random_share
 from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.config.card import Card
 from tdahub.data.images.patches import paint_box
@@ -58,7 +58,7 @@ class ShortcutDetectionTask(ClassifierTask[_Args]):
         self._refuse_natural_triggers(tables["train"])
         members = (tables["train"].labels == self.args.label).nonzero()[:, 0]
         what = f"training rows with the label {self.args.label}"
-        return {"planted": self._draw(members, self.args.fraction, what)}
+        return {"planted": random_share(self, members, "fraction", what)}
 
     def plant(self, tables: dict[str, Table], truth: Tensors) -> Tensor:
         args, specs = self.args, self.datasets()

@@ -1,0 +1,124 @@
+"""What the tasks that retrain share: a measurement, and a fresh or a fixed run."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+from pydantic import Field, WrapValidator, field_validator, model_validator
+from torch import Tensor, nn
+
+from tdahub._progress import notice
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared, retrainer
+from tdahub.benchmarks.core.task import Task, TaskArgs
+from tdahub.benchmarks.core.task_data import Tensors
+from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.config.names import suggest
+from tdahub.errors import ConfigError, MetricError
+from tdahub.metrics.truth import Retrained, RetrainingTruth
+from tdahub.objectives.base import FullObjective
+from tdahub.training.plan import Workers
+from tdahub.training.replay_checks import replay_checks
+from tdahub.training.single import DivergenceError
+
+# A replay this far from the main model, in deviations of the measurement, is another model.
+_FAR = 0.05
+
+
+def _sizes(given: Any, check: Callable[[Any], list[Any]]) -> list[Any]:
+    sizes = given if isinstance(given, list | tuple) else [given]
+    if any(isinstance(size, bool) for size in sizes):
+        raise ValueError("it must be a number, or a list of numbers")
+    return sorted(set(check(sizes)))
+
+
+# A list of sizes in rising order, each once. One number stands for a list of it.
+listed = WrapValidator(_sizes)
+
+
+class RunArgs(TaskArgs):
+    seeds: int = Field(1, ge=1)
+    measurement: str | None = Field(None, description="by default, the objective's first")
+    run: Literal["fresh", "fixed"] | None = Field(None, description="by default, fresh")
+
+    @field_validator("measurement", "run", "correlation", mode="before", check_fields=False)
+    @classmethod
+    def _in_lower_case(cls, name: Any) -> Any:
+        return name.strip().lower() if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _check_seeds(self) -> Self:
+        if self.run == "fixed" and self.seeds > 1:
+            raise ValueError("a fixed run has the main run's seed alone, so seeds must be 1")
+        return self
+
+
+_Args = TypeVar("_Args", bound=RunArgs)
+
+
+class RetrainingTask(Task[_Args]):
+    """For a fixed run the truth holds ``replay``: the gap to the main model, and the smoothness."""
+
+    @property
+    def main_seed(self) -> int | None:
+        """The seed of a fixed run; None for fresh ones."""
+        return self.card.seed if self.args.run == "fixed" else None
+
+    def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
+        objective, name = super().objective(user, truth), self.args.measurement
+        if name and name not in objective.measurements:
+            raise ConfigError(
+                f"task_args.measurement: the objective {objective.name} has no measurement "
+                f"{name!r}. {suggest(name, objective.measurements)}"
+            )
+        return objective
+
+    def measurement(self, objective: FullObjective) -> str:
+        return self.args.measurement or objective.measurement()
+
+    def check(self, prepared: Prepared) -> None:
+        if self.args.run == "fixed":
+            prepared.retraining().require_replayable()
+
+    def extend(self, build: Build) -> Additions:
+        if self.args.run != "fixed":
+            return Additions()
+        workers = Workers(build.options.workers, build.options.ray)
+        replayed, smoothness = replay_checks(build.retraining(), self.card.seed, workers)
+        objective, pool = build.objective, build.data.pool
+        outputs = torch.stack([build.truth["logits"], replayed])[None]
+        targets = pool.take(torch.arange(len(pool)))[1]
+        ((main, again),) = objective.outcomes(outputs, targets, self.measurement(objective))
+        if (gap := (main - again).abs().max()) > _FAR * main.std():
+            notice(
+                f"Replaying {self.card.id} with all its rows moves a measurement by {gap:.3g}, so "
+                "rounding alone changes this run. Smooth layers (activation: gelu, pooling: "
+                "average), SGD, Adam's eps_root or a lower rate make it steadier."
+            )
+        return Additions({"replay": torch.tensor([gap, smoothness])})
+
+    def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
+        figures = built.truth.get("replay", torch.empty(0)).tolist()
+        return dict(zip(("replay_gap", "metasmoothness"), figures, strict=False))
+
+
+class OnDemandTask(RetrainingTask[_Args]):
+    """Retrains while it scores, on rows that depend on the attributions."""
+
+    def ground_truth(self, built: Built, queries: Queries) -> RetrainingTruth:
+        built.once(retrainer)
+        return RetrainingTruth(queries.ids, partial(self._retrained, built))
+
+    def _retrained(self, built: Built, keep: Tensor, rows: Tensor) -> Retrained:
+        try:
+            outputs = built.retrained(keep, rows, self.args.seeds, self.args.run == "fixed")
+        except DivergenceError as error:  # of the rows that these attributions chose
+            raise MetricError(str(error)) from None
+        objective, labels = built.objective, built.data.pool.labels[rows.flatten()]
+        flat = outputs.flatten(1, 2)[:, None]
+        measured = objective.outcomes(flat, labels, self.measurement(objective))
+        if objective.labels != "classes":
+            return Retrained(measured.view(outputs.shape[:3]))
+        classes = objective.classes(outputs.flatten(0, 2)).view(outputs.shape[:3])
+        return Retrained(measured.view_as(classes), classes, classes == labels.view_as(rows))

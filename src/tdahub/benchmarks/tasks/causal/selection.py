@@ -1,0 +1,89 @@
+"""Data selection: do the rows with the highest attributions train a better model?"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from tdahub._randomness import permutation
+from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.stages import Build, Built
+from tdahub.benchmarks.core.task import TUNE_SHARE
+from tdahub.benchmarks.core.task_data import Tensors
+from tdahub.benchmarks.tasks.causal.base import OnDemandTask, RunArgs, listed
+from tdahub.benchmarks.tasks.mislabeling_detection import flipped_labels
+from tdahub.data.table import Table, are_classes
+from tdahub.errors import ConfigError
+from tdahub.metrics import TaskType
+from tdahub.metrics.builtin.selection import RANDOM_DRAWS
+from tdahub.metrics.truth import RetrainingTruth
+from tdahub.training.retraining import Subsets
+
+_Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class _Args(RunArgs):
+    keep: Annotated[list[_Share], Field(min_length=1, max_length=20), listed]
+    label_noise: float = Field(0, ge=0, lt=1, description="the share of labels that are flipped")
+
+
+@register_task
+class DataSelectionTask(OnDemandTask[_Args]):
+    """Half of the evaluation rows are no queries. They judge the models, each for one split."""
+
+    name = TaskType.DATA_SELECTION
+    label = "selection"
+    summary = (
+        "The accuracy on held-out rows, or else their measurement, after training on the rows with "
+        "the highest summed attributions."
+    )
+    args_type = _Args
+    makes = ("tune_dataset",)
+    relabels = True
+    axes = ("share of the training rows kept", "held-out accuracy or measurement")
+
+    def metric_args(self) -> dict[str, Any]:
+        return {"keep": self.args.keep, "seed": self.card.seed}
+
+    def choose(self, tables: Mapping[str, Table]) -> Tensors:
+        train, rows = tables["train"], len(tables["eval"])
+        for share in self.args.keep:
+            if not 0 < (size := round(share * len(train))) < len(train):
+                raise ConfigError(
+                    f"task_args.keep {share} of {len(train):,} training rows is {size:,} rows. It "
+                    "must keep some and not all."
+                )
+        if rows < 4 * TUNE_SHARE:
+            raise ConfigError(
+                f"{self.name} needs {4 * TUNE_SHARE} evaluation rows, and has {rows}."
+            )
+        held = permutation(rows, self.card.seed, "held out")[: rows // 2]
+        tune = len(held) // TUNE_SHARE
+        truth = {"tune_held_out": held[:tune].clone(), "test_held_out": held[tune:].clone()}
+        if not self.args.label_noise:
+            return truth
+        if self.kind == "generation" or not are_classes(train.labels):
+            raise ConfigError("task_args.label_noise flips classes, and these targets are none.")
+        return truth | flipped_labels(self, train.labels, "label_noise")
+
+    def plant(self, tables: dict[str, Table], truth: Tensors) -> None:
+        if self.args.label_noise:
+            tables["train"].labels[truth["planted"]] = truth["new_labels"]
+
+    def is_query(self, built: Build, predictions: Tensor) -> Tensor:
+        held = torch.cat([built.truth["tune_held_out"], built.truth["test_held_out"]])
+        return ~torch.isin(torch.arange(len(predictions)), held)
+
+    def ground_truth(self, built: Built, queries: Queries) -> RetrainingTruth:
+        held_out = built.truth[f"{queries.split}_held_out"].clone()
+        return replace(super().ground_truth(built, queries), held_out=held_out)
+
+    def scoring_plan(self, built: Built, queries: Queries) -> Subsets:
+        rows, args = len(built.data.train), self.args
+        size, count = round(fmean(args.keep) * rows), (1 + RANDOM_DRAWS) * len(args.keep) + 1
+        return Subsets(rows, size, count, args.seeds, 0, self.name, main_seed=self.main_seed)

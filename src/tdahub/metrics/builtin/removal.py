@@ -1,0 +1,56 @@
+"""The official metric of counterfactual removal. The truth retrains; this chooses the rows."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tdahub._randomness import permutation
+from tdahub.errors import MetricError
+from tdahub.metrics.base import QueryMetric
+from tdahub.metrics.registry import register_metric
+from tdahub.metrics.task_type import TaskType
+from tdahub.metrics.ties import checked_k, ranking, rows_of
+from tdahub.metrics.truth import RetrainingTruth, require
+
+# Random removals of each size. All queries share them.
+RANDOM_DRAWS = 5
+
+
+@register_metric(TaskType.COUNTERFACTUAL_REMOVAL, official=True)
+class RemovalFall(QueryMetric):
+    """The fall in a query's measurement after retraining without its top k rows, over `k`."""
+
+    name = "removal_fall"
+
+    def __init__(self, k: Sequence[int] = (1,), seed: int = 0) -> None:
+        self.k, self.seed = [checked_k(size) for size in k], seed
+
+    def compute(self, prediction: Tensor, ground_truth: RetrainingTruth) -> dict[str, Tensor]:
+        truth, n = require(RetrainingTruth, ground_truth, self.name), prediction.shape[1]
+        if max(self.k) >= n:
+            raise MetricError(
+                f"k must leave some of the {n:,} training rows, and is {max(self.k)}."
+            )
+        ids, sizes = truth.query_ids, len(self.k)
+        rows = zip(rows_of(prediction, self.name), ids.tolist(), strict=True)
+        tops = self._without([ranking(row, self.seed, query) for row, query in rows])
+        draws = [permutation(n, self.seed, "random removal", draw) for draw in range(RANDOM_DRAWS)]
+        shared = torch.cat([torch.ones(1, n, dtype=torch.bool), self._without(draws)])
+        common = truth.retrain(shared, ids.expand(len(shared), -1))
+        own = truth.retrain(tops, ids.repeat_interleave(sizes)[:, None])
+        measured = common.measurements.double().mean(0)  # with all rows, then without each draw
+        falls = measured[0, :, None] - own.measurements.double().mean(0).view(-1, sizes)
+        random = (measured[0] - measured[1:].unflatten(0, (-1, sizes)).mean(0)).T
+        values = {self.name: falls.mean(1), "random_removal": random.mean(1)}
+        if own.classes is not None and common.classes is not None:
+            flips = own.classes.view(-1, len(ids), sizes) != common.classes[:, 0, :, None]
+            values["flipped"] = flips.double().mean((0, 2))
+        for place, k in enumerate(self.k):
+            values |= {f"score@{k}": falls[:, place], f"random_removal@{k}": random[:, place]}
+        return values
+
+    def _without(self, orders: list[Tensor]) -> Tensor:
+        """Return masks ``[len(orders) × len(k), N]``, each without the first k of an order."""
+        places = torch.stack(orders).argsort(1)
+        return (places[:, None] >= torch.tensor(self.k)[:, None]).flatten(0, 1)

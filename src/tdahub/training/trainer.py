@@ -1,0 +1,103 @@
+"""What an explainer gets if its constructor names ``trainer``."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdahub._randomness import derive_seed
+from tdahub.errors import ConfigError, ExplainerError
+from tdahub.training.fixed_run import Batch, FixedRun, State
+from tdahub.training.on_demand import checked_masks, is_fixed, require_converged, train_each
+from tdahub.training.plan import Workers
+from tdahub.training.repeatable import repeatable
+from tdahub.training.retraining import Job, Outcome, Retraining
+
+
+class Trainer:
+    """Replays the benchmark's main run, and trains further models by its recipe.
+
+    Nothing is cached, so a method's seconds include all its training.
+
+    Attributes
+    ----------
+    models_trained
+        How many runs have been replayed or trained so far.
+    """
+
+    def __init__(self, retraining: Callable[[], Retraining], seed: int, workers: Workers) -> None:
+        self._source, self._seed, self._workers = retraining, seed, workers
+        self.models_trained = 0
+
+    def replay(self) -> Iterator[tuple[State, Batch]]:
+        """Yield the state before each step of the main run, and that step's batch."""
+        state = self._run.start()
+        self.models_trained += 1
+        for batch in self._run.batches():
+            yield state, batch
+            state = self.step(state, batch)
+
+    def step(self, state: State, batch: Batch, row_weights: Tensor | None = None) -> State:
+        """Return the state after `batch`, with each row's loss times its `row_weights` ``[N]``.
+
+        If they require a gradient, the new state is differentiable in them.
+        """
+        rows = len(self._retraining.train)
+        if row_weights is not None and row_weights.shape != (rows,):
+            raise ExplainerError(
+                f"row_weights must have shape [N] = [{rows}], not {list(row_weights.shape)}."
+            )
+        weights = torch.ones(rows) if row_weights is None else row_weights
+        with repeatable(self._retraining.device):
+            return self._run.step(state, batch, weights.to(self._retraining.device))
+
+    def train(self, keep: Any, *, seed: int = 0, run: str = "fresh") -> list[nn.Module]:
+        """Return a new model, in eval mode, for each row of the bool masks `keep` ``[K, N]``.
+
+        In a ``"fresh"`` run each has its own initial weights and order, which follow from `seed`.
+        A ``"fixed"`` run has those of the main run.
+        """
+        retraining = self._retraining
+        masks, fixed = checked_masks(keep, len(retraining.train)), is_fixed(run)
+        if fixed:
+            _as_refusal(retraining.require_replayable)
+        models = {}
+        for place, mask in enumerate(masks):
+            # No subset of a benchmark's truth is trained under a seed of this purpose.
+            own = self._seed if fixed else derive_seed(self._seed, "trainer", seed, place)
+            models[Job(mask[None], (own,), True, fixed)] = retraining.fresh_model(own)
+
+        def finish(job: Job, outcome: Outcome) -> None:
+            models[job].load_state_dict(require_converged(job, outcome).weights[0])
+
+        train_each(retraining, list(models), finish, self._workers)
+        self.models_trained += len(models)
+        return [model.to(retraining.device).eval() for model in models.values()]
+
+    @cached_property
+    def _retraining(self) -> Retraining:
+        whole = _as_refusal(self._source)
+        # Only weights are handed out, so no time is spent on the queries.
+        first = whole.queries.subset(torch.tensor([0]))
+        return replace(whole, queries=first).with_frozen_layers_run()
+
+    @cached_property
+    def _run(self) -> FixedRun:
+        retraining = self._retraining
+        _as_refusal(retraining.require_replayable)
+        assert retraining.recipe
+        model = retraining.fresh_model(self._seed).to(retraining.device)
+        return FixedRun(
+            model, retraining.train, retraining.recipe, self._seed, retraining.objective
+        )
+
+
+def _as_refusal(work: Callable[[], Any]) -> Any:
+    """Where a benchmark cannot train, only the explainer that asks is left out of its table."""
+    try:
+        return work()
+    except ConfigError as error:
+        raise ExplainerError(str(error)) from None

@@ -1,0 +1,88 @@
+"""The optimizers as pure functions, which unlike PyTorch's can be differentiated."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+Moments = dict[str, Tensor]
+# One group of a PyTorch optimizer, such as ``{"lr": 0.1, "momentum": 0.9, ...}``.
+Settings = Mapping[str, Any]
+Update = Callable[[Tensor, Tensor, Moments, int, Settings], tuple[Tensor, Moments]]
+
+
+def _sgd(weight: Tensor, grad: Tensor, old: Moments, _: int, s: Settings) -> tuple[Tensor, Moments]:
+    grad, new = _decayed(grad, weight, s), {}
+    if momentum := s["momentum"]:
+        new["momentum"] = grad
+        if old:
+            new["momentum"] = (old["momentum"] * momentum).add_(grad, alpha=1 - s["dampening"])
+        grad = grad.add(new["momentum"], alpha=momentum) if s["nesterov"] else new["momentum"]
+    return weight.add(grad, alpha=-s["lr"]), new
+
+
+def _adam(
+    weight: Tensor, grad: Tensor, old: Moments, steps: int, s: Settings
+) -> tuple[Tensor, Moments]:
+    (first, second), grad = s["betas"], _decayed(grad, weight, s)
+    new = {
+        "mean": _averaged(old.get("mean"), grad, first),
+        "square": _averaged(old.get("square"), grad * grad, second),
+    }
+    square = new["square"]
+    if s["amsgrad"]:
+        square = new["largest"] = old.get("largest", square).maximum(square)
+    scale = (square / (1 - second**steps) + s.get("eps_root", 0)).sqrt() + s["eps"]
+    return weight.addcdiv(new["mean"], scale, value=-s["lr"] / (1 - first**steps)), new
+
+
+def _adamw(
+    weight: Tensor, grad: Tensor, old: Moments, steps: int, s: Settings
+) -> tuple[Tensor, Moments]:
+    shrunk = weight * (1 - s["lr"] * s["weight_decay"])
+    return _adam(shrunk, grad, old, steps, {**s, "weight_decay": 0})
+
+
+def _rmsprop(
+    weight: Tensor, grad: Tensor, old: Moments, _: int, s: Settings
+) -> tuple[Tensor, Moments]:
+    grad = _decayed(grad, weight, s)
+    new = {"square": _averaged(old.get("square"), grad * grad, s["alpha"])}
+    variance = new["square"]
+    if s["centered"]:
+        new["mean"] = _averaged(old.get("mean"), grad, s["alpha"])
+        variance = variance - new["mean"] ** 2
+    step = grad / (variance.sqrt() + s["eps"])
+    if s["momentum"]:
+        step = new["momentum"] = old.get("momentum", 0) * s["momentum"] + step
+    return weight.add(step, alpha=-s["lr"]), new
+
+
+def _decayed(grad: Tensor, weight: Tensor, s: Settings) -> Tensor:
+    return grad.add(weight, alpha=s["weight_decay"]) if s["weight_decay"] else grad
+
+
+def _averaged(old: Tensor | None, value: Tensor, decay: float) -> Tensor:
+    return value * (1 - decay) if old is None else old.lerp(value, 1 - decay)
+
+
+# Each takes a weight, its gradient, its moments, the step's number from 1, and the settings.
+UPDATES: dict[str, Update] = {"sgd": _sgd, "adam": _adam, "adamw": _adamw, "rmsprop": _rmsprop}
+
+
+class InPlace(optim.Optimizer):
+    """One of `UPDATES` as a PyTorch optimizer, for settings that PyTorch's own do not have."""
+
+    def __init__(self, parameters: Iterable[Tensor], name: str, **settings: Any) -> None:
+        super().__init__(parameters, settings | {"steps": 0})
+        self._update = UPDATES[name]
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        group["steps"] += 1
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            old = self.state[weight]
+            new, self.state[weight] = self._update(weight, weight.grad, old, group["steps"], group)
+            weight.copy_(new)
