@@ -124,7 +124,7 @@ class LeavesAFile:
 @pytest.mark.parametrize(
     ("name", "write", "message"),
     [
-        ("a.pt", lambda f: torch.save(LeavesAFile(), f), "tensors alone"),
+        ("a.pt", lambda f: torch.save(LeavesAFile(), f), "only tensors"),
         ("a.pt", lambda f: Path(f).write_text("hello"), "torch.save"),
         ("a.npy", lambda f: np.save(f, np.array([LeavesAFile()])), "Cannot read"),
         ("a.npz", lambda f: np.savez(f, MATRIX, IDS), "holds arr_0, arr_1"),

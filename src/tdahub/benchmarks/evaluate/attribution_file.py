@@ -2,21 +2,19 @@
 
 import io
 import tempfile
-import zlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from os import PathLike
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import numpy as np
 import torch
 from numpy.lib.format import open_memmap
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from tdahub._progress import notice
@@ -25,6 +23,7 @@ from tdahub.errors import MetricError
 from tdahub.metrics.blocks import as_float, as_matrix, as_vector, check_shape
 from tdahub.metrics.frames import is_frame, is_labelled_column, split_ids
 from tdahub.store import room
+from tdahub.store.array_files import UNREADABLE, load_pt
 
 _HEADER_BYTES = 2**16
 _MAX_ROWS = 10_000_000
@@ -121,7 +120,7 @@ def _opened(source: Any, shape: tuple[int, ...], wanted: list[int] | None) -> It
                 yield _in_memory(read_csv(path, *shape[-2:]), wanted)
             case _:
                 raise MetricError(f"{path} must be a .safetensors, .npz, .npy, .pt or .csv file.")
-    except (OSError, ValueError, EOFError, SafetensorError, BadZipFile, zlib.error) as error:
+    except UNREADABLE as error:
         raise MetricError(f"Cannot read attributions from {path}: {error}") from error
 
 
@@ -149,13 +148,7 @@ def _matrix_key(path: Path, keys: Sequence[str]) -> str:
 
 
 def _pt(path: Path) -> Given:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, UnpicklingError):
-        raise ValueError(
-            "it is not a whole file of torch.save that holds tensors alone. Other objects, NumPy "
-            "arrays among them, are not loaded, as that can run code"
-        ) from None
+    saved = load_pt(path)
     if not isinstance(saved, Mapping):
         return _in_memory(saved, None)
     return _in_memory(saved[_matrix_key(path, list(saved))], None, saved.get("query_ids"))
