@@ -12,7 +12,13 @@ from pydantic_core import to_jsonable_python
 from tdahub.config import quanda
 from tdahub.config.dataset import LOCAL_PREFIX, NAME, DatasetSpec, Name, is_path
 from tdahub.config.documents import check_size, read_yaml
-from tdahub.config.local_paths import anchored, data_sections, is_spelt_as_path, without_paths
+from tdahub.config.local_paths import (
+    anchored,
+    data_sections,
+    is_spelt_as_path,
+    truth_files,
+    without_paths,
+)
 from tdahub.config.strict import Strict
 from tdahub.config.training import Training
 from tdahub.errors import ConfigError
@@ -128,6 +134,7 @@ class Card(Strict):
             return self
         plain = {key: dict(value) if isinstance(value, Strict) else value for key, value in self}
         keys = [key for key, data in data_sections(plain) if is_path(str(data["source"]).strip())]
+        keys += [f"task_args.truth.{key}" for key, _ in truth_files(plain)]
         if self.model.folder and is_spelt_as_path(str(self.model.args["pretrained"])):
             keys.append("model.args.pretrained")
         if keys:

@@ -25,6 +25,16 @@ def data_sections(card: Mapping[str, Any]) -> Iterator[tuple[str, Section]]:
             yield key, section
 
 
+def truth_files(card: Mapping[str, Any]) -> Iterator[tuple[str, Section]]:
+    """Yield each key of ``task_args.truth`` that names a file, and that section."""
+    args = card.get("task_args")
+    if isinstance(args, dict) and isinstance(truth := args.get("truth"), dict):
+        for key in ("masks", "outcomes"):
+            name = truth.get(key)
+            if isinstance(name, str | os.PathLike) and name != f"{LOCAL_PREFIX}{key}":
+                yield key, truth
+
+
 def anchored(card: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Return a copy of `card` in which paths, so far relative to `folder`, are absolute."""
     copy = _copied(card)
@@ -32,6 +42,8 @@ def anchored(card: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if _names_a_path(section):
             path = _absolute(section["source"], folder)
             section["source"] = str(split_folder(path, str(section.get("split", "train"))) or path)
+    for key, truth in truth_files(copy):
+        truth[key] = str(_absolute(truth[key], folder))
     model = copy.get("model")
     args = model.get("args") if isinstance(model, dict) else None
     if isinstance(args, dict) and model.get("name") == "transformers":
@@ -52,6 +64,8 @@ def without_paths(card: Mapping[str, Any]) -> dict[str, Any]:
             section.update(source=f"{LOCAL_PREFIX}{name}", split="train")
             for spelling in _SPELLING & section.keys():
                 del section[spelling]
+    for key, truth in truth_files(copy):
+        truth[key] = f"{LOCAL_PREFIX}{key}"
     return copy
 
 

@@ -50,7 +50,7 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
     specs, folder = task.datasets(), task.card.model.folder
     now = user.origin(task.card, type(task))
     then = bundle.read_json(EVIDENCE).get("origin", {})
-    changed = []
+    changed = task.changed_files(bundle)
     for key, digest in now.items():
         name = key if key == "train_fn" else f"the {key.replace('_', ' ')}'s code"
         if not str(then.get(key)).startswith(HASHED):

@@ -195,6 +195,14 @@ class Task(Generic[_Args]):
         """Do the task's part, once the model is trained. A resumed build calls this again."""
         return Additions()
 
+    def changed_files(self, bundle: Bundle) -> list[str]:
+        """Name the task's own local files that have changed since `bundle` was built."""
+        return []
+
+    def credit(self) -> str | None:
+        """Return who computed the truth, if the build did not."""
+        return None
+
     def check_reuse(self, built: Built) -> None:
         """Refuse a bundle that `Benchmark.train` found, unless it is what this call would build."""
 

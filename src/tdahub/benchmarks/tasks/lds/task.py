@@ -6,14 +6,14 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tdahub.benchmarks.core.registry import register_task
-from tdahub.benchmarks.core.stages import Build, Built
-from tdahub.benchmarks.tasks.causal.base import RunArgs
+from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared
 from tdahub.benchmarks.tasks.causal.stored_subsets import PUBLIC, SEALED, StoredSubsets
+from tdahub.benchmarks.tasks.lds.imported import ImportableArgs
 from tdahub.config.card import Card
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.objectives.resolving import card_objective
-from tdahub.store.bundle import CHECKPOINTS
+from tdahub.store.bundle import CHECKPOINTS, Bundle
 from tdahub.store.tensors import load_checkpoint, save_tensors
 from tdahub.training.plan import Plan
 from tdahub.training.retraining import Subsets
@@ -25,7 +25,7 @@ _MAX_MODELS = 1_000_000
 _MAX_CHECKPOINTS = 10_000  # a manifest lists no more, nor does a folder on the Hub hold more
 
 
-class _Args(RunArgs):
+class _Args(ImportableArgs):
     subsets: int = Field(100, ge=2)
     alpha: float = Field(0.5, gt=0, lt=1)
     correlation: Literal["spearman", "kendall"] = "spearman"
@@ -64,7 +64,25 @@ class LinearDatamodelingTask(StoredSubsets[_Args]):
     def metric_args(self) -> dict[str, Any]:
         return {"correlation": self.args.correlation}
 
+    def check(self, prepared: Prepared) -> None:
+        super().check(prepared)
+        if self.args.truth:
+            self.args.truth.check(len(prepared.data.train), len(prepared.data.pool))
+
+    def extend(self, build: Build) -> Additions:
+        if self.args.truth:
+            return self.args.truth.store(build, self.measurement(build.objective))
+        return super().extend(build)
+
+    def changed_files(self, bundle: Bundle) -> list[str]:
+        return self.args.truth.changed_since(bundle) if self.args.truth else []
+
+    def credit(self) -> str | None:
+        return self.args.truth.credit if self.args.truth else None
+
     def families(self, rows: int) -> list[Subsets]:
+        if self.args.truth:
+            return []
         args, seed, size = self.args, self.card.seed, self._subset_size(rows)
         keep = args.keep_checkpoints
         return [
