@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from tdahub._randomness import permutation
 from tdahub.errors import MetricError
 from tdahub.metrics.base import UndefinedScore
 
@@ -18,7 +17,7 @@ def centred_ranks(values: np.ndarray) -> np.ndarray:
     n = values.shape[-1]
     rows = values.reshape(-1, n)
     offsets = np.arange(0, rows.size, n)[:, None]
-    order = (np.argsort(rows) + offsets).ravel()
+    order = (_argsort(rows) + offsets).ravel()
     ordered = rows.ravel().take(order)
     starts = np.ones(rows.size + 1, dtype=bool)
     starts[1:-1] = ordered[1:] != ordered[:-1]
@@ -27,6 +26,18 @@ def centred_ranks(values: np.ndarray) -> np.ndarray:
     ranks = np.empty(rows.size)
     ranks[order] = np.repeat(edges[:-1] + edges[1:], np.diff(edges))
     return (ranks.reshape(rows.shape) - (2 * offsets + n)).reshape(values.shape)
+
+
+def _argsort(rows: np.ndarray) -> np.ndarray:
+    if rows.dtype != np.float32 or rows.shape[1] > 2**29:
+        return np.argsort(rows)
+    # Widening leaves 29 zero bits to carry each value's column, and sort is faster than argsort.
+    # Adding 0 turns -0.0 into 0.0.
+    keys = (rows + np.float64(0)).view(np.int64)
+    keys ^= (keys >> 63) & (2**63 - 2**29)
+    keys |= np.arange(rows.shape[1])
+    keys.sort()
+    return keys & (2**29 - 1)
 
 
 def cosine(product: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -42,12 +53,6 @@ def spearman(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         a, b = centred_ranks(first[row]), centred_ranks(second[row])
         sums[:, row] = a @ b, a @ a, b @ b
     return cosine(*sums)
-
-
-def ranking(row: np.ndarray, seed: int, *purpose: str | int) -> Tensor:
-    """Return the examples from the highest down. Ties are in a random order, never the rows'."""
-    shuffle = permutation(len(row), seed, "ties", *purpose)
-    return shuffle[np.argsort(-row[shuffle.numpy()], kind="stable")]
 
 
 def top_k(row: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
