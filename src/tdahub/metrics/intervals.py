@@ -67,7 +67,8 @@ def _tango_upper(wins: int, losses: int, n: int) -> float:
 def bootstrap(estimate: float, *strata: np.ndarray) -> Interval:
     """Return the BCa interval of an `estimate` that moves as the sum of the strata's means.
 
-    Sorting and a fixed stream of draws make it a function of the values alone.
+    Sorting and a fixed stream of draws make it a function of the values alone. scipy's draws
+    would move the ends of published intervals, and cannot be shared between the pairs of a table.
     """
     deviations = [np.sort(values) - mean(values) for values in strata]
     influence = np.concatenate([values / len(values) for values in deviations])
