@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
+from tdahub._randomness import permutation
 from tdahub.errors import MetricError
 from tdahub.metrics.base import UndefinedScore
 
@@ -53,6 +54,12 @@ def spearman(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         a, b = centred_ranks(first[row]), centred_ranks(second[row])
         sums[:, row] = a @ b, a @ a, b @ b
     return cosine(*sums)
+
+
+def ranking(row: np.ndarray, seed: int, *purpose: str | int) -> Tensor:
+    """Return the examples from the highest down. Ties are in a random order, never the rows'."""
+    shuffle = permutation(len(row), seed, "ties", *purpose)
+    return shuffle[np.argsort(-row[shuffle.numpy()], kind="stable")]
 
 
 def top_k(row: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
