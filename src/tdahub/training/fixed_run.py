@@ -75,6 +75,10 @@ class FixedRun(nn.Module):
         self._frozen = FrozenLayers(model, data)
         self._data = self._frozen.run_once(resident(data, self._device))
         model.train()
+        # Found once, since functional_call would look for tied weights at every step.
+        first = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
+        every = model.named_parameters("model", remove_duplicate=False)
+        self._sources = {name: first[weight] for name, weight in every if weight in first}
         self._frozen.eval()
 
     def start(self) -> State:
@@ -151,25 +155,23 @@ class FixedRun(nn.Module):
     def _gradients(
         self, weights: Mapping[str, Tensor], batch: Batch, row_weights: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
-        named = {f"model.{name}": weight for name, weight in weights.items()}
-        options: dict[str, Any] = {"create_graph": row_weights.requires_grad}
+        named = {name: weights[source] for name, source in self._sources.items()}
+        options: dict[str, Any] = {"create_graph": row_weights.requires_grad, "allow_unused": True}
         grads: dict[str, Tensor] = {}
-        total = torch.zeros((), device=self._device)
+        losses = []
         for rows, inputs, targets in batch.parts:
-            outputs, loss = functional_call(self, named, (inputs, targets))
+            outputs, loss = functional_call(self, named, (inputs, targets), tie_weights=False)
             loss = loss * len(rows) / len(batch.rows) if len(batch.parts) > 1 else loss
             # A row's loss depends on its own outputs alone, so its weight can be applied there.
-            (slopes,) = torch.autograd.grad(loss, outputs, torch.ones_like(loss), **options)
-            scale = row_weights[..., rows].to(slopes)
-            slopes = slopes * scale.view(*scale.shape, *[1] * (slopes.ndim - scale.ndim))
-            found = torch.autograd.grad(
-                outputs, list(weights.values()), slopes, allow_unused=True, **options
-            )
+            scale = row_weights[..., rows].to(outputs)
+            scale = scale.view(*scale.shape, *[1] * (outputs.ndim - scale.ndim))
+            with outputs.register_hook(scale.mul):
+                found = torch.autograd.grad(loss.sum(), list(weights.values()), **options)
             for name, grad in zip(weights, found, strict=True):
                 if grad is not None:
                     grads[name] = grads[name] + grad if name in grads else grad
-            total = total + loss.detach()
-        return grads, total
+            losses.append(loss.detach())
+        return grads, sum(losses[1:], losses[0])
 
     def _generator(self) -> torch.Generator:
         if self._device.type == "cuda":

@@ -33,8 +33,8 @@ class LeaveOneOutTask(StoredSubsets[_Args]):
     name = TaskType.LEAVE_ONE_OUT
     label = "LOO"
     summary = (
-        "The Pearson correlation, across training rows, of attribution and the measurement that the "
-        "same run loses without the row."
+        "The Pearson correlation, across training rows, of attribution and the measurement that "
+        "the same run loses without the row."
     )
     args_type = _Args
     sealed_key = "sealed_rows"
