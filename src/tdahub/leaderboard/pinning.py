@@ -12,25 +12,28 @@ from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.load.loading import load
-from tdahub.benchmarks.load.locating import locate
+from tdahub.benchmarks.load.locating import Located, locate
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.hub.repo import Content
 from tdahub.leaderboard.display.page import board_readme
 from tdahub.leaderboard.storage.base import PathLike, Place
-from tdahub.leaderboard.storage.formats import BOARD, MAX_BENCHMARKS, Board, Pin
+from tdahub.leaderboard.storage.formats import BOARD, MAX_BENCHMARKS, Board, Kind, Pin
 from tdahub.store.manifest import MANIFEST
 
 MAX_FILE_BYTES = 2 * 2**30
+# That review retrains for one entry on one benchmark.
+MAX_RETRAININGS = 2000
 
 
 def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
     queries, seal = bench.queries(draw), bench.task.seal(bench)
+    kind: Kind = "retrained" if bench.task.scoring_plan(bench, queries) else "open"
     return Pin(
         id=bench.card.id,
         task=bench.card.task,
         summary=bench.task.summary,
-        kind="sealed" if seal else "open" if bench.task.ranked else "diagnostic",
+        kind="sealed" if seal else kind if bench.task.ranked else "diagnostic",
         fingerprint=bench.bundle.fingerprint,
         seal=seal,
         repo_id=bench.repo_id,
@@ -63,11 +66,15 @@ def create(
             bench = load(locate(given, token=token, build_on="cpu"))
         pin = pin_of(bench, draw)
         _check_fit(pin, place, pins)
+        if pin.kind == "retrained":
+            load(Located(bench.bundle, token=token)).retraining()  # Review has no user's objects.
+            _check_retraining(bench, bench.queries(draw))
         pins[pin.id] = pin
         if bench.task.retrains and not pin.seal:
             notice(
-                f"{pin.id} has no sealed subsets, so an entry can fit its public truth without "
-                "attributing anything. To prevent that, build it with task_args.sealed_subsets."
+                f"{pin.id} has no sealed truth, so an entry can fit its public truth without "
+                "attributing anything. To prevent that, build it with task_args.sealed_subsets, or "
+                "sealed_rows for leave-one-out."
             )
         # A copy, so that the board outlives the cache and anyone who can read it can submit.
         for name in () if pin.repo_id else (*bench.bundle.manifest.files, MANIFEST):
@@ -109,6 +116,15 @@ def _check_fit(pin: Pin, place: Place, earlier: dict[str, Pin]) -> None:
         )
 
 
+def _check_retraining(bench: LoadedBenchmark, queries: Queries) -> None:
+    plan = bench.task.scoring_plan(bench, queries)
+    if plan and (models := plan.count * plan.seeds) > MAX_RETRAININGS:
+        raise ConfigError(
+            f"Each entry on {bench.card.id} would retrain up to {models:,} models, over a board's "
+            f"limit of {MAX_RETRAININGS:,}. Lower max_eval_n, or the card's seeds."
+        )
+
+
 def load_pinned(
     place: Place,
     pin: Pin,
@@ -134,7 +150,8 @@ def load_pinned(
                 f"{bench.bundle.path} is not the version of {pin.id} that {place.name} pins: "
                 f"they differ in {key}. Restore the bundle, or {BOARD}."
             )
-    return bench, bench.queries(draw)
+    _check_retraining(bench, queries := bench.queries(draw))
+    return bench, queries
 
 
 def find_pin(board: Board, name: PathLike, token: str | None) -> Pin:

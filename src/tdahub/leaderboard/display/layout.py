@@ -10,6 +10,7 @@ Plain = dict[str, Any]
 
 _KINDS = {
     "sealed": "Ranked against retrained models that are not published, so nobody can fit them.",
+    "retrained": "Review retrains on the rows that an entry chose, so there is no truth to fit.",
     "open": "The truth is public, so a score can be had without attributing. Ranked apart.",
     "diagnostic": "A diagnostic, never ranked.",
 }

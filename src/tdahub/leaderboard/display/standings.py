@@ -4,7 +4,7 @@ from bisect import bisect_left
 from typing import Any
 
 from tdahub._progress import notice
-from tdahub.leaderboard.storage.formats import FORMAT_VERSION, Accepted, Pin, Ranking
+from tdahub.leaderboard.storage.formats import FORMAT_VERSION, RANKED_KINDS, Accepted, Pin, Ranking
 from tdahub.leaderboard.storage.state import State
 from tdahub.report.escaping import one_line
 
@@ -25,7 +25,7 @@ def standings(state: State) -> Plain:
     suites = {
         kind: {"benchmarks": [pin.id for pin in members]}
         | _table(ledger.suites.get(kind, Ranking()), entries, members)
-        for kind in ("sealed", "open")
+        for kind in RANKED_KINDS
         if (members := [pin for pin in pins if pin.kind == kind])
     }
     for key, table in benchmarks.items():

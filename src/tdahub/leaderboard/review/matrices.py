@@ -8,19 +8,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate.attribution_file import given_blocks
-from tdahub.benchmarks.explain.attribution import in_step, passes_of
-from tdahub.leaderboard.review.scoring import Judge
+from tdahub.benchmarks.explain.attribution import Attribution, in_step
 from tdahub.leaderboard.storage.formats import Pin, Refusal
 from tdahub.metrics.blocks import check_shape, checked, row_blocks
 from tdahub.store.tensors import save_tensors
 
 
-def explained(judge: Judge, method: Method, seed: int) -> Iterator[Tensor]:
-    """Return the attributions of `method` for the board's queries, as `evaluate` gets them."""
-    passes = passes_of(judge.bench, method, judge.queries, seed)
-    return in_step((each.blocks() for each in passes), row_blocks(*judge.pin.shape[-2:]))
+def explained(pin: Pin, passes: Iterable[Attribution]) -> Iterator[Tensor]:
+    """Return the attributions of `passes` over the board's queries, as `evaluate` gets them."""
+    return in_step((each.blocks() for each in passes), row_blocks(*pin.shape[-2:]))
 
 
 def blocks_of(pin: Pin, given: Any) -> Iterator[Tensor]:

@@ -98,7 +98,7 @@ def _point(scores: Sequence[Score]) -> np.ndarray:
     samples: list[np.ndarray] = []
     for score in scores:
         samples += (
-            score.noise.parts if score.noise and score.noise.kind == "rows" else [score.values]
+            score.noise.parts if score.noise and score.noise.kind != "subsets" else [score.values]
         )
     return np.concatenate([(sample - sample.mean()) / len(sample) for sample in samples])
 

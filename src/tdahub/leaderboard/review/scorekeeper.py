@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate.comparing import BASELINES, REFUSALS
+from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config import settings
 from tdahub.errors import IntegrityError
 from tdahub.explainers.registry import resolve_explainer
@@ -23,6 +24,7 @@ from tdahub.leaderboard.review.sealed import find_sealed
 from tdahub.leaderboard.storage.base import PathLike, Place, Tree
 from tdahub.leaderboard.storage.formats import (
     BASELINE,
+    RANKED_KINDS,
     Accepted,
     Board,
     Ledger,
@@ -74,7 +76,7 @@ class Scorekeeper:
             rankings[bench_id] = rank([results[bench_id]], ranked=ranked, hashes=hashes)
         suites = {
             kind: rank(members)
-            for kind in ("sealed", "open")
+            for kind in RANKED_KINDS
             if (members := [results[i] for i in results if self._judges[i].pin.kind == kind])
         }
         ordered = dict(sorted(entries.items()))
@@ -113,7 +115,8 @@ def _scoring_code(judge: Judge) -> list[str]:
 
 def _score_baseline(judge: Judge, name: str) -> Scores:
     """Baselines run no model, so a reviewer needs no code for the benchmark's architecture."""
-    return judge.score(explained(judge, Method(resolve_explainer(name), use_model=False), seed=0))
+    method = Method(resolve_explainer(name), use_model=False)
+    return judge.score(explained(judge.pin, passes_of(judge.bench, method, judge.queries, 0)))
 
 
 def _score_stored(judge: Judge, submission: Submission, tree: Tree) -> Scores:

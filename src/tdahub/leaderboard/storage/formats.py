@@ -30,7 +30,9 @@ def _check_hash(text: str) -> str:
 Hash = Annotated[str, AfterValidator(_check_hash)]
 Line = Annotated[str, StringConstraints(max_length=300)]
 Interval = tuple[float, float]
-Kind = Literal["sealed", "open", "diagnostic"]
+Kind = Literal["sealed", "retrained", "open", "diagnostic"]
+# Each of these kinds has a suite, the mean of its benchmarks.
+RANKED_KINDS = ("sealed", "retrained", "open")
 
 
 class Refusal(IntegrityError):

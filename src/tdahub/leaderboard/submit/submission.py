@@ -23,6 +23,7 @@ from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import described, qualified_name
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.evaluate.comparing import REFUSALS
+from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config import settings
 from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.hub.repo import Content
@@ -91,13 +92,15 @@ def submit(
         for judge in judges:
             pin, path = judge.pin, Path(scratch, draft.file(judge.pin.id))
             try:
-                took = _write(path, judge, source, given[pin.id])
+                took, trained = _write(path, judge, source, given[pin.id])
                 scores[pin.id] = judge.score(blocks_of(pin, path)).public.value
             except (*REFUSALS, MetricError) as error:
                 if not (source.method and isinstance(error, REFUSALS)):
                     raise MetricError(f"{pin.id}: {error}") from None
                 refusals.append(f"{pin.id} is left out: {error}")
                 continue
+            if trained and said["models_trained"] is None:
+                fields["models_trained"] = max(trained, fields["models_trained"] or 0)
             cost = costs.get(pin.id)
             parts[pin.id] = _part(pin, hash_file(path), took if cost is None else cost)
             finished[pin.id] = path
@@ -145,14 +148,15 @@ def _by_id(board: Board, values: Mapping[Any, Any], token: str | None) -> dict[s
     return found
 
 
-def _write(path: Path, judge: Judge, source: Source, given: Any) -> float | None:
-    """Write the attributions, and return the seconds that an explainer took over them."""
+def _write(path: Path, judge: Judge, source: Source, given: Any) -> tuple[float | None, int]:
+    """Write the attributions, and return an explainer's seconds and its trainer's models."""
     if source.method is None:
         write_matrix(path, judge.pin, blocks_of(judge.pin, given))
-        return None
+        return None, 0
     start = time.perf_counter()
-    write_matrix(path, judge.pin, explained(judge, source.method, source.seed))
-    return round(time.perf_counter() - start, 3)
+    passes = passes_of(judge.bench, source.method, judge.queries, source.seed)
+    write_matrix(path, judge.pin, explained(judge.pin, passes))
+    return round(time.perf_counter() - start, 3), passes[0].trainer.models_trained
 
 
 def _part(pin: Pin, sha256: str, seconds: float | None) -> Part:
