@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from tdahub.errors import ConfigError
+from tdahub.training.on_demand import Retrainer
+from tdahub.training.plan import Workers
 from tests.training.problems import logits, plan
 
 ray = pytest.importorskip("ray")
@@ -84,3 +86,16 @@ def test_stacks_come_out_the_same_and_a_failing_job_is_explained(cluster, tmp_pa
         assert ray.is_initialized()
     finally:
         ray.shutdown()
+
+
+def test_a_cluster_retrains_fixed_runs_on_demand_as_one_process_does(
+    cluster, tmp_path, monkeypatch
+):
+    retraining = plan(tmp_path).retraining
+    keep, rows = torch.arange(len(retraining.train)) > torch.arange(3)[:, None], torch.eye(3).long()
+
+    def outputs(home, workers):
+        monkeypatch.setenv("TDAHUB_HOME", str(tmp_path / home))
+        return Retrainer(retraining, workers).outputs(keep, [5], True, rows)
+
+    assert torch.equal(outputs("ray", Workers(ray=cluster)), outputs("alone", Workers(1)))
