@@ -16,7 +16,7 @@ from tdahub.metrics.ties import ranking, rows_of
 from tdahub.metrics.truth import RetrainingTruth, require
 
 # Random selections of each size.
-RANDOM_DRAWS = 3
+RANDOM_DRAWS = 4
 
 
 @register_metric(TaskType.DATA_SELECTION, official=True)
@@ -50,7 +50,8 @@ class SelectionQuality(HeldOutMetric):
         found = self.truth.retrain(masks, self.truth.held_out.expand(len(masks), -1))
         quality = (found.measurements if found.correct is None else found.correct).double()
         by_order = quality[:, :-1].unflatten(1, (len(orders), -1))
-        own, random = by_order[:, 0], by_order[:, 1:].mean(1)  # [S, shares, H]
+        # [S, shares, H]. The draws stand in for the seeds, as they vary more.
+        own, random = by_order[:, 0], by_order[:, 1:].mean(0)
         values = {
             self.name: own.mean(1),
             "random_selection": random.mean(1),
