@@ -24,6 +24,8 @@ from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.evaluators.api import ApiModel
 from tdahub.evaluators.in_context import InContextModel
+from tdahub.training.fixed_run import Batch, State
+from tdahub.training.trainer import Trainer
 from tdahub.leaderboard.review.reviewing import Verdict
 from tdahub.leaderboard.submit.submission import Receipt
 
@@ -41,6 +43,9 @@ PROMISED = {
     TextExamples: "collate texts",
     ApiModel: "requests_sent",
     InContextModel: "outcomes",
+    Trainer: "replay step train",
+    State: "moments steps weights",
+    Batch: "lr rows",
 }
 # Users get these, and never import them.
 RETURNED = (Receipt, Verdict, *(cls for cls in PROMISED if cls not in (Task, TaskArgs)))

@@ -16,7 +16,7 @@ from tdahub.config.documents import read_yaml
 from tdahub.leaderboard import Leaderboard
 from tests.fixtures.runs import QUERIES, RUNS
 
-pytestmark = pytest.mark.filterwarnings("ignore:The entry .* has format 1")
+pytestmark = pytest.mark.filterwarnings("ignore:The entry .* may not be what")
 
 FIXTURES = Path(__file__).parent / "fixtures"
 V1 = FIXTURES / "v1"
@@ -65,7 +65,8 @@ def test_a_cache_entry_is_found_under_its_key_and_gives_the_stored_result(path):
         cache_dir=path.parents[1] / "explanations",
         use_cached_expl=True,
     )
-    assert result.caveats == ["its code cannot be checked, as the cache entry has format 1"]
+    if path.parts[-3].startswith("v1"):
+        assert result.caveats == ["its code cannot be checked, as the cache entry has format 1"]
     stored = json.loads(path.read_text())
     for key, value in stored["values"].items():
         assert result[key] == close(value), key
@@ -81,10 +82,8 @@ def test_grad_dot_computes_today_what_the_cache_holds(name):
     bench = bench_of(*FIXTURES.glob(f"*/results/{name}.grad_dot.json"))
     (block,) = FIXTURES.glob(f"*/explanations/{name}-GradDot-*/*.safetensors")
     stored = load_file(block)["attributions"]
-    blocks = passes_of(bench._loaded, Method(*RUNS["grad_dot"]), bench.queries(QUERIES), 0)[
-        0
-    ].blocks()
-    assert (torch.cat(list(blocks)) - stored).abs().max() <= 1e-3 * stored.abs().max()
+    (run,) = passes_of(bench._loaded, Method(*RUNS["grad_dot"]), bench.queries(QUERIES), 0)
+    assert (torch.cat(list(run.blocks())) - stored).abs().max() <= 1e-3 * stored.abs().max()
 
 
 @each_result
@@ -117,3 +116,13 @@ def test_a_board_shows_its_standings_and_reviews_what_was_pending(tmp_path):
         assert now.pop("pending") is not None
         before = {row["name"]: row["score"] for row in stored[bench_id]}
         assert {name: now[name] for name in before} == close(before)
+
+
+def test_a_board_of_retrained_benchmarks_keeps_its_scores_through_a_review(tmp_path):
+    board = Leaderboard(shutil.copytree(FIXTURES / "v2_causal/board", tmp_path / "board"))
+    stored = json.loads((FIXTURES / "v2_causal/standings.json").read_text())
+    assert board.show(baselines=True) == stored
+    board.review()
+    for bench_id, rows in board.show(baselines=True).items():
+        before = {row["name"]: row["score"] for row in stored[bench_id]}
+        assert {row["name"]: row["score"] for row in rows} == close(before)

@@ -8,6 +8,7 @@ from scipy.stats import norm
 
 from tdahub.metrics import MetricSuite, RelevanceTruth, SubsetTruth, TaskType
 from tdahub.metrics.intervals import Interval, mean_interval, paired_interval
+from tdahub.metrics.noise import Noise
 from tdahub.metrics.outputs import Output
 
 Rng = np.random.Generator
@@ -106,11 +107,41 @@ def lds(trials: int, queries: int, subsets: int, shared: float) -> Iterator[tupl
     for _ in range(trials):
         effects, errors, truth = lds_world(rng, queries, subsets, 1, shared)
         runs.append([outputs(task, effects + k * errors, truth)["score"] for k in (0.7, 1.5)])
+    yield from two_methods(runs)
+    good = np.mean([a.values.mean() for a, _ in runs])
+    yield "queries alone", coverage([mean_interval(a.values) for a, _ in runs], good)
+
+
+def leave_one_out(trials: int, queries: int = 100, rows: int = 300) -> Iterator[tuple[str, float]]:
+    """Few rows matter much, and some matter to every query, as in real training."""
+    rng, masks, runs = np.random.default_rng(3), ~np.eye(rows, dtype=bool), []
+    for _ in range(trials):
+        size = rng.lognormal(0, 0.5, rows) * rng.lognormal(0, 0.7, (queries, rows))
+        effects, errors = size * rng.normal(size=(2, queries, rows))
+        truth = SubsetTruth(masks, -effects.T[None])
+        scored = (outputs(TaskType.LEAVE_ONE_OUT, effects + k * errors, truth) for k in (0.5, 2))
+        runs.append([each["score"] for each in scored])
+    yield from two_methods(runs)
+
+
+def selection(trials: int, rows: int = 240, seeds: int = 5) -> Iterator[tuple[str, float]]:
+    """Whether a held-out row is right depends on the row, the seed, and the two together."""
+    rng, runs = np.random.default_rng(4), []
+    for _ in range(trials):
+        ease = 1.5 * rng.normal(size=rows) + 0.15 * rng.normal(size=(2, seeds, 1))
+        right = ease + rng.normal(size=(2, seeds, rows)) + np.array([2.2, 1.5])[:, None, None] > 0
+        runs.append(
+            [Output("", True, r.mean()[None], False, noise=Noise.of_held_out(r)) for r in right]
+        )
+    yield from two_methods(runs)
+
+
+def two_methods(runs: list[list[Output]]) -> Iterator[tuple[str, float]]:
+    """The truth is the mean score over all trials."""
     good, poor = np.mean([[output.values.mean() for output in run] for run in runs], 0)
     yield f"score {good:.2f}", coverage([interval(a) for a, _ in runs], good)
     yield f"score {poor:.2f}", coverage([interval(b) for _, b in runs], poor)
     yield "paired", coverage([interval(a, b) for a, b in runs], good - poor)
-    yield "queries alone", coverage([mean_interval(a.values) for a, _ in runs], good)
 
 
 def ceiling(trials: int, seeds: int, noise: float) -> tuple[float, float]:
@@ -134,6 +165,8 @@ def main() -> None:
         "Mislabeling, 1,000 rows": mislabeling(trials),
         "LDS, 200 queries, 50 subsets, shared effects": lds(trials // 2, 200, 50, 0.3),
         "LDS, 200 queries, 50 subsets, independent queries": lds(trials // 2, 200, 50, 0.0),
+        "Leave-one-out, 100 queries, 300 rows": leave_one_out(trials // 2),
+        "Selection, 240 held-out rows, 5 seeds": selection(trials),
     }
     for title, rows in sections.items():
         print(title)
