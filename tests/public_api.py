@@ -24,10 +24,10 @@ from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.evaluators.api import ApiModel
 from tdahub.evaluators.in_context import InContextModel
-from tdahub.training.fixed_run import Batch, State
-from tdahub.training.trainer import Trainer
 from tdahub.leaderboard.review.reviewing import Verdict
 from tdahub.leaderboard.submit.submission import Receipt
+from tdahub.training.fixed_run import Batch, State
+from tdahub.training.trainer import Trainer
 
 LISTING = Path(__file__).with_name("public_api.txt")
 # Of these classes only some members are promised: the ones that the docs name.

@@ -244,7 +244,10 @@ def test_perfect_attributions_get_the_best_score_and_constant_ones_chance():
     assert compute_metrics("top_k_cardinality", torch.eye(4).repeat(1, 5)) == {"score": 1}
 
 
-@pytest.mark.parametrize("task", TaskType)
+CAUSAL = {"leave_one_out", "counterfactual_removal", "data_selection"}  # in test_causal.py
+
+
+@pytest.mark.parametrize("task", [task for task in TaskType if task not in CAUSAL])
 class TestEveryTask:
     def test_neither_blocks_nor_agreeing_repeats_change_a_digit(self, task):
         assert_agreeing_repeats_change_nothing(None, *problem(task), task=task, tolerance=0)
