@@ -2,8 +2,9 @@
 
 Each way trains the main model and the same number of subset models by one recipe. The first two
 also compute all logits, which quanda leaves for later, and the plain loop is handed decoded
-tensors. Times are CPU seconds on one thread, or seconds on the clock for a GPU. The data comes
-from TDAHUB_DATA_MIRROR; docs/quanda.md says how to install quanda.
+tensors. Times are CPU seconds on one thread, or seconds on the clock for a GPU, averaged over the
+rounds. Give numbers of subsets that fill whole stacks, which hold 8 on a CPU. The data comes from
+TDAHUB_DATA_MIRROR; docs/quanda.md says how to install quanda.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +111,7 @@ def timed(work: Callable[[], Any], device: str = "cpu") -> tuple[float, Any]:
         return clock() - started, result
 
 
-def compare_builds(counts: list[int], epochs: int, device: str, quanda: bool) -> None:
+def compare_builds(counts: list[int], rounds: int, epochs: int, device: str, quanda: bool) -> None:
     data = prepare(task_for(lds_card(2, 1)), UserObjects())[0].data
     queries, _ = data.pool.take(torch.arange(len(data.pool)))
     tensors = [*data.train.take(torch.arange(len(data.train))), queries]
@@ -117,10 +119,11 @@ def compare_builds(counts: list[int], epochs: int, device: str, quanda: bool) ->
     ways |= {"quanda": with_quanda} if quanda else {}
     for way in ways.values():
         timed(partial(way, lds_card(2, 1), device), device)  # imports, and quanda's data cache
-    seconds: dict[str, list[float]] = {name: [] for name in ways}
-    for count in counts:  # by turns, so that a change in the machine's load reaches all alike
-        for name, way in ways.items():
-            seconds[name].append(timed(partial(way, lds_card(count, epochs), device), device)[0])
+    seconds = {name: [0.0] * len(counts) for name in ways}
+    # By turns, so that a change in the machine's load reaches all alike.
+    for _, (place, count), (name, way) in product(range(rounds), enumerate(counts), ways.items()):
+        work = partial(way, lds_card(count, epochs), device)
+        seconds[name][place] += timed(work, device)[0] / rounds
     each = {name: (s[-1] - s[0]) / (counts[-1] - counts[0]) for name, s in seconds.items()}
     print(f"{'subsets':12}{''.join(f'{count:8}' for count in counts)}  each further subset")
     for name, times in seconds.items():
@@ -165,20 +168,22 @@ def compare_scoring(queries: int = 1000, rows: int = 60_000, subsets: int = 100)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--subsets", type=int, nargs="+", default=[4, 8, 12])
+    parser.add_argument("--subsets", type=int, nargs="+", default=[8, 24])
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--without-quanda", action="store_true")
     parser.add_argument("--only", choices=["building", "scoring"])
     options = parser.parse_args()
     counts = sorted(set(options.subsets))
-    if len(counts) < 2 or not data_mirror():
-        parser.error("give two or more numbers of subsets, and set TDAHUB_DATA_MIRROR")
+    if len(counts) < 2 or options.rounds < 1 or not data_mirror():
+        parser.error("give two or more numbers of subsets and a round, and set TDAHUB_DATA_MIRROR")
     os.environ["TDAHUB_DATA_MIRROR"] = os.path.abspath(str(data_mirror()))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     if options.only != "scoring":
-        compare_builds(counts, options.epochs, options.device, not options.without_quanda)
+        quanda = not options.without_quanda
+        compare_builds(counts, options.rounds, options.epochs, options.device, quanda)
     if options.only != "building" and not options.without_quanda:
         compare_scoring()
 

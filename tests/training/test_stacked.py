@@ -4,9 +4,10 @@ import torch
 from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
 from tdahub.models.registry import build_model
+from tdahub.objectives.classification import Classification
 from tdahub.training.single import train_model
 from tdahub.training.stacked.models import Stack, stack_size
-from tdahub.training.stacked.training import train_stack
+from tdahub.training.stacked.training import predict_each, train_stack
 from tests.training.problems import DEVICES, MLP_ARGS, examples, recipe, weights
 
 MODELS = {
@@ -16,7 +17,8 @@ MODELS = {
     "mlp gelu": (MLP_ARGS | {"activation": "gelu"}, (1, 4, 4)),
     "lenet gelu average": ({"activation": "gelu", "pooling": "average"}, (1, 28, 28)),
     "lenet gelu": ({"activation": "gelu"}, (1, 28, 28)),
-    "lenet average": ({"pooling": "average"}, (1, 28, 28)),
+    # A CPU trains other sizes of image as a GPU trains all.
+    "lenet 29×31": ({}, (1, 29, 31)),
 }
 RECIPES = [
     recipe(optimizer="sgd", lr=0.05, optimizer_kwargs={"momentum": 0.9, "weight_decay": 0.01}),
@@ -65,6 +67,8 @@ def test_nothing_of_one_member_reaches_another(name, poison, device):
 @pytest.mark.parametrize("name", MODELS)
 def test_on_a_shared_batch_a_stack_steps_like_each_model_under_one_dropout_mask(name):
     inputs, _ = examples(10, MODELS[name][1]).take(torch.arange(10))
+    flat = inputs.shape[-1] * 2 // 3
+    inputs[..., :flat, :flat] = -1  # On a flat background, the values that are pooled are tied.
     stacked = members(name)
     stack = Stack(stacked, [])
     state = {
@@ -86,6 +90,27 @@ def test_on_a_shared_batch_a_stack_steps_like_each_model_under_one_dropout_mask(
         torch.optim.SGD(alone.parameters(), lr=1).step()
         torch.testing.assert_close(our_logits, expected)
         torch.testing.assert_close(weights(ours), weights(alone))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_shared_batch_a_diverged_member_leaves_the_others_their_bits(name):
+    inputs, _ = examples(7, MODELS[name][1]).take(torch.arange(7))
+    clean, changed = members(name), members(name)
+    next(changed[1].parameters()).detach().fill_(torch.nan)
+    for stack in (Stack(clean, []), Stack(changed, [])):
+        with seeded(0):
+            stack(inputs[None]).square().sum().backward()
+        torch.optim.SGD(stack.parameters(), lr=1).step()
+        stack.write_back()
+    same = [torch.equal(weights(a), weights(b)) for a, b in zip(clean, changed, strict=True)]
+    assert same == [True, False, True, True]
+
+
+@pytest.mark.parametrize("name", ["mlp", "lenet", "lenet gelu average"])
+def test_predicting_together_gives_each_models_logits(name):
+    data, models = examples(65, MODELS[name][1]), members(name)
+    expected = torch.stack([model.eval()(data.take(torch.arange(65))[0]) for model in models])
+    torch.testing.assert_close(predict_each(models, data, Classification()), expected)
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,12 @@ from tdahub.config.training import Training
 from tdahub.models.lenet import LeNet
 from tdahub.models.linear import Linear
 from tdahub.models.mlp import MLP
+from tdahub.training.stacked.convolutions import Convolutions, Filters
 
 # Floats of weights and inputs in one stack. A CPU gains only while a stack fits its caches.
 _FLOATS = {"cpu": 2**20, "cuda": 2**27}
 _SIZES = {"cpu": (20, 10, 5, 2), "cuda": (100, 50, 20, 10, 5, 2)}
-_CPU_LENETS = 4
+_CPU_LENETS = 8
 # What one image fills in LeNet's layers, in multiples of the image.
 _LENET_ACTIVATIONS = 16
 
@@ -56,80 +57,70 @@ class Stack(nn.Module):
 
     def __init__(self, members: Sequence[nn.Module], generators: Sequence[torch.Generator]) -> None:
         super().__init__()
-        self.features, self.head = nn.Sequential(), nn.Sequential()
-        self._size = len(members)
+        is_lenet = isinstance(members[0], LeNet)
+        self.features = Convolutions(members) if is_lenet else nn.Identity()
+        # Examples as columns suit what the convolutions give, and a batch that all share.
+        self._size, self._columns = len(members), is_lenet or not generators
+        self.head = nn.Sequential()
         for layers in zip(*(member.children() for member in members), strict=True):
-            if isinstance(layers[0], nn.Conv2d):
-                self.features.append(_Convolutions(layers))
-            elif isinstance(layers[0], nn.Linear):
-                self.head.append(_Linears(layers))
-            elif not isinstance(layers[0], nn.Dropout):
-                (self.head or self.features).append(layers[0])
-            elif layers[0].p:
+            if isinstance(layers[0], nn.Linear):
+                self.head.append((_OnColumns if self._columns else _OnRows)(layers))
+            elif isinstance(layers[0], nn.ReLU | nn.GELU) and len(self.head):
+                self.head.append(layers[0])
+            elif isinstance(layers[0], nn.Dropout) and layers[0].p:
                 self.head.append(_Dropouts(layers[0].p, generators))
-        if [type(layer) for layer in self.features[1:3]] == [nn.ReLU, nn.MaxPool2d]:
-            # ReLU commutes with the maximum, and after it has a quarter of the work.
-            self.features = nn.Sequential(*(self.features[i] for i in (0, 2, 1, 3, 5, 4)))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        size, batch = self._size, inputs.shape[1]
-        if len(self.features):
-            images = inputs.transpose(0, 1).flatten(1, 2)
-            maps = self.features(images.contiguous(memory_format=torch.channels_last))
-            inputs = maps.reshape(batch, size, -1).transpose(0, 1)
-        return self.head(inputs.reshape(len(inputs), batch, -1).expand(size, -1, -1))
+        hidden = self.features(inputs)
+        hidden = hidden.reshape(*hidden.shape[:2], -1)
+        if self._columns:
+            return self.head(hidden.mT).mT
+        return self.head(hidden.expand(self._size, -1, -1))
 
     @torch.no_grad()
     def write_back(self) -> None:
         """Give each member its trained weights."""
         for module in self.modules():
-            if isinstance(module, _Linears | _Convolutions):
+            if isinstance(module, _OnColumns | Filters):
                 module.write_back()
 
 
-class _Linears(nn.Module):
+class _OnColumns(nn.Module):
+    """Linear layers from ``[K or 1, in, B]`` to ``[K, out, B]``."""
+
     def __init__(self, layers: Sequence[Any]) -> None:
         super().__init__()
         self._layers = layers
-        # [K, in, out]: in this layout neither pass transposes the weights in memory.
-        self.weight = nn.Parameter(torch.stack([layer.weight.detach().T for layer in layers]))
+        self.weight = nn.Parameter(torch.stack([self._turned(layer.weight) for layer in layers]))
         self.bias = None
         if layers[0].bias is not None:
-            self.bias = nn.Parameter(torch.stack([layer.bias.detach()[None] for layer in layers]))
+            biases = [self._turned(layer.bias[:, None]) for layer in layers]
+            self.bias = nn.Parameter(torch.stack(biases))
+
+    def _turned(self, matrix: Tensor) -> Tensor:
+        return matrix
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.weight @ inputs.squeeze(0)  # on a shared batch, one large product
+        return outputs if self.bias is None else outputs + self.bias
+
+    def write_back(self) -> None:
+        for member, layer in enumerate(self._layers):
+            layer.weight.copy_(self._turned(self.weight[member]))
+            if self.bias is not None:
+                layer.bias.copy_(self.bias[member].flatten())
+
+
+class _OnRows(_OnColumns):
+    """From ``[K, B, in]`` to ``[K, B, out]``, by weights that neither pass transposes in memory."""
+
+    def _turned(self, matrix: Tensor) -> Tensor:
+        return matrix.T
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.bias is None:
             return inputs.bmm(self.weight)
         return self.bias.baddbmm(inputs, self.weight)
-
-    def write_back(self) -> None:
-        for member, layer in enumerate(self._layers):
-            layer.weight.copy_(self.weight[member].T)
-            if self.bias is not None:
-                layer.bias.copy_(self.bias[member, 0])
-
-
-class _Convolutions(nn.Module):
-    """On ``[B, K·channels, H, W]``, a group a member, or on shared ``[B, channels, H, W]``."""
-
-    def __init__(self, layers: Sequence[Any]) -> None:
-        super().__init__()
-        self._layers = layers
-        filters = torch.cat([layer.weight.detach() for layer in layers])
-        self.weight = nn.Parameter(filters.clone(memory_format=torch.channels_last))
-        self.bias = nn.Parameter(torch.cat([layer.bias.detach() for layer in layers]))
-
-    def forward(self, images: Tensor) -> Tensor:
-        groups = images.shape[1] // self.weight.shape[1]
-        return nn.functional.conv2d(images, self.weight, self.bias, groups=groups)
-
-    def write_back(self) -> None:
-        size = len(self._layers)
-        for layer, weight, bias in zip(
-            self._layers, self.weight.chunk(size), self.bias.chunk(size), strict=True
-        ):
-            layer.weight.copy_(weight)
-            layer.bias.copy_(bias)
 
 
 class _Dropouts(nn.Module):
@@ -142,7 +133,8 @@ class _Dropouts(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         if not self._generators:
-            return hidden * nn.functional.dropout(hidden.new_ones(hidden.shape[1:]), self._share)
+            ones = hidden.new_ones(hidden.mT.shape[1:])
+            return hidden * nn.functional.dropout(ones, self._share).T
         masks, keep = torch.empty_like(hidden), 1 - self._share
         for mask, generator in zip(masks, self._generators, strict=True):
             mask.bernoulli_(keep, generator=generator)

@@ -7,12 +7,16 @@ from torch import Tensor, nn
 
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
+from tdahub.models.lenet import LeNet
 from tdahub.objectives.base import FullObjective
 from tdahub.training.optimization import Optimization
-from tdahub.training.predict import check_fit
+from tdahub.training.predict import check_fit, predict
 from tdahub.training.repeatable import repeatable
 from tdahub.training.single import converged, epoch_order, noise_seed, resident
 from tdahub.training.stacked.models import Stack
+
+# Few enough images that a stack of LeNets stays in the cache.
+_PREDICTED_ROWS = 64
 
 
 def train_stack(
@@ -53,3 +57,13 @@ def train_stack(
     stack.write_back()
     assert untrained is not None
     return list(map(converged, models, totals.tolist(), untrained.tolist()))
+
+
+def predict_each(models: Sequence[nn.Module], data: Examples, objective: FullObjective) -> Tensor:
+    """Return ``[K, N, ...]``, as `predict` would. Only LeNets gain by running as a stack."""
+    if len(models) == 1 or type(models[0]) is not LeNet:
+        return torch.stack([predict(model, data, objective) for model in models])
+    stack, device = Stack(models, []), next(models[0].parameters()).device
+    batches = (data.take(rows)[0] for rows in torch.arange(len(data)).split(_PREDICTED_ROWS))
+    with repeatable(device), torch.no_grad():
+        return torch.cat([stack(inputs[None].to(device)).cpu() for inputs in batches], 1)
