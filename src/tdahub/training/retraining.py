@@ -24,11 +24,11 @@ from tdahub.training.predict import predict
 from tdahub.training.repeatable import repeatable
 from tdahub.training.single import DivergenceError, train_model
 from tdahub.training.stacked.models import stack_size
-from tdahub.training.stacked.training import train_stack
+from tdahub.training.stacked.training import predict_each, train_stack
 from tdahub.training.train_fn import TrainFn, train_by
 
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The data implies these objectives, so a cache's key need not name them.
 _IMPLIED = (Classification().identity(), Generation().identity())
 
@@ -104,7 +104,7 @@ class Retraining:
         models = [self.fresh_model(seed).to(device) for seed in job.seeds]
         flags = self._train(models, job)
         with seeded(seed, device):
-            logits = torch.stack([predict(model, self.queries, objective) for model in models])
+            logits = predict_each(models, self.queries, objective)
         weights = [model.cpu().state_dict() for model in models if job.keep_weights]
         converged = torch.tensor(flags) & logits.isfinite().flatten(1).all(1)
         return Outcome(logits, converged, weights, processor(device) if job.fixed else "")
