@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import conv2d, gelu, pad
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 # Padding that puts a 5×5 filter in each corner of the 6×6 patch behind one pooled value.
 _CORNERS = ((0, 1, 0, 1), (1, 0, 0, 1), (0, 1, 1, 0), (1, 0, 1, 0))
@@ -104,10 +105,10 @@ class SwappedConvolution(torch.autograd.Function):
         weight = weight.transpose(0, 1).contiguous(memory_format=torch.channels_last)
         ctx.save_for_backward(maps, weight)
         ctx.size, shape = size, (size * 16, maps.shape[1] // size, 8, 8)
-        return nn.grad.conv2d_weight(maps, shape, weight, groups=size)
+        return conv2d_weight(maps, shape, weight, groups=size)
 
     @staticmethod
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, Tensor, None]:
         maps, weight = ctx.saved_tensors
-        of_maps = nn.grad.conv2d_input(maps.shape, slopes, weight, groups=ctx.size)
+        of_maps = conv2d_input(maps.shape, slopes, weight, groups=ctx.size)
         return of_maps, conv2d(maps, slopes, groups=ctx.size).transpose(0, 1), None
