@@ -42,7 +42,7 @@ def load_whole(path: Path) -> Any:
         case ".npy":
             return np.array(np.lib.format.open_memmap(path, "r"))
         case ".npz":
-            with np.lib.npyio.NpzFile(path) as arrays:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
                 return dict(arrays)
         case ".safetensors":
             return load_file(path)
