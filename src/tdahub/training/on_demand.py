@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,7 @@ class Retrainer:
         if fixed:
             self.retraining.require_replayable()
         wanted, found = defaultdict(list), {}
-        jobs = {}
+        jobs: dict[Path, Job] = {}
         for place in product(range(len(seeds)), range(len(keep))):
             job = Job(keep[None, place[1]], (seeds[place[0]],), fixed=fixed)
             wanted[jobs.setdefault(self._cache.path(job), job)].append(place)
