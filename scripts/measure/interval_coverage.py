@@ -124,6 +124,17 @@ def leave_one_out(trials: int, queries: int = 100, rows: int = 300) -> Iterator[
     yield from two_methods(runs)
 
 
+def removal(trials: int, queries: int = 100, seeds: int = 3) -> Iterator[tuple[str, float]]:
+    """Fresh runs, in which each seed's model on all rows moves every query's fall alike."""
+    rng, runs = np.random.default_rng(5), []
+    for _ in range(trials):
+        whole = 0.1 * rng.normal(size=(seeds, 1)) + 0.3 * rng.normal(size=(seeds, queries))
+        falls = np.array([1.5, 0.5])[:, None, None] * rng.gamma(2, 0.5, queries)
+        values = whole + falls + 0.3 * rng.normal(size=(2, seeds, queries))
+        runs.append([Output("", True, v.mean(0), True, noise=Noise.of_held_out(v)) for v in values])
+    yield from two_methods(runs)
+
+
 def selection(trials: int, rows: int = 240, seeds: int = 5) -> Iterator[tuple[str, float]]:
     """Whether a held-out row is right depends on the row, the seed, and the two together."""
     rng, runs = np.random.default_rng(4), []
@@ -166,6 +177,7 @@ def main() -> None:
         "LDS, 200 queries, 50 subsets, shared effects": lds(trials // 2, 200, 50, 0.3),
         "LDS, 200 queries, 50 subsets, independent queries": lds(trials // 2, 200, 50, 0.0),
         "Leave-one-out, 100 queries, 300 rows": leave_one_out(trials // 2),
+        "Removal, 100 queries, 3 fresh seeds": removal(trials),
         "Selection, 240 held-out rows, 5 seeds": selection(trials),
     }
     for title, rows in sections.items():

@@ -90,6 +90,13 @@ def test_an_index_that_may_be_ids_or_places_is_refused_until_that_is_said():
     assert read(frame, wanted, query_ids=wanted) == MATRIX.tolist()
 
 
+def test_ids_that_are_passed_overrule_an_index_unless_it_has_them_in_another_order():
+    for index in ([0, 1, 0, 1], ["q7", "q2", "q11", "q5"], [3, 0, 2, 1]):
+        assert read(pd.DataFrame(MATRIX, index=index), query_ids=IDS) == MATRIX.tolist()
+    with pytest.raises(MetricError, match="query_ids differ"):
+        read(FRAME.sort_index(), query_ids=IDS)
+
+
 def test_a_first_row_of_ranks_is_no_header():
     np.savetxt("a.csv", MATRIX.argsort(1), delimiter=",", fmt="%d")
     assert read("a.csv") == MATRIX.argsort(1).tolist()

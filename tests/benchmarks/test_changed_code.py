@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from tdahub import Benchmark, BenchmarkResult, Comparison, pin_code
 from tdahub.benchmarks import comparison_table
@@ -373,3 +374,21 @@ def test_a_format_2_entry_of_pinned_code_is_read_without_a_caveat(bench):
     run = partial(bench.evaluate, pin_code(version=1)(Pinned), None, 4, QUERIES)
     cached = run(cache_dir=FIXTURES / "v2/explanations", use_cached_expl=True)
     assert (cached["score"], cached.caveats) == (run()["score"], [])
+
+
+def test_an_entry_made_from_what_the_code_had_changed_says_so_until_it_is_renewed(bench, tmp_path):
+    class Drifting(SameLabel):
+        def __init__(self, model, train_dataset, encoder):
+            super().__init__(model, train_dataset)
+            encoder.weight.data += 1
+
+    def fresh():
+        return {"encoder": torch.nn.Embedding.from_pretrained(torch.zeros(1, 1))}
+
+    run, used = {"cache_dir": tmp_path, "max_eval_n": 3}, fresh()
+    bench.evaluate(Drifting, used, cache_dir=tmp_path, max_eval_n=2)
+    bench.evaluate(Drifting, used, **run)
+    read = partial(bench.evaluate, Drifting, use_cached_expl=True, **run)
+    with_caveat("had changed its own values in an earlier run", read, fresh())
+    Benchmark.explain(bench, Drifting, fresh(), **run)
+    assert read(fresh()).caveats == []

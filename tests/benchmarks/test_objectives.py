@@ -10,7 +10,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from tdahub import Benchmark, BenchmarkResult, Explainer
-from tdahub.errors import CacheError, ConfigError, IntegrityError, MetricError, TdahubError
+from tdahub.errors import (
+    CacheError,
+    ConfigError,
+    ExplainerError,
+    IntegrityError,
+    MetricError,
+    TdahubError,
+)
 from tdahub.explainers import EKFAC, GradCos, GradDot, Influence, KernelTRAK, TracIn
 from tdahub.leaderboard import Leaderboard
 from tdahub.objectives import Objective
@@ -187,3 +194,17 @@ def test_a_board_scores_a_users_objective_without_its_code(diabetes, tmp_path):
     assert row["score"] > 0.5
     (folder,) = board.export(tmp_path / "export")
     assert json.loads((folder / "export.json").read_text())["objective"]["name"] == "Huber"
+
+
+def test_a_model_that_ends_in_a_sigmoid_is_not_taken_for_a_logit(photos):
+    def model():
+        return nn.Sequential(nn.Flatten(), nn.Linear(64, 1), nn.Sigmoid(), nn.Flatten(0))
+
+    with pytest.raises(ConfigError, match="Remove its last sigmoid"):
+        Benchmark.train(photos(), model=model)
+    data = torch.utils.data.TensorDataset(torch.rand(6, 64), torch.arange(6) % 2)
+    with pytest.raises(ExplainerError, match="Remove its last sigmoid"):
+        GradDot(model(), data)
+    logits = model()[:2]
+    by_module, plain = GradDot(logits, data, loss_fn=nn.BCEWithLogitsLoss()), GradDot(logits, data)
+    torch.testing.assert_close(by_module.explain(*data.tensors), plain.explain(*data.tensors))

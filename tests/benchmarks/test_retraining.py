@@ -214,7 +214,7 @@ def test_a_fixed_run_on_text_replays_its_dropout_and_ignores_a_dropped_row(
             model={"name": "transformers", "args": args},
             training={"optimizer": "adamw", "lr": 0.01, "epochs": 2, "batch_size": 5},
         )
-        data = [(text, label if head == "classification" else "ab"[label]) for text, label in rows]
+        data = [(text, label if head == "classification" else "qz"[label]) for text, label in rows]
         return Benchmark.train(card, train_dataset=data[:12], eval_dataset=data[12:])
 
     rows = reviews(18)

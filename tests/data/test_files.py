@@ -235,3 +235,19 @@ def test_stray_quotation_marks_do_not_join_the_rows_of_a_tsv():
         read_delimited(lines, "here")
     quoted = read_delimited([lines[0], '"two\n', 'lines"\t0\n', *lines[2::2]], "here")
     assert quoted.table["text"].to_pylist() == ["two\nlines", "plain", "last"]
+
+
+def test_numpys_own_text_and_one_hot_labels_are_read(tmp_path, tables):
+    x, y = np.arange(12).reshape(6, 2) / 4, np.array([0, 1, 2, 2, 1, 0])
+    np.savetxt(tmp_path / "rows.txt", np.c_[x, y], header="a b y")
+    np.savez(tmp_path / "rows.npz", x=x, y=np.eye(3)[y])
+    for name in ("rows.txt", "rows.npz"):
+        (table,) = tables(
+            train={"source": str(tmp_path / name), "label": "y", "standardize": False}
+        )
+        assert (table.inputs.tolist(), table.labels.tolist()) == (x.tolist(), y.tolist())
+
+
+def test_json_by_columns_is_refused_with_the_way_to_save_rows(save, tables):
+    with pytest.raises(DataError, match='orient="records"'):
+        tables(train=save('{"a": {"0": 1, "1": 2}, "label": {"0": 0, "1": 1}}', "rows.json"))

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
+from scripts.measure import interval_coverage
 from tdahub.metrics import SubsetTruth
 from tdahub.metrics.builtin.leave_one_out import LeaveOneOutPearson, pearson
 from tdahub.metrics.builtin.removal import RemovalFall
@@ -66,3 +67,7 @@ def test_selection_keeps_the_highest_sums_over_queries():
     expected = {"selection_quality": (8 + 12) / 2, "score@0.25": 8, "all_rows": 15}
     truth = additive(worth, 2, torch.arange(3))
     run_metrics(SelectionQuality([0.25, 0.5]), [attributions], truth, expected=expected)
+
+
+def test_removals_interval_covers_the_noise_that_a_seed_gives_to_all_queries():
+    assert min(share for _, share in interval_coverage.removal(150)) > 0.88

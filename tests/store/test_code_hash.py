@@ -132,6 +132,25 @@ def test_a_users_module_counts_by_its_file_and_by_what_is_loaded(write, tmp_path
     assert hash_code(run_cell(cell)["f"]) != hashed(edited)
 
 
+def test_values_and_modules_that_code_reaches_without_naming_them_are_not_missed(write):
+    write(helper="sign = 1")
+    listing = run_cell("import helper\ndef f(): return vars(helper)")["f"]
+    before = hash_code(listing)
+    sys.modules["helper"].sign = -1
+    assert hash_code(listing) != before
+    importing = run_cell("import importlib\ndef f(name): return importlib.import_module(name)")
+    assert "imports by a name" in read_code(importing["f"]).unread
+
+
+def test_a_log_or_a_note_of_a_folder_in_an_argument_is_no_input(tmp_path):
+    log = tmp_path / "log.txt"
+    log.write_text("one")
+    arguments = [run_cell(f"def f(): open({str(log)!r}, 'a')")["f"], partial(print, str(tmp_path))]
+    before = read_code(arguments, files=True)
+    log.write_text("two")
+    assert (read_code(arguments, files=True), before.unread) == (before, "")
+
+
 def test_installed_code_counts_by_the_files_of_its_own_package(write, tmp_path):
     hashes = []
     for by in (1, 1, 2):

@@ -1,11 +1,13 @@
 """The pure step against PyTorch's own optimizers, and against finite differences."""
 
 import copy
+import random
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tdahub._randomness import seeded
 from tdahub.config.training import Training
@@ -14,9 +16,10 @@ from tdahub.errors import ConfigError
 from tdahub.models.lenet import LeNet
 from tdahub.models.mlp import MLP
 from tdahub.objectives.classification import Classification
-from tdahub.training.fixed_run import FixedRun, require_replayable, train_fixed
+from tdahub.training.fixed_run import FixedRun, train_fixed
 from tdahub.training.optimization import Optimization
 from tdahub.training.replay_checks import metasmoothness
+from tdahub.training.retraining import Retraining
 from tdahub.training.single import epoch_order, noise_seed, train_model
 
 ROWS, SEED, CPU = 22, 7, torch.device("cpu")
@@ -129,14 +132,60 @@ def test_metasmoothness_weighs_each_parameter_by_how_far_it_moves():
     assert metasmoothness(*runs) == 3 / 4
 
 
+class Then(nn.Module):
+    """A layer, then a function of its output, then another layer that `around` calls."""
+
+    def __init__(self, function=torch.tanh, around=lambda layer, hidden: layer(hidden)):
+        super().__init__()
+        self.first, self.last = (
+            nn.Linear(5, 5),
+            nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 3)),
+        )
+        self.function, self.around = function, around
+
+    def forward(self, inputs):
+        return self.around(self.last, self.function(self.first(inputs)))
+
+
+def used_twice():
+    layer = nn.Linear(5, 5)
+    return nn.Sequential(layer, nn.Tanh(), layer, nn.Linear(5, 3))
+
+
 @pytest.mark.parametrize(
-    ("model", "recipe", "message"),
+    "make", [used_twice, lambda: Then(around=lambda *call: checkpoint(*call, use_reentrant=False))]
+)
+def test_a_layer_that_is_used_twice_or_recomputed_takes_the_steps_of_a_plain_loop(make):
+    model, data, recipe = problem(make=make)
+    expected = plain_loop(copy.deepcopy(model), data, recipe, weights := torch.arange(ROWS) % 2)
+    train_fixed([model], weights[None], data, recipe, SEED, Classification())
+    torch.testing.assert_close(flat(model), expected)
+
+
+def test_the_loss_of_dropped_rows_is_no_divergence_and_an_unused_input_no_nan():
+    model, data, recipe = problem({"lr": 0.5, "epochs": 20}, make=lambda: nn.Linear(5, 3))
+    inputs, labels = data.take(torch.arange(ROWS))
+    data = Examples(inputs * torch.tensor([0, 9, 9, 9, 9]), labels)
+    run, weights = (
+        FixedRun(model, data, recipe, SEED, Classification()),
+        torch.ones(ROWS).requires_grad_(),
+    )
+    state = run.step(run.start(), next(run.batches()), weights)
+    assert torch.autograd.grad(state.weights["weight"].sum(), weights)[0].isfinite().all()
+    assert train_fixed([model], (labels == 0)[None], data, recipe, SEED, Classification()) == [True]
+    assert F.cross_entropy(model(data.take(torch.arange(ROWS))[0]), labels) > 10
+
+
+@pytest.mark.parametrize(
+    ("make", "recipe", "message"),
     [
-        (nn.Sequential(nn.BatchNorm1d(3)), Training(epochs=1), "batch normalisation"),
-        (nn.Linear(1, 1), Training(epochs=1, scheduler="reduce_on_plateau"), "rates depend on"),
-        (nn.Linear(1, 1), None, "train_fn cannot be replayed"),
+        (lambda: Then(nn.BatchNorm1d(5)), {}, "buffers change.* batch normalisation"),
+        (lambda: Then(lambda hidden: hidden - hidden.mean(0)), {}, "mixes a batch's rows"),
+        (lambda: Then(lambda hidden: hidden * random.random()), {}, "another generator"),
+        (Then, {"scheduler": "reduce_on_plateau"}, "rates depend on"),
     ],
 )
-def test_a_run_in_which_a_dropped_row_would_count_is_refused(model, recipe, message):
+def test_a_run_that_is_not_pure_or_would_count_a_dropped_row_is_refused(make, recipe, message):
+    _, data, recipe = problem(recipe, torch.float32)
     with pytest.raises(ConfigError, match=message):
-        require_replayable(model, recipe, CPU)
+        Retraining(make, {}, recipe, data, data, CPU).require_replayable()

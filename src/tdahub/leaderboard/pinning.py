@@ -28,7 +28,7 @@ MAX_RETRAININGS = 2000
 
 def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
     queries, seal = bench.queries(draw), bench.task.seal(bench)
-    kind: Kind = "retrained" if bench.task.scoring_plan(bench, queries) else "open"
+    kind: Kind = "retrained" if bench.task.hides_truth else "open"
     return Pin(
         id=bench.card.id,
         task=bench.card.task,
@@ -66,11 +66,11 @@ def create(
             bench = load(locate(given, token=token, build_on="cpu"))
         pin = pin_of(bench, draw)
         _check_fit(pin, place, pins)
-        if pin.kind == "retrained":
+        if bench.task.scoring_plan(bench, queries := bench.queries(draw)):
             load(Located(bench.bundle, token=token)).retraining()  # Review has no user's objects.
-            _check_retraining(bench, bench.queries(draw))
+            _check_retraining(bench, queries)
         pins[pin.id] = pin
-        if bench.task.retrains and not pin.seal:
+        if bench.task.retrains and not (pin.seal or bench.task.credit()):
             notice(
                 f"{pin.id} has no sealed truth, so an entry can fit its public truth without "
                 "attributing anything. To prevent that, build it with task_args.sealed_subsets, or "
@@ -117,8 +117,8 @@ def _check_fit(pin: Pin, place: Place, earlier: dict[str, Pin]) -> None:
 
 
 def _check_retraining(bench: LoadedBenchmark, queries: Queries) -> None:
-    plan = bench.task.scoring_plan(bench, queries)
-    if plan and (models := plan.count * plan.seeds) > MAX_RETRAININGS:
+    models = sum(each.count * each.seeds for each in bench.task.scoring_plan(bench, queries))
+    if models > MAX_RETRAININGS:
         raise ConfigError(
             f"Each entry on {bench.card.id} would retrain up to {models:,} models, over a board's "
             f"limit of {MAX_RETRAININGS:,}. Lower max_eval_n, or the card's seeds."

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from tdahub.errors import MetricError
 from tdahub.metrics.base import QueryMetric, UndefinedScore
 from tdahub.metrics.builtin.lds import LDS
-from tdahub.metrics.noise import HeldOutMetric, Noise, ResampledMetric
+from tdahub.metrics.noise import HeldOutMetric, Noise, ResampledMetric, SeededMetric
 from tdahub.metrics.outputs import CEILING, Output, keyed, numbers, whole_run
 from tdahub.metrics.registry import name_of
 from tdahub.metrics.stateful import StatefulMetric, is_pairwise
@@ -56,6 +56,7 @@ class QueryFeed:
         self.metric, self.name, self.official = metric, name_of(metric), official
         self._values: dict[str, list[np.ndarray]] = {}
         self._kept: list[Any] = []
+        self._seeded: list[dict[str, Tensor]] = []
 
     def update(self, block: Block) -> None:
         returned = self._compute(block)
@@ -80,6 +81,9 @@ class QueryFeed:
                 scores, kept = metric.measure(block.prediction, block.truth)
                 self._kept += kept
                 returned: dict[str, Any] = {self.name: scores}
+            elif isinstance(metric, SeededMetric):
+                self._seeded.append(metric.by_seed(block.prediction, block.truth))
+                returned = {key: values.mean(0) for key, values in self._seeded[-1].items()}
             else:
                 returned = dict(keyed(metric.compute(block.prediction, block.truth), self.name))
         except UndefinedScore as error:
@@ -106,6 +110,10 @@ class QueryFeed:
         }
         if self._kept and isinstance(metric, ResampledMetric):
             outputs[self.name].noise = metric.noise([self._kept[row] for row in np.argsort(ids)])
+        for key in outputs if self._seeded else ():
+            values = np.hstack([block[key].numpy() for block in self._seeded])
+            if len(values) > 1:
+                outputs[key].noise = Noise.of_held_out(values[:, np.argsort(ids)])
         return outputs
 
 

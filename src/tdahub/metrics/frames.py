@@ -43,17 +43,21 @@ def in_training_order(frame: Any) -> np.ndarray:
     return values
 
 
-def split_ids(frame: Any, wanted: Sequence[int] | None) -> tuple[Any, Any]:
+def split_ids(frame: Any, wanted: Sequence[int], passed: bool) -> tuple[Any, Any]:
     """Return the frame without its query ids, and those ids, or None if it only counts its rows.
 
-    `wanted` are the queries to score, or None if their ids were given apart from the frame.
+    `wanted` are the queries to score or, if they were `passed` beside the frame, its rows' ids.
     """
     for name in [name for name in frame.columns if is_id_name(name)]:
         frame = frame.set_index(name)
     counting = list(range(len(frame)))
-    if is_id_name(frame.index.name) or frame.index.tolist() != counting:
-        return frame, [int(i) if str(i).isdecimal() else i for i in frame.index]
-    if wanted is not None and list(wanted) != counting == sorted(wanted):
+    index = [int(i) if str(i).isdecimal() else i for i in frame.index]
+    # Beside ids that were passed, only an index of the same ids can contradict them.
+    if is_id_name(frame.index.name) or (
+        index != counting and (not passed or {*index} == {*wanted})
+    ):
+        return frame, index
+    if not passed and list(wanted) != counting == sorted(wanted):
         raise MetricError(
             f"The rows are labelled 0 to {len(frame) - 1}, which may be their query ids or just "
             "their places. Put the ids in a column named query_id."

@@ -29,7 +29,7 @@ class Noise:
     For ``subsets``, `parts` has one ``[M]`` array for each group of queries: the sum over the
     group of the change in each query's score when a subset is left out. For ``rows``, it has the
     influence on the score of groups of flipped and of clean rows, and `counts` counts those rows.
-    For ``held_out``, it has the same for groups of held-out rows, and then for each training seed.
+    For ``held_out``, it has the same for groups of held-out rows or queries, then for each seed.
     """
 
     kind: Literal["subsets", "rows", "held_out"]
@@ -62,7 +62,7 @@ class Noise:
         if self.kind == "rows":
             return self._over_rows(mean(values), paired)
         if self.kind == "held_out":
-            return self._over_held_out(mean(values))
+            return self._over_held_out(mean(values), paired)
         if len(values) < 2 or len(self.parts[0]) < 4:
             return None
         half = self._half_width(values)
@@ -84,7 +84,7 @@ class Noise:
             low, high = (floor + (1 - 2 * floor) * share for share in shares)
         return min(max(low, floor), score), max(min(high, 1 - floor), score)
 
-    def _over_held_out(self, score: float) -> Interval | None:
+    def _over_held_out(self, score: float, paired: bool) -> Interval | None:
         """Add the variances from rows and from seeds, with Welch's degrees of freedom."""
         terms = [
             (part.var(ddof=1) / len(part), len(part) - 1) for part in self.parts if part[1:].size
@@ -92,7 +92,7 @@ class Noise:
         if len(self.parts[0]) < 2:
             return None
         if (variance := sum(term for term, _ in terms)) < 1e-30:
-            return score, score
+            return (score, score) if paired else None  # Equal values show nothing of the spread.
         freedom = variance**2 / sum(term**2 / degrees for term, degrees in terms)
         half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
         return score - half, score + half
@@ -121,6 +121,17 @@ def _grouped(values: np.ndarray) -> np.ndarray:
     groups = min(len(values), _ROW_GROUPS)
     sums = np.bincount(np.arange(len(values)) % groups, values - mean(values))
     return sums * groups / len(values)
+
+
+class SeededMetric(QueryMetric):
+    """A query metric whose interval must also cover the seeds that models were retrained under."""
+
+    def compute(self, prediction: Tensor, ground_truth: Any) -> Mapping[str, Tensor]:
+        return {key: v.mean(0) for key, v in self.by_seed(prediction, ground_truth).items()}
+
+    @abstractmethod
+    def by_seed(self, prediction: Tensor, ground_truth: Any) -> dict[str, Tensor]:
+        """Return key -> ``[S, B]``."""
 
 
 class HeldOutMetric(StatefulMetric):

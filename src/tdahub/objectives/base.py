@@ -96,6 +96,9 @@ class FullObjective(Objective):
         The outputs are those of the first targets. `what` names the rows in the error.
         """
 
+    def check_model(self, model: nn.Module, inputs: Inputs) -> None:
+        """Refuse a model for what its outputs alone do not show."""
+
     def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return what one step of training minimises."""
         return self.loss(outputs, targets).mean()

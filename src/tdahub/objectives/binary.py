@@ -1,11 +1,19 @@
 """Yes or no: one logit, ``[B]`` or ``[B, 1]``, and targets of 0 or 1."""
 
-from torch import Tensor
-from torch.nn import functional as F
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map
+
+from tdahub.data.batches import Inputs
 from tdahub.errors import ConfigError
+from tdahub.models.calling import logits_of
 from tdahub.objectives.base import FullObjective, widened
 from tdahub.objectives.registry import register_objective
+
+_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
 
 
 @register_objective("binary")
@@ -36,6 +44,19 @@ class Binary(FullObjective):
                 f"A model with one output has the objective binary unless another is named, and "
                 f"its labels must be 0 or 1, but a {what} label is {wrong[0].item():g}. For "
                 "numbers, set the objective to regression; for more classes, raise num_outputs."
+            )
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def check_model(self, model: nn.Module, inputs: Inputs) -> None:
+        # One number between 0 and 1 may well be a logit, so ask autograd how it was made.
+        step: Any = logits_of(model, tree_map(Tensor.clone, inputs)).grad_fn
+        while step and step.name().startswith(_RESHAPING):
+            step = step.next_functions[0][0]
+        if step and step.name().startswith("Sigmoid"):
+            raise ConfigError(
+                "The model returns a probability, and losses and margins are taken of a logit. "
+                "Remove its last sigmoid."
             )
 
     def classes(self, outputs: Tensor) -> Tensor:

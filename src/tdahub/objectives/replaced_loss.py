@@ -4,6 +4,7 @@ import copy
 
 from torch import Tensor, nn
 
+from tdahub.data.batches import Inputs
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.own import PerExample, per_example, require_rows_apart
@@ -36,6 +37,10 @@ class ReplacedLoss(FullObjective):
             self._original.check(outputs, targets, what)
         require_rows_apart(self._loss, "loss_fn", outputs, targets)
 
+    def check_model(self, model: nn.Module, inputs: Inputs) -> None:
+        if self._original:
+            self._original.check_model(model, inputs)
+
 
 def _unreduced(function: PerExample) -> PerExample:
     """Make one of torch's loss modules, of any reduction, sum over each example alone."""
@@ -43,4 +48,10 @@ def _unreduced(function: PerExample) -> PerExample:
         return function
     module = copy.deepcopy(function)
     module.reduction = "none"  # type: ignore[assignment]
-    return lambda outputs, targets: module(outputs, targets)[..., None].flatten(1).sum(1)
+
+    def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        if targets.numel() == outputs.numel():  # as [B] is to [B, 1]
+            targets = targets.reshape(outputs.shape).to(outputs.dtype)
+        return module(outputs, targets)[..., None].flatten(1).sum(1)
+
+    return loss

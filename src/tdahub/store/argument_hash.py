@@ -25,6 +25,7 @@ class Arguments:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.objects: list[Any] = []
+        self.carried = False  # see CodeHash
         described = {}
         for name, value in arguments.items():
             described[str(name)] = self._describe(name, value)
@@ -58,7 +59,7 @@ class Arguments:
             return ["library", f"{value.__module__}.{value.__qualname__}"]
         if kind and isinstance(value, Strict):
             return ["object", f"{kind.__module__}.{kind.__qualname__}", inner(dict(value))]
-        digest, unread = read_code(value, files=True)
+        digest, unread, carried = read_code(value, files=True)
         if unread:
             raise CacheError(
                 f"expl_kwargs[{name!r}] cannot be part of a cache key: it is or uses "
@@ -66,6 +67,7 @@ class Arguments:
                 f"{PIN_ADVICE}"
             )
         self.objects.append(value)
+        self.carried |= carried
         return ["code", digest]
 
 

@@ -14,7 +14,7 @@ from tdahub.store.packages import hash_package, is_library
 
 PIN_ADVICE = "@tdahub.pin_code(version=...) lets you say when code has changed."
 _Code = TypeVar("_Code")
-_Reading = tuple[dict[str, str], str]  # the hash of each part, and what could not be read
+_Reading = tuple[dict[str, str], str, bool]  # the hash of each part, then as in CodeHash
 _ABSENT = ("", None)
 # By the code that ran, each part that it changed: its hash and value as left, and its first hash.
 _own_changes: dict[Any, dict[str, tuple[str, Any, str]]] = {}
@@ -25,6 +25,7 @@ _notice_once = cache(notice)
 class CodeHash(NamedTuple):
     digest: str
     unread: str  # what the digest does not cover, in words; empty if it covers all
+    carried: bool  # whether the code has changed itself since it was as the digest says
 
 
 def pin_code(*, version: str | int) -> Callable[[_Code], _Code]:
@@ -49,19 +50,19 @@ def read_code(code: Any, packages: Sequence[str] = (), *, files: bool = False) -
 
     `files` is for an argument: a path in it counts by content, and its package by name.
     """
-    hashes, unread = _running.get((id(code), files)) or _as_given(code, files)
+    hashes, unread, carried = _running.get((id(code), files)) or _as_given(code, files)
     while isinstance(code, partial) and not pinned_version(code):
         code = code.func
     home = str(getattr(code, "__module__", None)).partition(".")[0]
     if not files and home != "tdahub" and is_library(home):
         packages = [*packages, home]
     sources = [] if pinned_version(code) else [hash_package(name) for name in packages]
-    return CodeHash(hash_json([hashes, sources]), unread)
+    return CodeHash(hash_json([hashes, sources]), unread, carried)
 
 
 def hash_code(code: Any) -> str:
     """Return the hash of `code`, with a warning if some of it cannot be read."""
-    digest, unread = read_code(code)
+    digest, unread, _ = read_code(code)
     if unread:
         name = getattr(code, "__qualname__", type(code).__qualname__)
         warnings.warn(
@@ -78,7 +79,7 @@ def running(*codes: Any, files: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         for code in codes:
             if code is not None and (id(code), files) not in _running:
-                given, _ = _running[id(code), files] = _as_given(code, files)
+                given, *_ = _running[id(code), files] = _as_given(code, files)
                 stack.callback(_note_changes, code, files, given)
         yield
 
@@ -112,4 +113,4 @@ def _as_given(code: Any, files: bool) -> _Reading:
             f"Your code set {shown} itself when it last ran. That is not taken for an edit."
         )
     present = {part: digest for part, digest in hashes.items() if digest}
-    return present, " and ".join(sorted(pickled.unread))
+    return present, " and ".join(sorted(pickled.unread)), bool(names)

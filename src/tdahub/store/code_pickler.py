@@ -35,6 +35,8 @@ _NOTES = (
     *("__pydantic_validator", "__pydantic_serializer", "__pydantic_setattr"),
     *("_original_object_hash", "_stop_words_id", "_torchdynamo_wrapper_id"),
 )
+# Code that uses one of these can read any value of a module, or any module, without naming it.
+_LISTING, _IMPORTING = {"vars", "dir", "__dict__"}, {"import_module", "__import__"}
 # tdahub seeds these before it runs anything. `from random import shuffle` reaches one.
 _SEEDED = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
@@ -53,7 +55,8 @@ class CodePickler(cloudpickle.Pickler):
         self.parts: dict[str, tuple[str, Any]] = {}
         self.unread: set[str] = set()
         self.identity: frozenset[Any] = frozenset([type(root).__name__, files])
-        self._files = files
+        self._root, self._files = root, files
+        self._literals: set[Any] = set()
         self._seen: dict[int, tuple[str, Any]] = {id(each): ("", each) for each in _SEEDED}
         self._words: set[str] = set()
         self._scopes: dict[str, dict[str, Any]] = {}
@@ -70,7 +73,7 @@ class CodePickler(cloudpickle.Pickler):
             waiting[:] = [
                 (f"{module}/{name}", scope[name])
                 for module, scope in self._scopes.items()
-                for name in sorted(self._words & scope.keys())
+                for name in sorted(scope if self._words & _LISTING else self._words & scope.keys())
                 if f"{module}/{name}" not in self.parts and not name.startswith("__")
             ]
 
@@ -79,10 +82,13 @@ class CodePickler(cloudpickle.Pickler):
         kind = type(value)
         if kind is str:
             self._words.add(value)
-        if self._files and (path := named_path(value)) and path.exists():
+        literal = kind is str and value in self._literals  # such as the name of a log
+        if self._files and not literal and (path := named_path(value)) and path.exists():
             if path.is_file():
                 return hash_file(path).encode()
-            self.unread.add("a folder, whose content may change")
+            # In an object a string may only be a note, as where a model was loaded from.
+            if kind is not str or value is self._root:
+                self.unread.add("a folder, whose content may change")
         if kind in (str, bytes, int, float, bool, tuple, type(None)) or issubclass(kind, np.dtype):
             return None
         if kind in (set, frozenset):
@@ -132,6 +138,7 @@ class CodePickler(cloudpickle.Pickler):
             return value.__code__, *state, *self._reads(value)
         if isinstance(value, CodeType):
             self.identity |= {(value.co_code, value.co_names)}
+            self._literals.update(value.co_consts)
             counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
             names = value.co_names, value.co_varnames, value.co_freevars
             return *counts, *names, value.co_exceptiontable, _steps(value)
@@ -150,6 +157,8 @@ class CodePickler(cloudpickle.Pickler):
         self.identity |= {id(scope)}
         read, imported = {}, []
         for code in _nested(function.__code__):
+            if _IMPORTING.intersection(code.co_names):
+                self.unread.add("a module that it imports by a name in a string")
             steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
             for index, step in enumerate(steps):
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in scope:

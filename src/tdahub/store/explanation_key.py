@@ -56,13 +56,13 @@ class Record(Strict):
     expl_kwargs: dict[str, Any]  # for people; the key has their hash
     source: Text  # a hash of the explainer's code, as this version of Python compiles it
     python: Text
-    batch_sizes: list[int] = Field(
-        default=[], max_length=1000
-    )  # more than one, if resumed at another
+    # More than one, if the pass was resumed at another.
+    batch_sizes: list[int] = Field(default=[], max_length=1000)
+    # Whether the code began the pass with changes that it had made to itself in an earlier run.
+    carried: bool = False
     key: Key
-    state: Text = Field(
-        default="", exclude=True
-    )  # of format 1, whose hashes of code are not comparable
+    # Of format 1, whose hashes of code are not comparable.
+    state: Text = Field(default="", exclude=True)
 
     def caveats(self, cached: "Record", unread: str) -> list[str]:
         """Say why a `cached` pass may not be what this run, with code `unread`, would compute."""
@@ -75,6 +75,10 @@ class Record(Strict):
             found.append(f"its code has changed since the attributions were cached{doubt}")
         elif unread:
             found.append(f"its code cannot be checked in full, as it uses {unread}")
+        if cached.carried:
+            found.append(
+                "it was cached after its code had changed its own values in an earlier run"
+            )
         if cached.batch_sizes not in ([], self.batch_sizes):
             then, now = (" and ".join(map(str, each.batch_sizes)) for each in (cached, self))
             found.append(f"it was cached in batches of {then}, and this run has {now}")

@@ -54,7 +54,8 @@ def estimate(plan: Plan, workers: int | None, *, main: bool = True) -> Estimate:
     if main:
         seconds = once + _training_seconds(trial, Job(rows, (0,))) + predicting
     if left:
-        job = _training_seconds(trial, left[0]) + len(left[0].seeds) * predicting
+        # Of one size, but for selection, whose sizes the middle one stands for.
+        job = _training_seconds(trial, left[len(left) // 2]) + len(left[0].seeds) * predicting
         seconds += once + job * math.ceil(len(left) / workers)
 
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())

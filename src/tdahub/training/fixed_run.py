@@ -5,24 +5,21 @@ seed. A row of weight 0 stays in its batch, and the divisor of the batch's loss 
 """
 
 import hashlib
-import math
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from tdahub._randomness import generator, seeded
 from tdahub.config.training import Training
 from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
 from tdahub.training.augmentation import augment
 from tdahub.training.frozen import FrozenLayers
@@ -33,6 +30,8 @@ from tdahub.training.single import converged, epoch_order, noise_seed, resident
 from tdahub.training.stacked.models import Stack
 from tdahub.training.updates import UPDATES, Moments, Settings
 
+_AS_IN_BATCH_NORM = "as in batch normalisation, so a dropped row would count. Use other layers"
+
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -42,7 +41,6 @@ class State:
     moments: Mapping[str, Moments]
     steps: int
     random: Tensor  # the generator that dropout draws from
-    loss: Tensor  # of the last batch, with every row at weight 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +75,18 @@ class FixedRun(nn.Module):
         model.train()
         # Found once, since functional_call would look for tied weights at every step.
         first = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
-        every = model.named_parameters("model", remove_duplicate=False)
-        self._sources = {name: first[weight] for name, weight in every if weight in first}
+        self._sources = {
+            name: first[weight]
+            for prefix, module in model.named_modules(prefix="model")
+            for name, weight in module.named_parameters(prefix, False, remove_duplicate=False)
+            if weight in first
+        }
         self._frozen.eval()
 
     def start(self) -> State:
         trained = {name: w.detach() for name, w in self.model.named_parameters() if w.requires_grad}
         random = torch.Generator(self._device).manual_seed(noise_seed(self._seed)).get_state()
-        return State(trained, {name: {} for name in trained}, 0, random, torch.tensor(math.nan))
+        return State(trained, {name: {} for name in trained}, 0, random)
 
     def batches(self) -> Iterator[Batch]:
         data, recipe, device = self._data, self._recipe, self._device
@@ -113,11 +115,13 @@ class FixedRun(nn.Module):
             else weight.detach().requires_grad_()
             for name, weight in state.weights.items()
         }
+        named = {name: weights[source] for name, source in self._sources.items()}
         callers = random.get_state()
         try:
             random.set_state(state.random)
             with torch.enable_grad():
-                grads, loss = self._gradients(weights, batch, row_weights)
+                arguments = (weights, batch, row_weights)
+                grads = functional_call(self, named, arguments, tie_weights=False)
             drawn = random.get_state()
         finally:
             random.set_state(callers)
@@ -130,48 +134,69 @@ class FixedRun(nn.Module):
                 weights[name], moments[name] = update(
                     weights[name], grad, moments[name], state.steps + 1, batch.settings
                 )
-        return State(weights, moments, state.steps + 1, drawn, loss)
+        return State(weights, moments, state.steps + 1, drawn)
 
-    def run(self, row_weights: Tensor) -> tuple[list[float], list[float]]:
-        """Train the model in place. Return each member's last epoch's loss, and its first loss."""
-        state, losses, row_weights = self.start(), [], row_weights.float().to(self._device)
-        with seeded(noise_seed(self._seed), self._device), repeatable(self._device):
+    def run(self, row_weights: Tensor) -> None:
+        """Train the model in place."""
+        state, row_weights = self.start(), row_weights.float().to(self._device)
+        with repeatable(self._device):
             for batch in self.batches():
                 state = self.step(state, batch, row_weights)
-                losses.append(state.loss.view(-1))
         with torch.no_grad():
             for name, weight in state.weights.items():
                 self.model.get_parameter(name).copy_(weight)
         self.model.eval()
-        last_epoch = losses[-(len(losses) // self._recipe.epochs) :]
-        return torch.stack(last_epoch).mean(0).tolist(), losses[0].tolist()
 
-    def forward(self, inputs: Inputs, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the outputs, and the mean loss."""
-        with self._frozen.skipped(inputs) as own:
-            outputs = self._objective.run(self.model, own, targets)
-        return outputs, self._objective.mean_loss(outputs, targets)
-
-    def _gradients(
+    def forward(
         self, weights: Mapping[str, Tensor], batch: Batch, row_weights: Tensor
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        named = {name: weights[source] for name, source in self._sources.items()}
+    ) -> dict[str, Tensor]:
+        """Return the gradients, while `weights` are in the model: a backward pass may rerun it."""
         options: dict[str, Any] = {"create_graph": row_weights.requires_grad, "allow_unused": True}
         grads: dict[str, Tensor] = {}
-        losses = []
         for rows, inputs, targets in batch.parts:
-            outputs, loss = functional_call(self, named, (inputs, targets), tie_weights=False)
+            with self._frozen.skipped(inputs) as own:
+                outputs, loss = self._loss(own, targets)
             loss = loss * len(rows) / len(batch.rows) if len(batch.parts) > 1 else loss
             # A row's loss depends on its own outputs alone, so its weight can be applied there.
             scale = row_weights[..., rows].to(outputs)
             scale = scale.view(*scale.shape, *[1] * (outputs.ndim - scale.ndim))
             with outputs.register_hook(scale.mul):
-                found = torch.autograd.grad(loss.sum(), list(weights.values()), **options)
+                found = torch.autograd.grad(loss, list(weights.values()), **options)
             for name, grad in zip(weights, found, strict=True):
                 if grad is not None:
                     grads[name] = grads[name] + grad if name in grads else grad
-            losses.append(loss.detach())
-        return grads, sum(losses[1:], losses[0])
+        return grads
+
+    @torch.no_grad()
+    def fault(self) -> str | None:
+        """Try the model on two rows, and say what would keep a step from being pure."""
+        inputs, targets = self._data.take(torch.tensor([0, len(self._data) - 1]))
+        inputs, targets, random = (
+            to_device(inputs, self._device),
+            targets.to(self._device),
+            self.start().random,
+        )
+
+        def first_row(given: Inputs) -> Tensor:
+            self._generator().set_state(random)
+            with self._frozen.skipped(given) as own:
+                return self._loss(own, targets)[0][0]
+
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        with seeded(0, self._device):
+            first, again = first_row(inputs), first_row(inputs)
+            beside_another = first_row(inputs[[0, 0]]) if isinstance(inputs, Tensor) else first
+        close = partial(torch.allclose, first, rtol=1e-3, atol=1e-5)
+        if not all(map(torch.equal, buffers, self.model.buffers())):
+            return f"its buffers change as it trains, {_AS_IN_BATCH_NORM}"
+        if not close(again):
+            return "it draws from another generator than torch's. Draw from torch's"
+        return None if close(beside_another) else f"it mixes a batch's rows, {_AS_IN_BATCH_NORM}"
+
+    def _loss(self, inputs: Inputs, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the outputs, and the mean loss."""
+        outputs = self._objective.run(self.model, inputs, targets)
+        return outputs, self._objective.mean_loss(outputs, targets)
 
     def _generator(self) -> torch.Generator:
         if self._device.type == "cuda":
@@ -182,10 +207,10 @@ class FixedRun(nn.Module):
 class _StackedRun(FixedRun):
     """The same run for each member of a stack, with row weights ``[K, N]``."""
 
-    def forward(self, inputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _loss(self, inputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.model(inputs[None])
         repeated = targets.expand(len(outputs), *targets.shape)
-        return outputs, self._objective.stacked_losses(outputs, repeated)
+        return outputs, self._objective.stacked_losses(outputs, repeated).sum()
 
 
 def train_fixed(
@@ -196,29 +221,17 @@ def train_fixed(
     seed: int,
     objective: FullObjective,
 ) -> list[bool]:
-    """Train `models` in place, each at its `row_weights` ``[K, N]``, and say which converged."""
+    """Train `models` in place, each at its `row_weights` ``[K, N]``, and say which converged.
+
+    Only the weights can tell: the loss of rows that are not trained on may well grow.
+    """
     if len(models) == 1:
-        last, first = FixedRun(models[0], data, recipe, seed, objective).run(row_weights[0])
+        FixedRun(models[0], data, recipe, seed, objective).run(row_weights[0])
     else:
         stack = Stack([model.eval() for model in models], [])
-        last, first = _StackedRun(stack, data, recipe, seed, objective).run(row_weights)
+        _StackedRun(stack, data, recipe, seed, objective).run(row_weights)
         stack.write_back()
-    return list(map(converged, models, last, first))
-
-
-def require_replayable(model: nn.Module, recipe: Training | None, device: torch.device) -> None:
-    """Refuse a run that cannot be repeated, or in which a row of weight 0 would still count."""
-    if recipe is None:
-        reason = "a train_fn cannot be replayed. Give the card a training section in its place"
-    elif any(isinstance(module, _BatchNorm) for module in model.modules()):
-        reason = "batch normalisation would still see a dropped row. Use another normalisation"
-    elif recipe.scheduler == "reduce_on_plateau":
-        reason = "under reduce_on_plateau the rates depend on the rows. Use another scheduler"
-    elif device.type not in ("cpu", "cuda"):
-        reason = f"dropout cannot be replayed on {device.type}. Use cpu or cuda"
-    else:
-        return
-    raise ConfigError(f"There is no fixed run of this model, as {reason}, or a fresh run.")
+    return [converged(model, 0) for model in models]
 
 
 @cache

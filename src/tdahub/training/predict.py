@@ -81,6 +81,8 @@ def check_fit(
         outputs = predict(model, data.subset(order[:_CHECKED_ROWS]), objective)
     objective = objective or default_objective(outputs)
     objective.check(outputs, data.labels[order], what)
+    if not isinstance(data, TextExamples):
+        objective.check_model(model, data.take(order[:2])[0].to(next(model.parameters()).device))
     return objective
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
+from tdahub.errors import ConfigError
 from tdahub.models.calling import logits_of
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
-from tdahub.training.fixed_run import processor, require_replayable, train_fixed
+from tdahub.training.fixed_run import FixedRun, processor, train_fixed
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.predict import predict
 from tdahub.training.repeatable import repeatable
@@ -97,8 +99,22 @@ class Retraining:
         return stack_size(model, self.recipe, self.train[0][0].shape, self.device)
 
     def require_replayable(self) -> None:
-        require_replayable(self.fresh_model(0), self.recipe, self.device)
+        """Refuse a run that cannot be repeated, or in which a row of weight 0 would still count."""
+        if reason := self._unreplayable:
+            raise ConfigError(f"There is no fixed run of this model, as {reason}, or a fresh run.")
 
+    @cached_property
+    def _unreplayable(self) -> str | None:
+        if self.recipe is None:
+            return "a train_fn cannot be replayed. Give the card a training section in its place"
+        if self.recipe.scheduler == "reduce_on_plateau":
+            return "under reduce_on_plateau the rates depend on the rows. Use another scheduler"
+        if self.device.type not in ("cpu", "cuda"):
+            return f"dropout cannot be replayed on {self.device.type}. Use cpu or cuda"
+        model, ends = self.fresh_model(0).to(self.device), torch.tensor([0, len(self.train) - 1])
+        return FixedRun(model, self.train.subset(ends), self.recipe, 0, self.objective).fault()
+
+    @torch.inference_mode(False)
     def run(self, job: Job) -> Outcome:
         objective, device, seed = self.objective, self.device, job.seeds[0]
         models = [self.fresh_model(seed).to(device) for seed in job.seeds]

@@ -33,7 +33,7 @@ def _adam(
     square = new["square"]
     if s["amsgrad"]:
         square = new["largest"] = old.get("largest", square).maximum(square)
-    scale = (square / (1 - second**steps) + s.get("eps_root", 0)).sqrt() + s["eps"]
+    scale = _root(square / (1 - second**steps) + s.get("eps_root", 0)) + s["eps"]
     return weight.addcdiv(new["mean"], scale, value=-s["lr"] / (1 - first**steps)), new
 
 
@@ -53,7 +53,7 @@ def _rmsprop(
     if s["centered"]:
         new["mean"] = _averaged(old.get("mean"), grad, s["alpha"])
         variance = variance - new["mean"] ** 2
-    step = grad / (variance.sqrt() + s["eps"])
+    step = grad / (_root(variance) + s["eps"])
     if s["momentum"]:
         step = new["momentum"] = old.get("momentum", 0) * s["momentum"] + step
     return weight.add(step, alpha=-s["lr"]), new
@@ -61,6 +61,11 @@ def _rmsprop(
 
 def _decayed(grad: Tensor, weight: Tensor, s: Settings) -> Tensor:
     return grad.add(weight, alpha=s["weight_decay"]) if s["weight_decay"] else grad
+
+
+def _root(square: Tensor) -> Tensor:
+    """A weight that has had no gradient has 0 here, where the root's derivative is infinite."""
+    return square.clamp_min(torch.finfo(square.dtype).tiny).sqrt()
 
 
 def _averaged(old: Tensor | None, value: Tensor, decay: float) -> Tensor:

@@ -163,6 +163,7 @@ def test_each_has_paired_differences_a_plot_and_a_cache(train, jobs, tmp_path, t
         (changed(REMOVAL, k=[True]), "k: it must be a number"),
         (changed(REMOVAL, k=40), "k 40 would remove all 40 training rows"),
         (changed(REMOVAL, seeds=2), "seeds must be 1"),
+        (changed(SELECTION, seeds=1), "fresh runs need 2 or more seeds"),
         (changed(SELECTION, keep=1), r"keep\.0: .*less than 1"),
         (changed(SELECTION, keep=[0.001]), "keep 0.001 of 40 training rows is 0 rows"),
         (changed(LOO, rows=30, sealed_rows=11), "ask for 41 of the 40"),
@@ -180,12 +181,12 @@ def test_batch_normalisation_is_refused_for_a_fixed_run_only(train):
     def normalised():
         return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))
 
-    with pytest.raises(ConfigError, match="batch normalisation would still see a dropped row"):
+    with pytest.raises(ConfigError, match="as in batch normalisation, so a dropped row"):
         train(REMOVAL, model=normalised)
     assert np.isfinite(
-        train(changed(REMOVAL, run="fresh"), model=normalised).evaluate(GradDot, max_eval_n=1)[
-            "score"
-        ]
+        train(changed(REMOVAL, run="fresh", seeds=2), model=normalised).evaluate(
+            GradDot, max_eval_n=1
+        )["score"]
     )
 
 
@@ -200,7 +201,7 @@ def test_a_shard_from_another_kind_of_processor_is_refused(make_card, home, tmp_
 
 
 def test_a_bundle_that_cannot_retrain_says_so_before_explaining_and_joins_no_board(train, tmp_path):
-    built = train(changed(REMOVAL, run="fresh"), model=linear, train_fn=fit)
+    built = train(changed(REMOVAL, run="fresh", seeds=2), model=linear, train_fn=fit)
     with pytest.raises(ConfigError, match="cannot retrain"):
         Benchmark.load_pretrained(built.path, model=linear).evaluate(lambda **_: 1 / 0)
     with pytest.raises(ConfigError, match="cannot retrain"):
@@ -220,7 +221,7 @@ def test_review_retrains_from_the_card_within_a_limit(train, home, tmp_path, job
         expected = bench.evaluate(Influence, max_eval_n=6)
         assert row["score"] == pytest.approx(expected["score"]) == receipt.scores[bench.config.id]
         assert row["ci"] == pytest.approx(list(expected.ci["score"]))
-    assert list(board.to_dict()["suites"]) == ["retrained"]
+    assert list(board.to_dict()["suites"]) == ["retrained", "open"]  # The flipped rows are public.
     monkeypatch.setattr(pinning, "MAX_RETRAININGS", 22)
     with pytest.raises(ConfigError, match="up to 23 models, over a board's limit of 22"):
         Leaderboard.init(tmp_path / "other", benches[:1], max_eval_n=6)
@@ -253,3 +254,9 @@ def test_the_built_in_fixed_lds_cards_share_one_main_model(data):
         "description",
         "task_args",
     }
+
+
+def test_retraining_works_in_inference_mode(train):
+    with torch.inference_mode():
+        inside = train(REMOVAL | {"id": "inside"}).evaluate(GradDot, max_eval_n=3)
+    assert inside["score"] == train(REMOVAL).evaluate(GradDot, max_eval_n=3)["score"]

@@ -105,6 +105,7 @@ def test_without_the_package_results_still_show_and_the_bundle_says_what_it_need
     ("old", "new", "message"),
     [
         ("import torch", "import missing", "plugin leak_detection .* failed to load: No module"),
+        ('labels[truth["leaked"]]', 'labels[truth["leaked"]]; return tables', "in place"),
         ("@register_task", "", "registers no task with the name 'leak_detection'"),
         ('"leaked": torch', '"logits": torch', "returns 'logits', a key of tdahub's own"),
         ('"planted": torch', '"count": 3, "planted": torch', "must return a dict of tensors"),

@@ -61,6 +61,7 @@ def built_bundle(card: Card, destination: Path, user: UserObjects | None = None)
     return bundle
 
 
+@torch.inference_mode(False)
 def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = None) -> Bundle:
     """Build `card`, or resume that build, or return its finished bundle."""
     task, device, destination = task_for(card), usable_device(options.device), options.destination
@@ -128,6 +129,7 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
         },
         "training": history,
         "origin": origin,
+        **({"carried": True} if user.carried(card) else {}),
         "device": build.device.type,
         "seconds": round(time.perf_counter() - started, 1),
         "versions": {name: version(name) for name in libraries},

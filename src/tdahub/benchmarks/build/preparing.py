@@ -49,7 +49,14 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
     """Name what is local, and so can change under the same card, and has since `bundle`."""
     specs, folder = task.datasets(), task.card.model.folder
     now = user.origin(task.card, type(task))
-    then = bundle.read_json(EVIDENCE).get("origin", {})
+    evidence = bundle.read_json(EVIDENCE)
+    then = evidence.get("origin", {})
+    if now and evidence.get("carried"):
+        warnings.warn(
+            f"The bundle {bundle.path.name} was built after your code had changed its own values "
+            "in an earlier build. If those affect training, delete it and build in a new process.",
+            stacklevel=2,
+        )
     changed = task.changed_files(bundle)
     for key, digest in now.items():
         name = key if key == "train_fn" else f"the {key.replace('_', ' ')}'s code"

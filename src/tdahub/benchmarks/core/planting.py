@@ -43,6 +43,12 @@ def plant(
     truth = _chosen(task, tables) if stored is None else dict(stored)
     changed = task.plant(tables, MappingProxyType(truth))
 
+    if changed is not None and not torch.is_tensor(changed):
+        raise ConfigError(
+            f"plant of {task.name} must change the tables in place, and return None or a tensor "
+            "with the numbers of the changed evaluation rows."
+        )
+
     def examples(role: str) -> Examples:
         table = tables[role]
         if table.texts is None:

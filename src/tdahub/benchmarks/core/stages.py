@@ -159,5 +159,6 @@ class Built(Prepared):
         return self._made[make]
 
 
+@torch.inference_mode(False)
 def retrainer(built: Built) -> Retrainer:
     return Retrainer(built.retraining(), built.workers)

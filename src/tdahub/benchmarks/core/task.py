@@ -81,6 +81,8 @@ class Task(Generic[_Args]):
     makes: ClassVar[tuple[str, ...]] = ()
     # Whether the build retrains, and so can be spread over machines and can seal its truth.
     retrains: ClassVar[bool] = False
+    # Whether nothing in the bundle gives away which rows score well.
+    hides_truth: ClassVar[bool] = False
     # What a plot of the keys ``name@x`` calls x, and their values.
     axes: ClassVar[tuple[str, str] | None] = None
     relabels: ClassVar[bool] = False
@@ -180,7 +182,8 @@ class Task(Generic[_Args]):
         return UserObjects(model, objective=objective)
 
     def figures(self, built: Prepared, model: nn.Module) -> dict[str, float]:
-        return model_figures(model, built.objective, built.data) | self.sanity_check(built, model)
+        own = {key: float(value) for key, value in self.sanity_check(built, model).items()}
+        return model_figures(model, built.objective, built.data) | own
 
     # Building.
 
@@ -222,9 +225,9 @@ class Task(Generic[_Args]):
         targets = answers if pool.generates else built.truth["targets"][ids]
         return Queries(ids, inputs, targets, pool.labels[ids], draw)
 
-    def scoring_plan(self, built: Built, queries: Queries) -> Subsets | None:
-        """Return subsets as many and as large as one method's score retrains on, if it does."""
-        return None
+    def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
+        """Return subsets as many and as large as those that one method's score retrains on."""
+        return []
 
     def model(self, built: Built, checkpoints: list[Path]) -> nn.Module:
         """Return a new model for an explainer, as of the last of `checkpoints`."""

@@ -46,7 +46,9 @@ def given_blocks(
     runs: Sequence[slice],
 ) -> Generator[Tensor, None, None]:
     """Yield the rows of the queries `wanted`, in that order, in `runs`. They make up `shape`."""
-    with _opened(attributions, shape, wanted if query_ids is None else None) as given:
+    passed = query_ids is not None
+    split = partial(split_ids, wanted=_as_ids(query_ids) if passed else wanted, passed=passed)
+    with _opened(attributions, shape, split) as given:
         ids = _agreed_ids(query_ids, given.query_ids)
         # Self-influence is one row, and may come as the vector that explainers return.
         flat = shape[:-1] == (1,) and tuple(given.shape) in (shape[1:], shape[::-1])
@@ -100,9 +102,9 @@ def _take(matrix: Any, rows: list[int]) -> Any:
 
 
 @contextmanager
-def _opened(source: Any, shape: tuple[int, ...], wanted: list[int] | None) -> Iterator[Given]:
+def _opened(source: Any, shape: tuple[int, ...], split: Callable[[Any], Any]) -> Iterator[Given]:
     if not isinstance(source, str | PathLike):
-        yield _in_memory(source, wanted)
+        yield _in_memory(source, split)
         return
     path = Path(source).expanduser()
     try:
@@ -117,18 +119,18 @@ def _opened(source: Any, shape: tuple[int, ...], wanted: list[int] | None) -> It
             case ".pt" | ".pth":
                 yield _pt(path)
             case ".csv" | ".tsv":
-                yield _in_memory(read_csv(path, *shape[-2:]), wanted)
+                yield _in_memory(read_csv(path, *shape[-2:]), split)
             case _:
                 raise MetricError(f"{path} must be a .safetensors, .npz, .npy, .pt or .csv file.")
     except UNREADABLE as error:
         raise MetricError(f"Cannot read attributions from {path}: {error}") from error
 
 
-def _in_memory(values: Any, wanted: list[int] | None, ids: Any = None) -> Given:
+def _in_memory(values: Any, split: Callable[[Any], Any], ids: Any = None) -> Given:
     if is_labelled_column(values):
         values = as_vector(values)
     elif is_frame(values):
-        values, ids = split_ids(values, wanted)
+        values, ids = split(values)
     matrix = as_matrix(values)
     return Given(matrix.shape, ids, partial(_take, matrix))
 

@@ -46,9 +46,9 @@ def _are_of(bench: LoadedBenchmark, queries: Any) -> bool:
 def estimate_scoring(bench: LoadedBenchmark, draw: Draw) -> Estimate | None:
     """Estimate the retraining for one method's score, with nothing cached. None if it has none."""
     subsets = bench.task.scoring_plan(bench, bench.queries(draw))
-    if subsets is None:
+    if not subsets:
         return None
     if not (retraining := bench.retraining()).recipe:
         raise ConfigError("The time of a train_fn cannot be estimated.")
-    plan = Plan(retraining, {subsets: shared_cache_root()})
+    plan = Plan(retraining, dict.fromkeys(subsets, shared_cache_root()))
     return estimate(plan, bench.workers.count, main=False)

@@ -84,7 +84,7 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
         queries=hash_tensors(queries.tensors()),
         seed=attribution.seed,
     )
-    source, unread = read_code(method.cls, _PACKAGES)
+    source, unread, carried = read_code(method.cls, _PACKAGES)
     batched = len(queries) if kind.has_queries else len(bench.data.train)
     record = Record(
         benchmark=card.id,
@@ -93,6 +93,7 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
         source=source,
         python="{}.{}".format(*sys.version_info),
         batch_sizes=[min(method.queries_at_once, batched)],
+        carried=carried or arguments.carried,
         key=key,
     )
     of_code = {"expl_kwargs"} if arguments.objects else set()

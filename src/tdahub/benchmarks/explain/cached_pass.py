@@ -135,12 +135,14 @@ def _continues(entry: Entry, record: Record) -> bool:
     """Return whether `entry` is of this pass, and of the same code."""
     if not entry.readable or entry.record.key != record.key:
         return False
-    if entry.record.source != record.source:
+    # Code that is as it was given can do better than an entry that it made once it had changed.
+    same = entry.record.source == record.source and entry.record.carried <= record.carried
+    if not same:
         notice(
             f"{entry.path.name} is not of the present code of {record.key.explainer} and the "
             "values that it reads, so it is computed anew."
         )
-    return entry.record.source == record.source
+    return same
 
 
 def _check_group(record: Record, place: Path) -> None:

@@ -44,6 +44,8 @@ def read_delimited(
     lines: list[str], origin: str, header: bool | None = None, *, spaces: bool = False
 ) -> Rows:
     """Return the table in `lines`, every cell as text. `spaces` may separate them, at a pinch."""
+    if spaces and lines:  # NumPy writes its header as a comment.
+        lines = [lines[0].removeprefix("# "), *lines[1:]]
     limit = csv.field_size_limit(_MAX_CELL)
     try:
         fits = {candidate: _fit(lines[:_SAMPLE], candidate) for candidate in SEPARATORS}

@@ -119,11 +119,18 @@ def _arrays(path: Path) -> pa.Table:
     for name, array in arrays.items():
         if array.dtype.names:
             columns |= {field: array[field] for field in array.dtype.names}
+        elif name.lower() in ("y", "label", "labels", "target", "targets") and _is_one_hot(array):
+            columns[name] = array.argmax(1)
         elif array.ndim == 2 and array.shape[1] > 1:
             columns |= {f"{name}_{k}": column for k, column in enumerate(array.T, start=1)}
         else:
             columns[name] = array.ravel() if array.ndim == 2 else array
     return pa.table({name: _nested(column) for name, column in columns.items()})
+
+
+def _is_one_hot(array: np.ndarray) -> bool:
+    flags = array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all()
+    return bool(flags and (array.sum(1) == 1).all())
 
 
 def _nested(array: np.ndarray) -> pa.Array:
@@ -141,6 +148,10 @@ def _json(lines: list[str], origin: str) -> Rows:
     if other := next((k for k, record in records.items() if not isinstance(record, dict)), 0):
         raise DataError(f'Row {other} of {origin} must be like {{"text": "good", "label": 1}}.')
     columns, numbers = {}, list(records)
+    if len(records) == 1 and all(isinstance(cell, dict) for cell in records[numbers[0]].values()):
+        raise DataError(
+            f'{origin} holds columns, not rows. In pandas, save it with orient="records".'
+        )
     for name in dict.fromkeys(name for record in records.values() for name in record):
         cells = [record.get(name) for record in records.values()]
         columns[name] = _lists(cells) or pa.array(map(_as_text, cells), pa.large_string())

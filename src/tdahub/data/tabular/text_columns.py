@@ -95,6 +95,8 @@ def _canonical(value: str) -> str:
     value = unicodedata.normalize("NFKC", value)
     if _WHOLE.fullmatch(value):
         return str(int(re.split("[.,]", value)[0]))
+    if re.fullmatch(r"-?\d\.\d{18}e\+0\d", value) and float(value).is_integer():  # as of savetxt
+        return str(int(float(value)))
     return value.lower() if value.lower() in ("true", "false") else " ".join(value.split())
 
 

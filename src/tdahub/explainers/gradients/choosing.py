@@ -49,9 +49,11 @@ def derivatives_for(
         if objective is None:
             try:
                 chosen.check(outputs, targets)
+                chosen.check_model(network.model, network.sample)
             except ConfigError:
                 original = None
         chosen = ReplacedLoss(loss_fn, original)
+    chosen.check_model(network.model, network.sample)
     kind = _CLOSED_FORMS.get((type(chosen), bool(chosen.args)), Derivatives)
     derivatives = kind(network, chosen, chosen.measurement(measurement))
     derivatives.targets(network.sample, targets)

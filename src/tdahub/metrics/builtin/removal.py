@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tdahub._randomness import permutation
 from tdahub.errors import MetricError
-from tdahub.metrics.base import QueryMetric
+from tdahub.metrics.noise import SeededMetric
 from tdahub.metrics.registry import register_metric
 from tdahub.metrics.task_type import TaskType
 from tdahub.metrics.ties import checked_k, ranking, rows_of
@@ -18,7 +18,7 @@ RANDOM_DRAWS = 5
 
 
 @register_metric(TaskType.COUNTERFACTUAL_REMOVAL, official=True)
-class RemovalFall(QueryMetric):
+class RemovalFall(SeededMetric):
     """The fall in a query's measurement after retraining without its top k rows, over `k`."""
 
     name = "removal_fall"
@@ -26,7 +26,7 @@ class RemovalFall(QueryMetric):
     def __init__(self, k: Sequence[int] = (1,), seed: int = 0) -> None:
         self.k, self.seed = [checked_k(size) for size in k], seed
 
-    def compute(self, prediction: Tensor, ground_truth: RetrainingTruth) -> dict[str, Tensor]:
+    def by_seed(self, prediction: Tensor, ground_truth: RetrainingTruth) -> dict[str, Tensor]:
         truth, n = require(RetrainingTruth, ground_truth, self.name), prediction.shape[1]
         if max(self.k) >= n:
             raise MetricError(
@@ -39,15 +39,17 @@ class RemovalFall(QueryMetric):
         shared = torch.cat([torch.ones(1, n, dtype=torch.bool), self._without(draws)])
         common = truth.retrain(shared, ids.expand(len(shared), -1))
         own = truth.retrain(tops, ids.repeat_interleave(sizes)[:, None])
-        measured = common.measurements.double().mean(0)  # with all rows, then without each draw
-        falls = measured[0, :, None] - own.measurements.double().mean(0).view(-1, sizes)
-        random = (measured[0] - measured[1:].unflatten(0, (-1, sizes)).mean(0)).T
-        values = {self.name: falls.mean(1), "random_removal": random.mean(1)}
+        measured = common.measurements.double()  # with all rows, then without each draw
+        falls = measured[:, 0, :, None] - own.measurements.double().view(-1, len(ids), sizes)
+        random = (measured[:, :1] - measured[:, 1:]).unflatten(1, (-1, sizes)).mT
+        # [S, B, len(k)]. Under one seed, the draws are what varies.
+        random = random.mean(1) if len(random) > 1 else random[0]
+        values = {self.name: falls.mean(2), "random_removal": random.mean(2)}
         if own.classes is not None and common.classes is not None:
             flips = own.classes.view(-1, len(ids), sizes) != common.classes[:, 0, :, None]
-            values["flipped"] = flips.double().mean((0, 2))
+            values["flipped"] = flips.double().mean(2)
         for place, k in enumerate(self.k):
-            values |= {f"score@{k}": falls[:, place], f"random_removal@{k}": random[:, place]}
+            values |= {f"score@{k}": falls[..., place], f"random_removal@{k}": random[..., place]}
         return values
 
     def _without(self, orders: list[Tensor]) -> Tensor:

@@ -1,6 +1,6 @@
 """What the tasks that retrain share: a measurement, and a fresh or a fixed run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
@@ -51,6 +51,23 @@ class RunArgs(TaskArgs):
     def _check_seeds(self) -> Self:
         if self.run == "fixed" and self.seeds > 1:
             raise ValueError("a fixed run has the main run's seed alone, so seeds must be 1")
+        return self
+
+
+class OnDemandArgs(RunArgs):
+    """All rows' models share a seed's noise, so only several seeds can show it to an interval."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_seeds(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and str(given.get("run")).strip().lower() != "fixed":
+            return {"seeds": 3, **given}
+        return given
+
+    @model_validator(mode="after")
+    def _check_fresh(self) -> Self:
+        if self.run != "fixed" and self.seeds < 2:
+            raise ValueError("fresh runs need 2 or more seeds for an interval. Or set run: fixed")
         return self
 
 

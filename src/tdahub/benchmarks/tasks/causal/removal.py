@@ -7,14 +7,14 @@ from pydantic import Field, PositiveInt
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Built, Prepared
-from tdahub.benchmarks.tasks.causal.base import OnDemandTask, RunArgs, listed
+from tdahub.benchmarks.tasks.causal.base import OnDemandArgs, OnDemandTask, listed
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.builtin.removal import RANDOM_DRAWS
 from tdahub.training.retraining import Subsets
 
 
-class _Args(RunArgs):
+class _Args(OnDemandArgs):
     k: Annotated[list[PositiveInt], Field(min_length=1, max_length=20), listed]
 
 
@@ -24,6 +24,7 @@ class CounterfactualRemovalTask(OnDemandTask[_Args]):
     label = "removal"
     summary = "The mean fall in a query's measurement after retraining without its top k rows."
     args_type = _Args
+    hides_truth = True
     axes = ("top rows removed", "fall in the measurement")
 
     def metric_args(self) -> dict[str, Any]:
@@ -37,7 +38,8 @@ class CounterfactualRemovalTask(OnDemandTask[_Args]):
             )
         super().check(prepared)
 
-    def scoring_plan(self, built: Built, queries: Queries) -> Subsets:
+    def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         rows, args = len(built.data.train), self.args
         count = (len(queries) + RANDOM_DRAWS) * len(args.k) + 1
-        return Subsets(rows, rows - 1, count, args.seeds, 0, self.name, main_seed=self.main_seed)
+        size, seed = rows - 1, self.main_seed
+        return [Subsets(rows, size, count, args.seeds, 0, self.name, main_seed=seed)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from statistics import fmean
 from typing import Annotated, Any
 
 import torch
@@ -15,7 +14,7 @@ from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Build, Built
 from tdahub.benchmarks.core.task import TUNE_SHARE
 from tdahub.benchmarks.core.task_data import Tensors
-from tdahub.benchmarks.tasks.causal.base import OnDemandTask, RunArgs, listed
+from tdahub.benchmarks.tasks.causal.base import OnDemandArgs, OnDemandTask, listed
 from tdahub.benchmarks.tasks.mislabeling_detection import flipped_labels
 from tdahub.data.table import Table, are_classes
 from tdahub.errors import ConfigError
@@ -27,7 +26,7 @@ from tdahub.training.retraining import Subsets
 _Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-class _Args(RunArgs):
+class _Args(OnDemandArgs):
     keep: Annotated[list[_Share], Field(min_length=1, max_length=20), listed]
     label_noise: float = Field(0, ge=0, lt=1, description="the share of labels that are flipped")
 
@@ -83,7 +82,10 @@ class DataSelectionTask(OnDemandTask[_Args]):
         held_out = built.truth[f"{queries.split}_held_out"].clone()
         return replace(super().ground_truth(built, queries), held_out=held_out)
 
-    def scoring_plan(self, built: Built, queries: Queries) -> Subsets:
+    def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         rows, args = len(built.data.train), self.args
-        size, count = round(fmean(args.keep) * rows), (1 + RANDOM_DRAWS) * len(args.keep) + 1
-        return Subsets(rows, size, count, args.seeds, 0, self.name, main_seed=self.main_seed)
+        counts = {round(share * rows): 1 + RANDOM_DRAWS for share in args.keep} | {rows: 1}
+        return [
+            Subsets(rows, size, count, args.seeds, 0, f"{size} rows", main_seed=self.main_seed)
+            for size, count in counts.items()
+        ]
