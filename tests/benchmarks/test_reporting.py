@@ -79,7 +79,7 @@ def test_the_area_under_each_drawn_curve_is_its_score(compared):
 
 def test_the_scatter_has_each_querys_correlation(compared):
     comparison = compared("linear_datamodeling")
-    (series,) = pictures.scatter([samples(comparison)["grad_dot"]])
+    (series,) = pictures.scatter([samples(comparison)["grad_dot"]]).panels
     pairs = zip(series.x.reshape(8, -1), series.y.reshape(8, -1), strict=True)
     expected = comparison.results["grad_dot"].per_query["score"].tolist()
     assert [spearmanr(x, y).statistic for x, y in pairs] == pytest.approx(expected, abs=1e-6)

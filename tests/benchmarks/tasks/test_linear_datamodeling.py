@@ -91,7 +91,7 @@ def test_the_ensemble_is_apart_from_the_subset_models_and_reaches_explainers(lds
         ({"subsets": 10**9}, "limit of 1,000,000"),
         ({"seeds": 0}, "seeds"),
         ({"sealed_subsets": 1}, "at least 2"),
-        ({"measurement": "loss"}, "'margin' or 'log_prob'"),
+        ({"measurement": "loss"}, "Choose from: log_prob, margin"),
         ({"subset": 5}, "Did you mean 'subsets'"),
     ],
 )
