@@ -117,7 +117,7 @@ def _opened(source: Any, shape: tuple[int, ...], split: Callable[[Any], Any]) ->
             case ".npy":
                 yield Given(open_memmap(path, "r").shape, None, partial(_read_npy, path))
             case ".pt" | ".pth":
-                yield _pt(path)
+                yield _pt(path, split)
             case ".csv" | ".tsv":
                 yield _in_memory(read_csv(path, *shape[-2:]), split)
             case _:
@@ -149,11 +149,11 @@ def _matrix_key(path: Path, keys: Sequence[str]) -> str:
     return "attributions"
 
 
-def _pt(path: Path) -> Given:
+def _pt(path: Path, split: Callable[[Any], Any]) -> Given:
     saved = load_pt(path)
     if not isinstance(saved, Mapping):
-        return _in_memory(saved, None)
-    return _in_memory(saved[_matrix_key(path, list(saved))], None, saved.get("query_ids"))
+        return _in_memory(saved, split)
+    return _in_memory(saved[_matrix_key(path, list(saved))], split, saved.get("query_ids"))
 
 
 def _check_count(shape: Sequence[int]) -> None:
