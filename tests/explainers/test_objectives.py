@@ -242,6 +242,15 @@ def test_methods_without_a_loss_take_numbers_as_targets(cls, name):
     assert_close(explainer.self_influence(), explainer.explain(*p.data.tensors).diagonal())
 
 
+def test_a_torch_loss_pairs_each_output_with_its_own_target():
+    p = problem("regression")
+    module, by_hand = (
+        GradDot(p.model, p.data, objective="regression", loss_fn=loss).explain(*p.queries)
+        for loss in (nn.MSELoss(), lambda z, y: (z[:, 0] - y) ** 2)
+    )
+    torch.testing.assert_close(module, by_hand)
+
+
 @pytest.mark.filterwarnings("ignore:Using a target size")
 @pytest.mark.parametrize(
     ("cls", "name", "options", "message"),
@@ -251,7 +260,7 @@ def test_methods_without_a_loss_take_numbers_as_targets(cls, name):
         (GradDot, "regression", {"objective": "generation"}, "causal language model"),
         (GradDot, "regression", {"measurement": "log_prob"}, "Unknown measurement"),
         (GradDot, "regression", {"loss_fn": F.mse_loss}, "one number for each example"),
-        (GradDot, "regression", {"loss_fn": nn.MSELoss()}, "depends on the rest of its batch"),
+        (GradDot, "regression", {"loss_fn": lambda z, y: (z - y).sum(1)}, "rest of its batch"),
         (GradDot, "regression", {"loss_fn": nn.MSELoss}, "an instance of a torch loss"),
         (GradDot, "regression", {"loss_fn": lambda z, y: (z[:, 0] > y) * 1.0}, "no gradient"),
         (GradDot, "regression", {"loss_fn": lambda z, y: (z - z).sqrt()}, "NaN or infinite"),

@@ -9,6 +9,7 @@ from tdahub.report.records import (
     Entry,
     Estimate,
     Example,
+    Scatter,
     Scores,
     Section,
     Series,
@@ -50,6 +51,6 @@ def section(text="tracin"):
     return Section(
         scores(text, bench_id=text, label=text, measure=text),
         Detection([Series(text, x, x**0.2), Series("random", x, x)], 0.1),
-        [Series(name, *rng.normal(size=(2, 50))) for name in (text, "random")],
+        Scatter([Series(name, *rng.normal(size=(2, 50))) for name in (text, "random")], "x", "y"),
         {text: [Strip(Example(image, 0, "3"), top, bottom, tied=True)]},
     )

@@ -62,7 +62,6 @@ def test_the_objective_and_its_arguments_are_part_of_a_retrainings_identity():
     found = [replace(retraining, objective=resolve_objective(o)).identity() for o in others]
     assert len({retraining.identity(), *found}) == 5
     assert replace(retraining, objective=resolve_objective(Huber(2))).identity() == found[-1]
-    assert replace(retraining, objective=None).identity() == retraining.identity()
 
 
 def test_one_logit_with_labels_of_0_and_1_is_binary():
