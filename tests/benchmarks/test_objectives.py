@@ -69,7 +69,7 @@ def test_every_gradient_method_beats_chance_on_the_built_in_regression_card(tmp_
     assert all(comparison.difference(name, "random")[1] > 0 for name in METHODS)
     assert "class labels" in comparison.refusals["same_label"]
     inputs, labels = bench.eval_dataset.take(torch.arange(100))
-    expected = r2_score(labels, bench.model(inputs).detach())
+    expected = r2_score(labels.numpy(), bench.model(inputs).detach().numpy())
     assert bench.sanity_check()["eval_r2"] == pytest.approx(expected, abs=1e-5)
 
     result = comparison.results["Influence"]

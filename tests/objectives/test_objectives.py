@@ -59,7 +59,7 @@ def test_regressions_figures_are_scikit_learns():
     outputs, targets = torch.randn(2, 20, 3, generator=torch.Generator().manual_seed(0))
     figures = resolve_objective("regression").quality(outputs, targets)
     assert figures["r2"] == pytest.approx(
-        r2_score(targets, outputs, multioutput="variance_weighted"), rel=1e-5
+        r2_score(targets.numpy(), outputs.numpy(), multioutput="variance_weighted"), rel=1e-5
     )
     rmse = root_mean_squared_error(targets.flatten(), outputs.flatten())
     assert figures["rmse"] == pytest.approx(rmse, rel=1e-5)
