@@ -163,6 +163,8 @@ class _Stored(Architecture):
 
     def blank(self, checkpoint: Path) -> nn.Module:
         def make() -> nn.Module:
+            # In torch 2.6 this first import fails on the meta device, where the size is taken.
+            self.transformer.model_class()
             require_size(self.spec.name, self.transformer.model, {}, checkpoint)
             with torch.random.fork_rng(devices=[]):
                 return self.transformer.model(initialised=False)
