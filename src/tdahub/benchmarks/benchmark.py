@@ -293,7 +293,7 @@ class Benchmark:
         split: str = "test",
         query_ids: Any = None,
     ) -> BenchmarkResult:
-        """Score ``[Q, N]`` attributions: a tensor, an array, or a .safetensors or .npz file.
+        """Score ``[Q, N]`` attributions: a tensor, an array, a data frame, or a file of one.
 
         Rows are matched to the `queries` by `query_ids` where those are given, else by order.
         """

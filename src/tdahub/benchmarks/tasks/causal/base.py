@@ -103,10 +103,9 @@ class RetrainingTask(Task[_Args]):
             return Additions()
         workers = Workers(build.options.workers, build.options.ray)
         replayed, smoothness = replay_checks(build.retraining(), self.card.seed, workers)
-        objective, pool = build.objective, build.data.pool
+        objective, labels = build.objective, build.data.pool.labels
         outputs = torch.stack([build.truth["logits"], replayed])[None]
-        targets = pool.take(torch.arange(len(pool)))[1]
-        ((main, again),) = objective.outcomes(outputs, targets, self.measurement(objective))
+        ((main, again),) = objective.outcomes(outputs, labels, self.measurement(objective))
         if (gap := (main - again).abs().max()) > _FAR * main.std():
             notice(
                 f"Replaying {self.card.id} with all its rows moves a measurement by {gap:.3g}, so "

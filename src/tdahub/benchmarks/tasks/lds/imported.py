@@ -127,8 +127,7 @@ def _agreement(outcomes: Tensor, build: Build, measurement: str) -> float:
     A hard query is hard for most models, so a wrong sign or order of queries shows here.
     """
     outputs = build.truth["logits"][None, None].clone()
-    targets = build.data.pool.take(torch.arange(len(build.data.pool)))[1]
-    ours = build.objective.outcomes(outputs, targets, measurement).flatten()
+    ours = build.objective.outcomes(outputs, build.data.pool.labels, measurement).flatten()
     both = torch.stack([ours.double(), outcomes.mean((0, 1))])
     return float(torch.corrcoef(both)[0, 1].nan_to_num())
 
