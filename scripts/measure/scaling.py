@@ -49,11 +49,12 @@ def measure(step: str, task: str, rows: int, explainer: str) -> dict[str, float]
     from tdahub.benchmarks.core.stages import BuildOptions
     from tdahub.config.card import load_card
     from tdahub.explainers.registry import resolve_explainer
+    from tdahub.training.plan import Workers
 
     cls = resolve_explainer(explainer)
     started, resident = time.process_time(), megabytes("VmRSS")
     if step == "build":
-        build_bundle(load_card(card(task, rows)), BuildOptions(Path("scaled"), workers=1))
+        build_bundle(load_card(card(task, rows)), BuildOptions(Path("scaled"), workers=Workers(1)))
     elif step == "explain":
         Benchmark.explain("./scaled", cls)
     else:

@@ -36,6 +36,7 @@ from tdahub.config.settings import data_mirror
 from tdahub.metrics import SubsetTruth, compute_metrics
 from tdahub.models.lenet import LeNet
 from tdahub.objectives.classification import margins
+from tdahub.training.plan import Workers
 from tdahub.training.retraining import Subsets
 
 
@@ -49,7 +50,7 @@ def lds_card(subsets: int, epochs: int) -> Card:
 
 def with_tdahub(card: Card, device: str) -> None:
     os.environ["TDAHUB_HOME"] = os.getcwd()  # an empty subset cache
-    build_bundle(card, BuildOptions(Path("bundle").absolute(), device, workers=1))
+    build_bundle(card, BuildOptions(Path("bundle").absolute(), device, workers=Workers(1)))
 
 
 def with_plain_loop(card: Card, device: str, tensors: list[Tensor]) -> None:

@@ -6,7 +6,7 @@ import torch
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.models.mlp import MLP
-from tdahub.training.plan import Plan
+from tdahub.training.plan import Plan, Workers
 from tdahub.training.retraining import Retraining, Subsets
 
 MLP_ARGS = {"in_features": 16, "hidden": [8], "num_outputs": 3, "dropout": 0.2}
@@ -34,8 +34,8 @@ def plan(root, count=6, seeds=2, *, factory=MLP, args=MLP_ARGS, keep=False, **ch
     return Plan(retraining, {Subsets(40, 20, count, seeds, 0, "subset", keep): root})
 
 
-def logits(plan, **options):
-    plan.run(plan.jobs(), **{"workers": 1} | options)
+def logits(plan, workers=1, ray=None):
+    plan.run(plan.jobs(), Workers(workers, ray))
     return plan.truth("subset")["logits"]
 
 

@@ -156,7 +156,7 @@ class Benchmark:
             )  # fmt: skip
             card = user.card(config)
             serving, team = cls._serving(card), Workers(workers, ray)
-            options = BuildOptions(save_folder(card, use_pid), device, sealed_dir, workers, ray)
+            options = BuildOptions(save_folder(card, use_pid), device, sealed_dir, team)
             located = Located(build_bundle(card, options, user))
             bench = serving._open(located, device, user, card, team)
         bench._loaded.task.check_reuse(bench._loaded)

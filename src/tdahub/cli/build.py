@@ -52,6 +52,7 @@ def build(
     from tdahub.benchmarks.core.registry import task_for
     from tdahub.benchmarks.core.stages import BuildOptions
     from tdahub.benchmarks.load.locating import build_target
+    from tdahub.training.plan import Workers
 
     card, destination = build_target(card_or_id, out)
     if (share or ray or sealed_dir) and not task_for(card).retrains:
@@ -59,7 +60,7 @@ def build(
             f"{card.id} trains one model. --shard, --ray and --sealed-dir are for cards that "
             "retrain, such as those of linear_datamodeling: leave them out."
         )
-    options = BuildOptions(destination, device, sealed_dir, workers, ray)
+    options = BuildOptions(destination, device, sealed_dir, Workers(workers, ray))
     if bundle := built_bundle(card, destination):
         notice(f"{card.id} is built already.")
         print(bundle.path)

@@ -84,7 +84,7 @@ class Plan:
     def unfinished(self, jobs: list[Job]) -> list[Job]:
         return [job for job in jobs if self._outcome(job) is None]
 
-    def run(self, jobs: list[Job], *, workers: int | None = None, ray: str | None = None) -> None:
+    def run(self, jobs: list[Job], workers: Workers) -> None:
         """Train those of `jobs` that are not cached, and cache each as it ends."""
         left = self.unfinished(jobs)
         total, cached = self.models(jobs), self.models(jobs) - self.models(left)
@@ -101,7 +101,7 @@ class Plan:
                 self._refuse_diverged(job, outcome)
                 advance(self.models([job]))
 
-            Workers(workers, ray).run(retraining, left, finish)
+            workers.run(retraining, left, finish)
 
     def truth(self, purpose: str) -> dict[str, Tensor]:
         """Return a finished family's ``masks [M, N]`` and ``logits [S, M, Q, C]``."""

@@ -15,7 +15,7 @@ def build_shard(card: Card, options: BuildOptions, shard: int, shards: int) -> i
     try:
         plan = _plan(card, options, dry=False)
         jobs = plan.jobs(shard, shards)
-        plan.run(jobs, workers=options.workers, ray=options.ray)
+        plan.run(jobs, options.workers)
     except OSError as error:
         raise ConfigError(
             f"Cannot keep shard {shard} of {card.id}: {error}. Mend that and run it again."
@@ -25,7 +25,7 @@ def build_shard(card: Card, options: BuildOptions, shard: int, shards: int) -> i
 
 def estimate_build(card: Card, options: BuildOptions) -> Estimate:
     """Estimate the build of a card of any task, and write nothing."""
-    return estimate(_plan(card, options, dry=True), options.workers)
+    return estimate(_plan(card, options, dry=True), options.workers.count)
 
 
 def _plan(card: Card, options: BuildOptions, *, dry: bool) -> Plan:

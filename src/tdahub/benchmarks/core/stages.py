@@ -38,8 +38,7 @@ class BuildOptions:
     destination: Path
     device: str | torch.device = "cpu"
     sealed_dir: str | PathLike[str] | None = None
-    workers: int | None = None
-    ray: str | None = None
+    workers: Workers = field(default_factory=Workers)
 
 
 @dataclass(frozen=True, eq=False)

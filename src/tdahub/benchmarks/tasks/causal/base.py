@@ -18,7 +18,6 @@ from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, MetricError
 from tdahub.metrics.truth import Retrained, RetrainingTruth
 from tdahub.objectives.base import FullObjective
-from tdahub.training.plan import Workers
 from tdahub.training.replay_checks import replay_checks
 from tdahub.training.single import DivergenceError
 
@@ -101,7 +100,7 @@ class RetrainingTask(Task[_Args]):
     def extend(self, build: Build) -> Additions:
         if self.args.run != "fixed":
             return Additions()
-        workers = Workers(build.options.workers, build.options.ray)
+        workers = build.options.workers
         replayed, smoothness = replay_checks(build.retraining(), self.card.seed, workers)
         objective, labels = build.objective, build.data.pool.labels
         outputs = torch.stack([build.truth["logits"], replayed])[None]

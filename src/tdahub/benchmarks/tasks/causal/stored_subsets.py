@@ -58,7 +58,7 @@ class StoredSubsets(RetrainingTask[_Args]):
             main = hash_tensors(build.model.state_dict())
             retraining = replace(retraining, origin={**retraining.origin, "main": main})
         plan = self._plan(retraining, vault)
-        plan.run(plan.jobs(), workers=build.options.workers, ray=build.options.ray)
+        plan.run(plan.jobs(), build.options.workers)
         truth = self._to_store(plan.truth(PUBLIC), build)
         save_tensors(build.folder / SUBSETS, truth)
         self.keep_weights(build, plan)
