@@ -91,6 +91,7 @@ class Example:
     label: str
     attribution: float | None = None
     planted: bool = False  # shown with its strip's mark
+    hit: bool | None = None  # of a highest example: whether the truth wants it for this query
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Strip:
     tied: bool = False  # examples that are not shown have the same attribution as some that are
     prose: bool = False  # the examples are text to read, and take a line each
     mark: str = "planted"
+    relevant: int = 0  # how many training rows would be hits
 
 
 @dataclass(frozen=True)
@@ -113,3 +115,4 @@ class Section:
     detection: Detection | None = None
     scatter: Scatter | None = None
     galleries: dict[str, list[Strip]] = field(default_factory=dict)
+    description: str | None = None  # the card's

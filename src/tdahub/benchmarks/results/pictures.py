@@ -116,7 +116,12 @@ def _strip(examples: "_Examples", sample: Sample, query: int) -> Strip:
         rows = zip(scored[places[:_EXTREMES]].tolist(), ordered.tolist(), strict=False)
         ends.append([examples.train(row, value, row in marked) for row, value in rows])
     asked = examples.query(sample.queries, query) if sample.has_queries else None
-    return Strip(asked, ends[0], ends[1][::-1], tied, isinstance(examples, _Texts), mark)
+    strip = Strip(asked, ends[0], ends[1][::-1], tied, isinstance(examples, _Texts), mark)
+    if not isinstance(sample.truth, RelevanceTruth):
+        return strip
+    relevant = sample.truth.relevant[query]
+    top = [replace(example, hit=bool(relevant[example.row])) for example in strip.top]
+    return replace(strip, top=top, relevant=int(relevant[scored].sum()))
 
 
 class _Examples(ABC):

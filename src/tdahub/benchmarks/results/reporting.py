@@ -133,7 +133,8 @@ def report(comparisons: Sequence[Compared]) -> str:
         scores = scores_of(comparison)
         samples = pictures.shown(comparison.samples, scores)
         drawn = pictures.detection(samples), pictures.scatter(samples), pictures.galleries(samples)
-        sections.append(Section(scores, *drawn))
+        bench = samples[0].bench if samples else comparison.bench
+        sections.append(Section(scores, *drawn, bench.card.description if bench else None))
     return report_html(sections)
 
 
