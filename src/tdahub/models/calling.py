@@ -17,6 +17,8 @@ def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
         output = model(**inputs)
     else:
         output = model(inputs)
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"]
     return getattr(output, "logits", output)
 
 

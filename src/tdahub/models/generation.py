@@ -1,6 +1,9 @@
-"""What is measured on a causal language model: the log-probability of an answer.
+"""What is measured on a language model: the log-probability of an answer.
 
-Targets are ``[B, T]``, aligned with the inputs' tokens, and −100 outside the answer.
+A causal model's targets are ``[B, T]``, aligned with the inputs' tokens, and −100 outside the
+answer. An encoder-decoder's inputs are the prompt alone, and its targets are the answer's tokens,
+padded with −100, as transformers takes them. `after_start` gives those the causal form, in which
+the output at each position predicts the next target.
 """
 
 from typing import Any
@@ -14,34 +17,86 @@ from tdahub.errors import DataError
 from tdahub.models.calling import logits_of
 
 
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return _encoder_decoder(model) is not None
+
+
+def _encoder_decoder(model: nn.Module) -> Any:
+    for module in model.modules():
+        if (config := getattr(module, "config", None)) is not None:
+            return module if getattr(config, "is_encoder_decoder", False) else None
+    return None
+
+
+def after_start(model: nn.Module, targets: Tensor) -> Tensor:
+    """Return `targets` in the causal form. Targets that have it already stay as they are.
+
+    An encoder-decoder's gain a first column of −100, which stands for its decoder's start token.
+    """
+    if not is_encoder_decoder(model) or (targets[:, 0] == IGNORE).all():
+        return targets
+    return nn.functional.pad(targets, (1, 0), value=IGNORE)
+
+
+def with_decoder_inputs(model: nn.Module, inputs: Inputs, targets: Tensor) -> Inputs:
+    """Return what the model is called with: for an encoder-decoder, the answer so far too."""
+    if (inner := _encoder_decoder(model)) is None:
+        return inputs
+    labels = after_start(model, targets)[:, 1:]
+    if ((labels[:, :-1] == IGNORE) & (labels[:, 1:] != IGNORE)).any():
+        raise DataError(
+            "An encoder-decoder's targets are its answer alone, so −100 may only follow the last "
+            "token. Pad them on the right."
+        )
+    if shift := getattr(inner, "prepare_decoder_input_ids_from_labels", None):
+        read = shift(labels.contiguous())
+    else:
+        start = inner.config.decoder_start_token_id
+        read = nn.functional.pad(labels[:, :-1].clamp_min(0), (1, 0), value=start)
+    named = {"input_ids": inputs} if isinstance(inputs, Tensor) else inputs
+    return {**named, "decoder_input_ids": read}
+
+
 def answer_logits(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     """Return the logits ``[A, V]`` that predict the answers' ``A`` tokens, row after row.
 
     A transformers model runs its head, which is most of its memory, on those positions alone.
     """
-    tokens = inputs if isinstance(inputs, Tensor) else inputs["input_ids"]
-    if targets.shape != tokens.shape:
-        raise DataError(
-            f"Targets for generation must be {list(tokens.shape)}, like the tokens, with −100 "
-            f"outside the answer, not {list(targets.shape)}."
-        )
-    predicting = nn.functional.pad(targets[:, 1:] != IGNORE, (0, 1))
+    predicting = after_start(model, targets)[:, 1:] != IGNORE
+    if is_encoder_decoder(model):
+        inputs = with_decoder_inputs(model, inputs, targets)
+    else:
+        tokens = inputs if isinstance(inputs, Tensor) else inputs["input_ids"]
+        if targets.shape != tokens.shape:
+            raise DataError(
+                f"Targets for generation must be {list(tokens.shape)}, like the tokens, with −100 "
+                f"outside the answer, not {list(targets.shape)}."
+            )
+        predicting = nn.functional.pad(predicting, (0, 1))
+
+    def at_answers(values: Tensor) -> Tensor:
+        # Counted from the end, since prompt tuning puts tokens of its own first.
+        return values[:, -predicting.shape[1] :][predicting]
+
     head = getattr(model, "get_output_embeddings", lambda: None)()
     if head is None:
-        return logits_of(model, inputs)[predicting]
+        return at_answers(logits_of(model, inputs))
     selected = []
 
     def select(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         selected.append(True)
-        return args[0][predicting][None], *args[1:]
+        return at_answers(args[0])[None], *args[1:]
 
     with head.register_forward_pre_hook(select, prepend=True):
         logits = logits_of(model, inputs)
-    return logits[0] if selected else logits[predicting]
+    return logits[0] if selected else at_answers(logits)
 
 
 def answer_tokens(targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the row ``[A]`` and the token ``[A]`` that each of `answer_logits` predicts."""
+    """Return the row ``[A]`` and the token ``[A]`` that each of `answer_logits` predicts.
+
+    Here and in `summed_log_probs`, `targets` have the causal form.
+    """
     shifted = targets[:, 1:]
     answer = shifted != IGNORE
     return answer.nonzero()[:, 0], shifted[answer]
@@ -57,4 +112,4 @@ def summed_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
 
 def answer_log_probs(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     """Return ``[B]``: the summed log-probability of each row's answer."""
-    return summed_log_probs(answer_logits(model, inputs, targets), targets)
+    return summed_log_probs(answer_logits(model, inputs, targets), after_start(model, targets))

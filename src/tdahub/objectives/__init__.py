@@ -1,7 +1,14 @@
 """What a model is trained on, and what is measured on it."""
 
 # Importing an objective registers it.
-from tdahub.objectives import binary, classification, generation, regression  # noqa: F401
+from tdahub.objectives import (  # noqa: F401
+    binary,
+    classification,
+    generation,
+    multi_label,
+    regression,
+    tagging,
+)
 from tdahub.objectives.base import Objective
 from tdahub.objectives.registry import register_objective
 

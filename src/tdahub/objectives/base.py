@@ -50,9 +50,13 @@ class FullObjective(Objective):
         Those of the card's ``objective.args`` that differ from their defaults.
     measurements : tuple of str
         The default comes first, and is what `measure` gives.
+    summarises : bool
+        Whether `run` gives a few numbers in place of a row's logits, which are too many to store.
+        `loss`, `measured` and `check` still take the logits.
     """
 
     name: str
+    summarises = False
     args: Mapping[str, Any] = {}
     measurements: tuple[str, ...]
 

@@ -46,21 +46,25 @@ class Binary(FullObjective):
                 "numbers, set the objective to regression; for more classes, raise num_outputs."
             )
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
     def check_model(self, model: nn.Module, inputs: Inputs) -> None:
-        # One number between 0 and 1 may well be a logit, so ask autograd how it was made.
-        step: Any = logits_of(model, tree_map(Tensor.clone, inputs)).grad_fn
-        while step and step.name().startswith(_RESHAPING):
-            step = step.next_functions[0][0]
-        if step and step.name().startswith("Sigmoid"):
-            raise ConfigError(
-                "The model returns a probability, and losses and margins are taken of a logit. "
-                "Remove its last sigmoid."
-            )
+        refuse_sigmoid(model, inputs)
 
     def classes(self, outputs: Tensor) -> Tensor:
         return (outputs.flatten() > 0).long()
 
     def num_outputs(self, targets: Tensor) -> int:
         return 1
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def refuse_sigmoid(model: nn.Module, inputs: Inputs) -> None:
+    # A number between 0 and 1 may well be a logit, so ask autograd how it was made.
+    step: Any = logits_of(model, tree_map(Tensor.clone, inputs)).grad_fn
+    while step and step.name().startswith(_RESHAPING):
+        step = step.next_functions[0][0]
+    if step and step.name().startswith("Sigmoid"):
+        raise ConfigError(
+            "The model returns a probability, and losses and margins are taken of a logit. "
+            "Remove its last sigmoid."
+        )

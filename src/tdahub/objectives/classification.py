@@ -57,11 +57,7 @@ class Classification(FullObjective):
                 "such as regression or binary."
             )
         width, weights = outputs.shape[1], self._args.class_weights
-        if outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-5:
-            raise ConfigError(
-                "The model returns probabilities, and losses and margins are taken of logits. "
-                "Remove its last softmax."
-            )
+        refuse_softmax(outputs)
         lowest, highest = (int(label) for label in targets.aminmax())
         if lowest < 0 or highest >= width:
             raise ConfigError(
@@ -87,6 +83,15 @@ class Classification(FullObjective):
 
     def classes(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(-1)
+
+
+def refuse_softmax(outputs: Tensor) -> None:
+    """Refuse `outputs` ``[..., C]`` that are probabilities."""
+    if outputs.min() >= 0 and (outputs.sum(-1) - 1).abs().max() < 1e-5:
+        raise ConfigError(
+            "The model returns probabilities, and losses and margins are taken of logits. "
+            "Remove its last softmax."
+        )
 
 
 def margins(logits: Tensor, targets: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The answer of a causal language model: logits ``[B, T, V]``, and targets ``[B, T]``."""
+"""The answer of a causal or an encoder-decoder language model: see `tdahub.models.generation`."""
 
 import math
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs
 from tdahub.data.text.padding import IGNORE
 from tdahub.models.generation import (
+    after_start,
     answer_log_probs,
     answer_logits,
     answer_tokens,
@@ -25,6 +26,7 @@ class Generation(FullObjective):
 
     name = "generation"
     measurements = ("log_prob",)
+    summarises = True
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -self.measure(outputs, targets)
@@ -43,7 +45,7 @@ class Generation(FullObjective):
         return outputs[..., 0]
 
     def correct(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
-        rows, tokens = answer_tokens(targets)
+        rows, tokens = answer_tokens(after_start(model, targets))
         missed = answer_logits(model, inputs, targets).argmax(1) != tokens
         return rows[missed].bincount(minlength=len(targets)) == 0
 

@@ -60,7 +60,7 @@ def default_objective(outputs: Tensor) -> FullObjective:
 def require_suited(objective: FullObjective, generates: bool) -> None:
     if generates != isinstance(objective, Generation):
         raise ConfigError(
-            "The objective generation is for a causal language model and its answers, which take "
+            "The objective generation is for a language model and its answers, which take "
             f"no other. Here the objective is {objective.name}, and the targets are "
             f"{'' if generates else 'not '}answers."
         )

@@ -80,7 +80,8 @@ def check_fit(
     with seeded(0, next(model.parameters()).device):
         outputs = predict(model, data.subset(order[:_CHECKED_ROWS]), objective)
     objective = objective or default_objective(outputs)
-    objective.check(outputs, data.labels[order], what)
+    if not objective.summarises:  # or else it checks each batch as it runs
+        objective.check(outputs, data.labels[order], what)
     if not isinstance(data, TextExamples):
         objective.check_model(model, data.take(order[:2])[0].to(next(model.parameters()).device))
     return objective
