@@ -1,6 +1,5 @@
 """An explainer's own copy of a model, and the activations of its layers."""
 
-import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -13,6 +12,7 @@ from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
 from tdahub.models.calling import logits_of
+from tdahub.models.isolation import isolated
 
 Layers = str | Sequence[str] | None
 
@@ -34,7 +34,7 @@ class Network:
 
     def __init__(self, model: nn.Module, dataset: Any = None) -> None:
         with torch.inference_mode(False):
-            self.model = copy.deepcopy(model).eval()
+            self.model = isolated(model).eval()
             floats = [
                 t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()
             ]

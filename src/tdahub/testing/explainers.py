@@ -1,6 +1,5 @@
 """The explainer contract as checks that anyone can run on their own class."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +16,7 @@ from tdahub.errors import ConfigError
 from tdahub.explainers.construct import keywords, make_explainer
 from tdahub.explainers.rows import are_answers, real_tokens
 from tdahub.explainers.text_network import network_for
+from tdahub.models.isolation import isolated
 from tdahub.objectives.base import Objective
 from tdahub.objectives.resolving import default_objective, resolve_objective
 from tdahub.testing.problems import Problem, default_problem
@@ -70,7 +70,7 @@ class _Trial:
         return make_explainer(
             self._cls,
             self._kwargs,
-            model=copy.deepcopy(self.model).eval() if model is None else model,
+            model=isolated(self.model).eval() if model is None else model,
             train_dataset=self.data,
             checkpoints=list(paths),
             checkpoints_load_func=load,
@@ -201,7 +201,7 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
 
 
 def _model_unchanged(trial: _Trial) -> None:
-    model = copy.deepcopy(trial.model).eval()
+    model = isolated(trial.model).eval()
     before = _model_state(model)
     explainer = trial.make(model)
     trial.explain(explainer, trial.rows)

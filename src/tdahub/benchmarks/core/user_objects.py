@@ -1,6 +1,5 @@
 """The Python objects that a user gives beside a card or an id, which no bundle can hold."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, load_
 from tdahub.data.sources.torch_dataset import table_of
 from tdahub.data.table import Labels, Table
 from tdahub.errors import ConfigError
+from tdahub.models.isolation import isolated
 from tdahub.models.registry import is_registered, make_model, model_factory
 from tdahub.objectives.registry import OBJECTIVES
 from tdahub.objectives.resolving import ObjectiveLike, card_objective, resolve_objective
@@ -50,7 +50,7 @@ class UserObjects:
     ) -> "UserObjects":
         """For loading, a module does as well as what makes one: its weights are replaced."""
         if isinstance(model, nn.Module):
-            copying = partial(copy.deepcopy, copy.deepcopy(model).cpu())
+            copying = partial(isolated, isolated(model).cpu())
             return cls(copying, copies_a_module=True, **objects)
         if model is not None and not callable(model):
             raise ConfigError(f"model= must be a module, or make one. It is {model!r:.60}.")

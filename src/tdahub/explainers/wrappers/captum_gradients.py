@@ -1,6 +1,5 @@
 """Losses and per-example gradients, as Captum's gradient methods want them."""
 
-import copy
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +7,7 @@ from torch import Tensor
 from tdahub.errors import ExplainerError
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.wrappers.base import Wrapper
+from tdahub.models.isolation import isolated
 from tdahub.objectives.own import PerExample
 
 
@@ -64,7 +64,7 @@ class CaptumGradients(Wrapper):
         """Say whether Captum's quick gradients are right, as they are for some layers only."""
         try:
             tracin = self._import("captum.influence").TracInCP(
-                copy.deepcopy(self._model),
+                isolated(self._model),
                 self._loader(self._rows[:1], 1),
                 [0],
                 lambda *_: 1.0,
