@@ -246,6 +246,27 @@ def test_inputs_reach_the_model_in_their_own_type(train):
     assert bench.train_dataset[4][0].tolist() == [4, 1]
 
 
+class AlwaysDropping(WineNet):
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self.layers[2].weight)
+
+    def forward(self, inputs):
+        return self.layers(nn.functional.dropout(inputs))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        AlwaysDropping,
+        lambda: nn.Sequential(nn.BatchNorm1d(13, track_running_stats=False), WineNet()),
+    ],
+)
+def test_a_model_with_no_fixed_output_is_refused_before_the_training(train, model):
+    with pytest.raises(ConfigError, match="is random or depends on the rest of its batch"):
+        train(model=model, train_fn=lambda *_: pytest.fail("it was trained"))
+
+
 class Noisy(TensorDataset):
     def __getitem__(self, row):
         inputs, label = super().__getitem__(row)

@@ -1,21 +1,35 @@
-"""Training by a function of the user's."""
+"""Training by a function of the user's, and the checks that it did what a benchmark assumes."""
 
-from collections.abc import Callable
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
 from tdahub.store.tensors import hash_tensors
+from tdahub.training.lent_rows import LentRows
 from tdahub.training.predict import check_fit
 from tdahub.training.repeatable import repeatable
 from tdahub.training.single import DivergenceError, converged
 
 TrainFn = Callable[[nn.Module, Any, int], object]
+
+_ADAPTERS = (
+    "Attributions are taken in the weights that were trained, so add any adapter in model= or "
+    "with the card's `lora`, and leave out merge_and_unload()."
+)
+_ROWS = (
+    "tdahub: train_fn's dataset holds (input, label) pairs, which dataset.collate batches. A "
+    "transformers Trainer needs train_dataset=dataset.as_dicts(), data_collator=dataset.collate."
+)
 
 
 def train_by(
@@ -28,22 +42,126 @@ def train_by(
 ) -> None:
     """Have `train_fn` train `model`, in place or by returning one like it, under `seed`."""
     check_fit(model.to(device), data, objective=objective)
-    before = hash_tensors(dict(model.named_parameters()))
+    before = _hashes(model)
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    at_first_read: dict[str, str] = {}
+    rows = LentRows(data, _input_name(model), lambda: at_first_read.update(_hashes(model)))
     seed %= 2**32  # NumPy takes no more
-    with seeded(seed, device), repeatable(device), torch.enable_grad():
-        returned = train_fn(model.train(), data, seed)
-    if isinstance(returned, nn.Module) and returned is not model:
+    with (
+        _at_its_own_precision(model),
+        seeded(seed, device),
+        repeatable(device),
+        torch.enable_grad(),
+        _optimized() as stepped,
+    ):
         try:
-            model.load_state_dict(getattr(returned, "_orig_mod", returned).state_dict())
-        except RuntimeError as error:
-            raise ConfigError(
-                f"train_fn returned another kind of model than it was given: {error}"
-            ) from error
+            returned = train_fn(model.train(), rows, seed)
+        except Exception as error:
+            error.add_note(_ROWS)
+            raise
+        if dict(model.named_parameters()).keys() != before.keys():
+            raise ConfigError(f"train_fn added weights to the model, or removed some. {_ADAPTERS}")
+        if isinstance(returned, nn.Module):
+            stepped -= {*returned.parameters()}
+            _take_over(model, returned)
     model.to(device).eval().zero_grad()
-    if hash_tensors(dict(model.named_parameters())) == before:
+    if not converged(model, 0):
+        raise DivergenceError("train_fn left weights that are NaN or infinite. Lower its rate.")
+    after = _hashes(model)
+    if not (changed := {name for name in before if before[name] != after[name]}):
         raise ConfigError(
             "train_fn left the model's weights as they were. It must train the model that it is "
             "given, or return the trained one."
         )
-    if not converged(model, 0):
-        raise DivergenceError("train_fn left weights that are NaN or infinite. Lower its rate.")
+    _require_read(0 if at_first_read == after else int(rows.read.sum()), len(rows))
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    if (merged := changed & frozen) and stepped - {*model.parameters()}:
+        raise ConfigError(
+            "train_fn trained weights that are no longer in the model, and merged them into "
+            f"{min(merged)}. {_ADAPTERS}"
+        )
+    if frozen == before.keys():  # for inference, as an average of weights often is
+        for weight in trainable:
+            weight.requires_grad_()
+    _point_out_untrained(model, changed)
+
+
+def _hashes(model: nn.Module) -> dict[str, str]:
+    return {name: hash_tensors({name: weight}) for name, weight in model.named_parameters()}
+
+
+def _input_name(model: nn.Module) -> str:
+    first = next(iter(inspect.signature(model.forward).parameters), "input")
+    return getattr(model, "main_input_name", first)
+
+
+@contextmanager
+def _optimized() -> Iterator[set[Tensor]]:
+    """Yield a set that gathers the weights of every optimizer that takes a step."""
+    weights: set[Tensor] = set()
+
+    def note(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        weights.update(weight for group in optimizer.param_groups for weight in group["params"])
+
+    with register_optimizer_step_post_hook(note):
+        yield weights
+
+
+@contextmanager
+def _at_its_own_precision(model: nn.Module) -> Iterator[None]:
+    """Undo what mixed precision leaves behind: a wrapped `forward`, and narrowed weights."""
+    forward = {name: value for name, value in vars(model).items() if name == "forward"}
+    types = {name: tensor.dtype for name, tensor in _tensors(model).items()}
+    yield
+    for name in ("forward", "_original_forward"):
+        vars(model).pop(name, None)
+    vars(model).update(forward)
+    for name, tensor in _tensors(model).items():
+        tensor.data = tensor.data.to(types.get(name, tensor.dtype))
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _take_over(model: nn.Module, returned: nn.Module) -> None:
+    """Give `model` the weights of `returned`, and freeze what is frozen there."""
+    if {*model.parameters()} == {*returned.parameters()}:  # itself, or in a wrapper
+        return
+    returned = getattr(returned, "_orig_mod", returned)
+    try:
+        model.load_state_dict(returned.state_dict())
+    except RuntimeError as error:
+        raise ConfigError(
+            f"train_fn returned another kind of model than it was given. {_ADAPTERS} {error}"
+        ) from error
+    theirs = dict(returned.named_parameters(remove_duplicate=False))
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(theirs[name].requires_grad)
+
+
+def _require_read(read: int, total: int) -> None:
+    if read < min(2, total):
+        raise ConfigError(
+            "train_fn changed the model's weights without training on its `dataset`. A benchmark "
+            "passes rows with planted changes, or a subset, so make the DataLoader from that "
+            "argument. For a model that is trained already, pass checkpoints= instead."
+        )
+    if 2 * read < total:
+        warnings.warn(
+            "train_fn read under half of the rows in its `dataset`, and the others can have no "
+            "influence. Check that it trains on that argument, and for long enough.",
+            stacklevel=2,
+        )
+
+
+def _point_out_untrained(model: nn.Module, changed: set[str]) -> None:
+    """Explainers differentiate the trainable weights, so those should be the trained ones."""
+    sizes = {name: w.numel() for name, w in model.named_parameters() if w.requires_grad}
+    trained, total = sum(sizes.get(name, 0) for name in changed), sum(sizes.values())
+    if 2 * trained < total:
+        warnings.warn(
+            f"train_fn changed {trained:,} of the model's {total:,} trainable parameters, and "
+            "explainers will differentiate them all. Freeze the others with requires_grad_(False).",
+            stacklevel=2,
+        )

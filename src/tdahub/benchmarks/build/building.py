@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from tdahub._progress import notice
 from tdahub._randomness import derive_seed, seeded
@@ -23,6 +24,7 @@ from tdahub.benchmarks.core.devices import usable_device
 from tdahub.benchmarks.core.objective_choice import to_recognise
 from tdahub.benchmarks.core.queries import SPLITS
 from tdahub.benchmarks.core.registry import recipe_differences, task_for
+from tdahub.benchmarks.core.sanity_checks import require_fixed_outputs
 from tdahub.benchmarks.core.stages import Build, BuildOptions
 from tdahub.benchmarks.core.task import Task
 from tdahub.benchmarks.core.task_data import Tensors
@@ -106,8 +108,14 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     build = Build(**vars(prepared), folder=folder, options=options, model=model)
     history = []
     if card.training or user.train_fn:
+        if architecture.is_users:
+            require_fixed_outputs(architecture.fresh(0), prepared.objective, data.pool)
+        flags = _trainable(model)
         history = train_main(build)
-        truth |= _to_recognise_the_model(build)
+        logits = predict(model, data.pool, build.objective)
+        truth |= {"logits": logits, **to_recognise(build.objective, logits, data)}
+        if architecture.is_users or _trainable(model) != flags:
+            truth["trainable"] = torch.tensor(_trainable(model))
     additions = task.extend(replace(build, truth=truth))
     truth |= additions.truth
     truth |= fix_queries(task, replace(build, truth=truth))
@@ -143,13 +151,8 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     finish_bundle(folder, lambda fingerprint: hub_card(stored, fingerprint, references, evidence))
 
 
-def _to_recognise_the_model(build: Build) -> Tensors:
-    logits = predict(build.model, build.data.pool, build.objective)
-    stored = {"logits": logits, **to_recognise(build.objective, logits, build.data)}
-    if build.architecture.is_users:
-        flags = [weight.requires_grad for weight in build.model.parameters()]
-        stored["trainable"] = torch.tensor(flags)
-    return stored
+def _trainable(model: nn.Module) -> list[bool]:
+    return [weight.requires_grad for weight in model.parameters()]
 
 
 def _query_counts(task: Task[Any], truth: Tensors) -> dict[str, int]:

@@ -38,14 +38,15 @@ def claim(folder: Path, recipe: str) -> None:
 def train_main(build: Build) -> History:
     """Train ``build.model`` and write its checkpoints, and return the record of each epoch."""
     checkpoints, shared = build.folder / CHECKPOINTS, _shared_record(build)
-    history = _finished(build.folder / _TRAINED, checkpoints)
+    history = _finished(build, checkpoints)
     if history is None and shared:
         history = _copied(shared, checkpoints)
     if history is None:
         history = _trained(build, checkpoints)
     else:
         load_checkpoint(build.model.to(build.device).eval(), max(checkpoints.glob("epoch_*")))
-    record = {"history": history, "checkpoints": _hashes(checkpoints)}
+    frozen = [name for name, weight in build.model.named_parameters() if not weight.requires_grad]
+    record = {"history": history, "checkpoints": _hashes(checkpoints), "frozen": frozen}
     write_json(build.folder / _TRAINED, record)
     for snapshot in build.folder.glob(f"{_SNAPSHOT}*"):  # tdahub 0.1.0 added a hash to the name
         snapshot.unlink()
@@ -78,10 +79,13 @@ def _hashes(checkpoints: Path) -> dict[str, str]:
     return {name: entry.sha256 for name, entry in list_files(checkpoints).items()}
 
 
-def _finished(path: Path, checkpoints: Path) -> History | None:
+def _finished(build: Build, checkpoints: Path) -> History | None:
     with suppress(*_UNREADABLE):
-        record = json.loads(path.read_bytes())
+        record = json.loads((build.folder / _TRAINED).read_bytes())
         if record["checkpoints"] == _hashes(checkpoints):
+            if "frozen" in record:  # A train_fn may have changed that, and no checkpoint shows it.
+                for name, weight in build.model.named_parameters():
+                    weight.requires_grad_(name not in record["frozen"])
             return record["history"]
     return None
 

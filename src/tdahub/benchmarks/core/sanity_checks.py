@@ -1,12 +1,14 @@
 """Whether a model is the benchmark's, and how well it learnt its task."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from tdahub._randomness import seeded
 from tdahub.benchmarks.core.task_data import TaskData, Tensors, share
 from tdahub.config.card import Card
+from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.errors import IntegrityError
+from tdahub.errors import ConfigError, IntegrityError
 from tdahub.objectives.base import FullObjective
 from tdahub.training.predict import predict, quality
 
@@ -20,13 +22,34 @@ def check_model(
     """Refuse a model that does not give the stored logits. No fingerprint covers its code."""
     stored = truth["logits"][:_PROBES]
     logits = predict(model, data.pool.subset(torch.arange(len(stored))), objective)
-    limit = max(_TOLERANCE, 4 * torch.finfo(stored.dtype).eps) * stored.abs().max()
-    if logits.shape != stored.shape or not (logits - stored).abs().max() <= limit:
+    if not _agree(logits, stored):
         raise IntegrityError(
             f"The model {card.model.name!r} does not give the logits that {card.id} was built "
             "with. Register the code that built it, or pass that as model=; it must not be random "
             "in eval mode. Or build the card again under another id."
         )
+
+
+@torch.no_grad()
+def require_fixed_outputs(spare: nn.Module, objective: FullObjective, rows: Examples) -> None:
+    """Refuse, before any training, what `check_model` would after it. This spoils `spare`."""
+    with seeded(0):
+        for weight in spare.parameters():
+            if weight.ndim > 1 and not weight.any():  # as in an adapter: it hides what is below
+                weight.normal_(0, 0.1)
+        few = torch.arange(min(len(rows), 6))
+        together, apart = (predict(spare, rows.subset(part), objective) for part in (few, few[:3]))
+    if together.isfinite().all() and not _agree(apart, together[:3]):
+        raise ConfigError(
+            "In eval mode, the model's output for an example is random or depends on the rest of "
+            "its batch, so no attribution is defined. Look for F.dropout without "
+            "training=self.training, sampling, or BatchNorm without running statistics."
+        )
+
+
+def _agree(logits: Tensor, stored: Tensor) -> bool:
+    limit = max(_TOLERANCE, 4 * torch.finfo(stored.dtype).eps) * stored.abs().max()
+    return logits.shape == stored.shape and bool((logits - stored).abs().max() <= limit)
 
 
 def freeze_as_built(model: nn.Module, card: Card, truth: Tensors) -> None:
