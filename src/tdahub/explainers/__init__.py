@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tdahub.explainers.similarity import InputSimilarity as InputSimilarity
     from tdahub.explainers.similarity import Similarity as Similarity
     from tdahub.explainers.tracin import TracIn as TracIn
+    from tdahub.explainers.unrolled import Unrolled as Unrolled
 
 _EXPORTS = {
     "Explainer": ".base",
@@ -32,6 +33,7 @@ _EXPORTS = {
     "Influence": ".influence",
     "EKFAC": ".ekfac",
     "KernelTRAK": ".kernel_trak",
+    "Unrolled": ".unrolled",
     "RepresenterPoints": ".representer",
     "BM25": ".bm25",
     "LeaveOneOut": ".leave_one_out",

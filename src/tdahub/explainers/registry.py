@@ -20,6 +20,7 @@ _BUILT_IN = {
     "influence": "tdahub.explainers:Influence",
     "ekfac": "tdahub.explainers:EKFAC",
     "kernel_trak": "tdahub.explainers:KernelTRAK",
+    "unrolled": "tdahub.explainers:Unrolled",
     "representer_points": "tdahub.explainers:RepresenterPoints",
     "bm25": "tdahub.explainers:BM25",
     "leave_one_out": "tdahub.explainers:LeaveOneOut",

@@ -5,8 +5,10 @@ seed. A row of weight 0 stays in its batch, and the divisor of the batch's loss 
 """
 
 import hashlib
+import math
 import platform
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -50,6 +52,8 @@ class Batch:
     rows: Tensor
     parts: Sequence[tuple[Tensor, Inputs, Tensor]]  # rows, inputs and targets
     settings: Settings
+    number: int  # from 0
+    changes: Tensor | None  # the generator that augmentation draws from, after this batch
 
     @property
     def lr(self) -> float:
@@ -68,10 +72,10 @@ class FixedRun(nn.Module):
         objective: FullObjective,
     ) -> None:
         super().__init__()
-        self.model, self._recipe, self._seed, self._objective = model, recipe, seed, objective
-        self._device = next(model.parameters()).device
+        self.model, self.recipe, self._seed, self.objective = model, recipe, seed, objective
+        self.device = next(model.parameters()).device
         self._frozen = FrozenLayers(model, data)
-        self._data = self._frozen.run_once(resident(data, self._device))
+        self.data = self._frozen.run_once(resident(data, self.device))
         model.train()
         # Found once, since functional_call would look for tied weights at every step.
         first = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
@@ -82,66 +86,92 @@ class FixedRun(nn.Module):
             if weight in first
         }
         self._frozen.eval()
+        self.steps = recipe.epochs * math.ceil(len(data) / recipe.batch_size)
 
     def start(self) -> State:
         trained = {name: w.detach() for name, w in self.model.named_parameters() if w.requires_grad}
-        random = torch.Generator(self._device).manual_seed(noise_seed(self._seed)).get_state()
+        random = torch.Generator(self.device).manual_seed(noise_seed(self._seed)).get_state()
         return State(trained, {name: {} for name in trained}, 0, random)
 
-    def batches(self) -> Iterator[Batch]:
-        data, recipe, device = self._data, self._recipe, self._device
-        settings, changes = iter(schedule(recipe, len(data))), generator(self._seed, "augmentation")
-        for epoch in range(1, recipe.epochs + 1):
-            order = epoch_order(len(data), self._seed, epoch).to(data.labels.device)
-            for rows in order.split(recipe.batch_size):
-                parts = []
-                is_text = isinstance(data, TextExamples)
-                for group in like_lengths(data, rows, device) if is_text else [rows]:  # type: ignore[arg-type]
-                    inputs, targets = data.take(group)
-                    if recipe.augmentation:
-                        inputs = augment(inputs, recipe.augmentation, changes)
-                    parts.append((group.to(device), to_device(inputs, device), targets.to(device)))
-                yield Batch(rows.cpu(), parts, next(settings))
+    def batches(self, after: Batch | None = None) -> Iterator[Batch]:
+        """Yield every step's batch, or those that come `after` one of them."""
+        data, recipe, device = self.data, self.recipe, self.device
+        changes, each_epoch = generator(self._seed, "augmentation"), self.steps // recipe.epochs
+        if after and after.changes is not None:
+            changes.set_state(after.changes)
+        first, settings = after.number + 1 if after else 0, schedule(recipe, len(data))
+        for number in range(first, self.steps):
+            epoch, place = divmod(number, each_epoch)
+            if number == first or not place:
+                order = epoch_order(len(data), self._seed, epoch + 1).to(data.labels.device)
+            rows, parts = order[place * recipe.batch_size :][: recipe.batch_size].clone(), []
+            is_text = isinstance(data, TextExamples)
+            for group in like_lengths(data, rows, device) if is_text else [rows]:  # type: ignore[arg-type]
+                inputs, targets = data.take(group)
+                if recipe.augmentation:
+                    inputs = augment(inputs, recipe.augmentation, changes)
+                parts.append((group.to(device), to_device(inputs, device), targets.to(device)))
+            drawn = changes.get_state() if recipe.augmentation else None
+            yield Batch(rows.cpu(), parts, settings[number], number, drawn)
 
     def step(self, state: State, batch: Batch, row_weights: Tensor) -> State:
         """Return the state after `batch`, and change nothing.
 
         If `row_weights` ``[N]`` requires a gradient, the new state is differentiable in it.
         """
-        keep_graph, random = row_weights.requires_grad, self._generator()
+        keep_graph, moments = row_weights.requires_grad, dict(state.moments)
         weights = {
             name: weight
             if keep_graph and weight.requires_grad
             else weight.detach().requires_grad_()
             for name, weight in state.weights.items()
         }
-        named = {name: weights[source] for name, source in self._sources.items()}
-        callers = random.get_state()
-        try:
-            random.set_state(state.random)
-            with torch.enable_grad():
-                arguments = (weights, batch, row_weights)
-                grads = functional_call(self, named, arguments, tie_weights=False)
-            drawn = random.get_state()
-        finally:
-            random.set_state(callers)
-        moments, update = dict(state.moments), UPDATES[self._recipe.optimizer]
+        with self.drawing_from(state) as random:
+            grads, drawn = self.gradients(weights, batch, row_weights), random.get_state()
         with torch.set_grad_enabled(keep_graph):
-            if most := self._recipe.max_grad_norm:
-                norm = torch.stack([grad.norm() for grad in grads.values()]).norm()
-                grads = {n: grad * (most / (norm + 1e-6)).clamp(max=1) for n, grad in grads.items()}
+            if self.recipe.max_grad_norm:
+                factor = self.clipping(grads)
+                grads = {name: grad * factor for name, grad in grads.items()}
             for name, grad in grads.items():
-                weights[name], moments[name] = update(
+                weights[name], moments[name] = UPDATES[self.recipe.optimizer](
                     weights[name], grad, moments[name], state.steps + 1, batch.settings
                 )
         return State(weights, moments, state.steps + 1, drawn)
 
-    def run(self, row_weights: Tensor) -> None:
-        """Train the model in place."""
-        state, row_weights = self.start(), row_weights.float().to(self._device)
-        with repeatable(self._device):
+    @contextmanager
+    def drawing_from(self, state: State) -> Iterator[torch.Generator]:
+        """Have dropout draw the masks of the step after `state`."""
+        random = self._generator()
+        callers = random.get_state()
+        try:
+            yield random.set_state(state.random)
+        finally:
+            random.set_state(callers)
+
+    @torch.enable_grad()
+    def gradients(
+        self, weights: Mapping[str, Tensor], batch: Batch, row_weights: Tensor
+    ) -> dict[str, Tensor]:
+        """Return the gradients of the batch's loss, for those of `weights` that it uses."""
+        named = {name: weights[source] for name, source in self._sources.items()}
+        return functional_call(self, named, (weights, batch, row_weights), tie_weights=False)
+
+    def clipping(self, grads: Mapping[str, Tensor]) -> Tensor:
+        """Return the factor by which ``max_grad_norm`` scales `grads`."""
+        norm = torch.stack([grad.norm() for grad in grads.values()]).norm()
+        return (self.recipe.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+
+    def end(self, row_weights: Tensor) -> State:
+        """Return the state after the last step."""
+        state = self.start()
+        with repeatable(self.device):
             for batch in self.batches():
                 state = self.step(state, batch, row_weights)
+        return state
+
+    def run(self, row_weights: Tensor) -> None:
+        """Train the model in place."""
+        state = self.end(row_weights.float().to(self.device))
         with torch.no_grad():
             for name, weight in state.weights.items():
                 self.model.get_parameter(name).copy_(weight)
@@ -170,10 +200,10 @@ class FixedRun(nn.Module):
     @torch.no_grad()
     def fault(self) -> str | None:
         """Try the model on two rows, and say what would keep a step from being pure."""
-        inputs, targets = self._data.take(torch.tensor([0, len(self._data) - 1]))
+        inputs, targets = self.data.take(torch.tensor([0, len(self.data) - 1]))
         inputs, targets, random = (
-            to_device(inputs, self._device),
-            targets.to(self._device),
+            to_device(inputs, self.device),
+            targets.to(self.device),
             self.start().random,
         )
 
@@ -183,7 +213,7 @@ class FixedRun(nn.Module):
                 return self._loss(own, targets)[0][0]
 
         buffers = [buffer.clone() for buffer in self.model.buffers()]
-        with seeded(0, self._device):
+        with seeded(0, self.device):
             first, again = first_row(inputs), first_row(inputs)
             beside_another = first_row(inputs[[0, 0]]) if isinstance(inputs, Tensor) else first
         close = partial(torch.allclose, first, rtol=1e-3, atol=1e-5)
@@ -195,12 +225,12 @@ class FixedRun(nn.Module):
 
     def _loss(self, inputs: Inputs, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the outputs, and the mean loss."""
-        outputs = self._objective.run(self.model, inputs, targets)
-        return outputs, self._objective.mean_loss(outputs, targets)
+        outputs = self.objective.run(self.model, inputs, targets)
+        return outputs, self.objective.mean_loss(outputs, targets)
 
     def _generator(self) -> torch.Generator:
-        if self._device.type == "cuda":
-            return torch.cuda.default_generators[self._device.index]
+        if self.device.type == "cuda":
+            return torch.cuda.default_generators[self.device.index]
         return torch.default_generator
 
 
@@ -210,7 +240,7 @@ class _StackedRun(FixedRun):
     def _loss(self, inputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.model(inputs[None])
         repeated = targets.expand(len(outputs), *targets.shape)
-        return outputs, self._objective.stacked_losses(outputs, repeated).sum()
+        return outputs, self.objective.stacked_losses(outputs, repeated).sum()
 
 
 def train_fixed(

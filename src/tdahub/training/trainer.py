@@ -1,5 +1,6 @@
 """What an explainer gets if its constructor names ``trainer``."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -34,9 +35,9 @@ class Trainer:
 
     def replay(self) -> Iterator[tuple[State, Batch]]:
         """Yield the state before each step of the main run, and that step's batch."""
-        state = self._run.start()
+        state = self.main_run.start()
         self.models_trained += 1
-        for batch in self._run.batches():
+        for batch in self.main_run.batches():
             yield state, batch
             state = self.step(state, batch)
 
@@ -52,7 +53,7 @@ class Trainer:
             )
         weights = torch.ones(rows) if row_weights is None else row_weights
         with repeatable(self._retraining.device):
-            return self._run.step(state, batch, weights.to(self._retraining.device))
+            return self.main_run.step(state, batch, weights.to(self._retraining.device))
 
     def train(self, keep: Any, *, seed: int = 0, run: str = "fresh") -> list[nn.Module]:
         """Return a new model, in eval mode, for each row of the bool masks `keep` ``[K, N]``.
@@ -77,6 +78,16 @@ class Trainer:
         self.models_trained += len(models)
         return [model.to(retraining.device).eval() for model in models.values()]
 
+    def own_run(self, rows: Tensor, seed: int, eps_root: float) -> FixedRun:
+        """Return a fresh run on `rows`, yet to be taken. Its Adam has `eps_root` at least."""
+        retraining, recipe = self._retraining, self.main_run.recipe
+        if eps_root > recipe.options("optimizer").get("eps_root", math.inf):
+            options = recipe.optimizer_kwargs | {"eps_root": eps_root}
+            recipe = recipe.model_copy(update={"optimizer_kwargs": options})
+        own = derive_seed(self._seed, "trainer", seed, "run")
+        model = retraining.fresh_model(own).to(retraining.device)
+        return FixedRun(model, retraining.train.subset(rows), recipe, own, retraining.objective)
+
     @cached_property
     def _retraining(self) -> Retraining:
         whole = _as_refusal(self._source)
@@ -85,7 +96,7 @@ class Trainer:
         return replace(whole, queries=first).with_frozen_layers_run()
 
     @cached_property
-    def _run(self) -> FixedRun:
+    def main_run(self) -> FixedRun:
         retraining = self._retraining
         _as_refusal(retraining.require_replayable)
         assert retraining.recipe
@@ -93,6 +104,17 @@ class Trainer:
         return FixedRun(
             model, retraining.train, retraining.recipe, self._seed, retraining.objective
         )
+
+
+def required(trainer: Trainer | None, owner: str) -> Trainer:
+    """Return the `trainer` that the explainer `owner` was given, or say how to get one."""
+    if not isinstance(trainer, Trainer):
+        raise ExplainerError(
+            f"{owner} replays training, and needs the trainer that a benchmark gives it. Pass the "
+            f"class to one, as in bench.evaluate({owner}). For a model of your own, make the "
+            "benchmark with Benchmark.train, from a card that has a training section."
+        )
+    return trainer
 
 
 def _as_refusal(work: Callable[[], Any]) -> Any:

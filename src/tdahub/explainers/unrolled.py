@@ -1,0 +1,170 @@
+"""The derivative of a measurement through all of training (MAGIC; Ilyas and Engstrom, 2025)."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdahub._progress import progress
+from tdahub._randomness import derive_seed, permutation
+from tdahub.data.batches import Inputs
+from tdahub.errors import ExplainerError
+from tdahub.evaluators.in_context import refuse_in_context
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.budget import Budget, count, positive, query_block_size
+from tdahub.explainers.gradients.choosing import derivatives_for
+from tdahub.explainers.network import even_spans, rows_of
+from tdahub.explainers.text_network import network_for
+from tdahub.explainers.unrolling.queries import Queries, compare_with_main_model
+from tdahub.explainers.unrolling.reverse_pass import ReversePass, Weights, twice_differentiable
+from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.training.fixed_run import FixedRun
+from tdahub.training.trainer import Trainer, required
+
+# A trial run moves each row's weight by this much, which in all is as much as dropping 1 % of them.
+_NUDGE = 0.1
+_TRIED_RUNS = 3
+# Scores that predict this many times what happens are mostly noise.
+_OVERSHOOT = 3
+_CURES = (
+    "Smooth the training: give Adam an eps_root such as 1e-6, lower the learning rate, or use GELU "
+    "and average pooling. Or average over more runs with members=, or use SOURCE."
+)
+
+
+class Unrolled(Explainer):
+    """The derivative of the measurement in each row's weight, back through every optimizer step.
+
+    One more run, with slightly changed row weights, checks the derivative. If that has blown up,
+    there is a warning.
+
+    Parameters
+    ----------
+    members : int
+        With 0, the main run is unrolled. Otherwise this many fresh runs are, in pairs on
+        complementary halves of the data, and a row gets the mean of those that trained on it. Each
+        run's scores of a query are first scaled to the median length, so that none dominates.
+    eps_root : float
+        The least ``eps_root`` of the members' Adam, which keeps their runs smooth.
+    trainer : Trainer
+        A benchmark gives it.
+    seed : int
+        Of the members' halves, initial weights and order.
+    objective, measurement, memory_gb
+        As for `GradDot`.
+    batch_size : int, optional
+        The most queries in one product. By default it suits the model's size.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_dataset: Any,
+        checkpoints: Checkpoints = None,
+        checkpoints_load_func: LoadCheckpoint | None = None,
+        *,
+        members: int = 0,
+        eps_root: float = 1e-6,
+        trainer: Trainer | None = None,
+        seed: int = 0,
+        objective: ObjectiveLike | None = None,
+        measurement: str = "margin",
+        batch_size: int | None = None,
+        memory_gb: float = 1.0,
+    ) -> None:
+        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
+        refuse_in_context(model)
+        self._trainer, self._seed = required(trainer, "Unrolled"), seed
+        self._members = 0 if members == 0 else count("members", members)
+        if self._members % 2 or (self._members and len(train_dataset) < 2):
+            raise ExplainerError(
+                f"members must be even, not {members}, and have two or more rows to share: they "
+                "come in pairs that split the rows between them."
+            )
+        self._eps_root = 0 if eps_root == 0 else positive("eps_root", eps_root)
+        budget = Budget("Unrolled", memory_gb)
+        batch_size = None if batch_size is None else count("batch_size", batch_size)
+        self._network = network_for(model, train_dataset)
+        self._derivatives = derivatives_for(self._network, objective, measurement)
+        with torch.inference_mode(False):
+            self._pass = ReversePass(self._run(0)[1], budget, batch_size)
+        self._nudged: dict[int, Weights] = {}
+        self.query_block_size = query_block_size(len(train_dataset))
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
+        inputs, targets, places = self._network.queries(test_data, targets)
+        targets = self._derivatives.targets(inputs, targets)
+        runs, overshoots = max(1, self._members), []
+        total = torch.zeros(len(targets), len(self.train_dataset), dtype=self._network.dtype)
+        lengths = total.new_zeros(runs, len(targets))
+        with progress("Runs", runs) as advance:
+            for member in range(runs):
+                rows, run = self._run(member)
+                for block in even_spans(len(targets), self._pass.block_size):
+                    queries = Queries(self._derivatives, rows_of(inputs, block), targets[block])
+                    scores, slopes, overshoot = self._unrolled(member, run, queries)
+                    length = _finite(scores).norm(dim=1)
+                    total[block, rows] += scores / length.masked_fill(length == 0, 1)[:, None]
+                    lengths[member, block] = length * slopes
+                    overshoots.append(overshoot)
+                advance(1)
+        if (overshoot := torch.cat(overshoots or [total[:, 0]]).nanmedian()) > _OVERSHOOT:
+            warnings.warn(
+                f"The derivative of training has blown up, so Unrolled's scores are mostly noise: "
+                f"they predict {overshoot:.3g} times the change that retraining shows. {_CURES}",
+                stacklevel=2,
+            )
+        total *= lengths.quantile(0.5, 0)[:, None] / math.ceil(runs / 2)
+        return total if places is None else total[places]
+
+    def _run(self, member: int) -> tuple[Tensor, FixedRun]:
+        """Return a member's training rows, and its run."""
+        size = len(self.train_dataset)
+        if not self._members:
+            return torch.arange(size), self._trainer.main_run
+        rows = permutation(size, self._seed, "halves", member // 2).tensor_split(2)[member % 2]
+        seed = derive_seed(self._seed, "member", member)
+        return rows, self._trainer.own_run(rows, seed, self._eps_root)
+
+    def _unrolled(self, member: int, run: FixedRun, queries: Queries) -> tuple[Tensor, ...]:
+        """Return the scores ``[Q, n]`` and the slopes ``[Q]`` that scale them.
+
+        The third result is how many times a trial run's change they predict, ``[Q]`` or empty.
+        """
+        signs = 1 - 2 * (permutation(len(run.data), 0, "nudge") % 2)
+        nudge = _NUDGE * signs.to(self._network.dtype)
+        if member < _TRIED_RUNS and member not in self._nudged:
+            with twice_differentiable():
+                self._nudged[member] = run.end(1 + nudge.to(run.device)).weights
+            self._trainer.models_trained += 1
+        slopes, changes = [], []
+
+        def gradients(final: Weights, chunk: slice) -> Weights:
+            if not chunk.start:
+                if not self._members:
+                    compare_with_main_model(self.model, run, final, "Unrolled")
+                queries.load(run, final)
+            found, lengths = queries.gradients(chunk)
+            slopes.append(lengths)
+            if nudged := self._nudged.get(member):
+                changes.append(
+                    sum(found[n].flatten(1) @ (nudged[n] - w).flatten() for n, w in final.items())
+                )
+            return found
+
+        scores = self._pass.scores(run, len(queries), gradients)
+        self._trainer.models_trained += 1
+        overshoot = scores @ nudge / torch.cat(changes).cpu() if changes else nudge[:0]
+        return scores, torch.cat(slopes).cpu(), overshoot.abs()
+
+
+def _finite(scores: Tensor) -> Tensor:
+    if not scores.isfinite().all():
+        raise ExplainerError(
+            f"The derivative of training has blown up, and is not finite. {_CURES}"
+        )
+    return scores

@@ -1,0 +1,65 @@
+"""Where a reverse pass starts: the queries' gradients at the end of a run."""
+
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from tdahub.data.batches import Inputs
+from tdahub.explainers.gradients.derivatives import Derivatives
+from tdahub.explainers.network import require_finite, rows_of
+from tdahub.training.fixed_run import FixedRun
+
+
+class Queries:
+    """Queries that are ready for the network of `derivatives`, whose weights `load` replaces."""
+
+    def __init__(self, derivatives: Derivatives, inputs: Inputs, targets: Tensor) -> None:
+        self._derivatives, self._inputs, self._targets = derivatives, inputs, targets
+        self._weights: dict[str, Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def load(self, run: FixedRun, final: Mapping[str, Tensor]) -> None:
+        model = self._derivatives.network.model
+        model.load_state_dict(run.model.state_dict())  # frozen layers are the run's own too
+        for name, weight in final.items():
+            self._weights[name] = model.get_parameter(name).requires_grad_()
+            self._weights[name].detach().copy_(weight)
+
+    def gradients(self, chunk: slice) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the gradients ``[Q, ...]`` along a `Slope`'s directions, and its lengths."""
+        network, weights = self._derivatives.network, list(self._weights.values())
+        found, lengths = [w.new_empty(chunk.stop - chunk.start, *w.shape) for w in weights], []
+        for place, row in enumerate(range(chunk.start, chunk.stop)):
+            targets = self._targets[row : row + 1]
+            logits = network.logits(
+                network.batch(rows_of(self._inputs, slice(row, row + 1)), targets)
+            )
+            require_finite(logits)
+            direction, length = self._derivatives.measure(logits.detach(), targets)
+            grads = torch.autograd.grad(logits, weights, direction, materialize_grads=True)
+            for matrix, grad in zip(found, grads, strict=True):
+                matrix[place] = grad
+            lengths.append(length)
+        return dict(zip(self._weights, found, strict=True)), torch.cat(lengths)
+
+
+@torch.no_grad()
+def compare_with_main_model(
+    model: nn.Module, run: FixedRun, final: Mapping[str, Tensor], owner: str
+) -> None:
+    """Warn if the replay of `run` has ended far from the weights of `model`."""
+
+    def distance(weights: Mapping[str, Tensor]) -> Tensor:
+        return torch.stack([(weights[name].to(w) - w).norm() for name, w in final.items()]).norm()
+
+    if (gap := distance(dict(model.named_parameters())) / distance(run.start().weights)) > 0.1:
+        warnings.warn(
+            f"{owner} explains a replay of training, which has ended away from the benchmark's "
+            f"model by {gap:.0%} of the way that it came. Either the card's recipe did not train "
+            "this model, or the run is so rough that rounding changes its course.",
+            stacklevel=2,
+        )

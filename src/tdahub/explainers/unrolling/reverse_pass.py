@@ -1,0 +1,112 @@
+"""A run's final weights, differentiated in its row weights within a budget of memory."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+
+from tdahub._progress import progress
+from tdahub.errors import ExplainerError
+from tdahub.explainers.budget import Budget
+from tdahub.explainers.network import even_spans
+from tdahub.explainers.unrolling.hessian import Hessian
+from tdahub.explainers.unrolling.history import backwards
+from tdahub.explainers.unrolling.optimizer import WEIGHT, OptimizerStep
+from tdahub.training.fixed_run import FixedRun
+
+Weights = Mapping[str, Tensor]
+# On a CPU, a step is quickest while what it makes for its queries stays in the cache.
+_CPU_CHUNK_BYTES = 2**24
+
+
+class ReversePass:
+    """Plans for runs like `run`, by trying its largest batch.
+
+    One step's graph and working copies come out of the budget first. Of the rest, half is for the
+    derivatives of a block of queries, a quarter for the kept states, and a quarter for what a step
+    makes for one chunk of the block.
+
+    Attributes
+    ----------
+    block_size : int
+        The most queries that `scores` may be given.
+    """
+
+    def __init__(self, run: FixedRun, budget: Budget, batch_size: int | None) -> None:
+        batch = max(run.batches(), key=lambda batch: _bytes(batch.parts))
+        ones, saved = torch.ones(len(run.data), device=run.device), {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.nbytes
+            return tensor.detach()
+
+        with twice_differentiable():
+            state = run.step(run.start(), batch, ones)
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                Hessian(run, state, batch)
+        for weight in chain(state.weights.values(), run.parameters()):
+            saved.pop(weight.untyped_storage().data_ptr(), None)
+        graph, adjoint = sum(saved.values()), _bytes([state.weights, state.moments])
+        slot = adjoint + _bytes([batch.parts, batch.changes, state.random])
+        step, work = 2 * graph + 6 * slot, graph + 2 * adjoint
+        budget.require(
+            step + 4 * max(2 * slot, work),
+            "one step of training",
+            "train with a smaller batch_size or with fewer layers unfrozen",
+        )
+        quarter = (budget.bytes - step) // 4
+        self.block_size, self._slots = 2 * quarter // adjoint, quarter // slot
+        cached = _CPU_CHUNK_BYTES if run.device.type == "cpu" and not batch_size else quarter
+        self._chunk = min(max(1, min(quarter, cached) // work), batch_size or self.block_size)
+
+    def scores(
+        self, run: FixedRun, size: int, gradients: Callable[[Weights, slice], Weights]
+    ) -> Tensor:
+        """Return ``[size, N]``: the derivative of each query in the weight of each row.
+
+        ``gradients(weights, queries)`` gives theirs in the final weights, ``[Q, ...]`` by name.
+        """
+        chunks, ones = even_spans(size, self._chunk), torch.ones(len(run.data), device=run.device)
+        with twice_differentiable(), progress("Unrolling", run.steps) as advance:
+            for state, batch in backwards(run, self._slots):
+                if batch.number == run.steps - 1:
+                    final = run.step(state, batch, ones).weights
+                    adjoints = [
+                        {name: {WEIGHT: x} for name, x in gradients(final, chunk).items()}
+                        for chunk in chunks
+                    ]
+                    scores = next(iter(final.values())).new_zeros(len(run.data), size)
+                hessian = Hessian(run, state, batch)
+                update = OptimizerStep(run, state, batch, hessian.grads)
+                for chunk, adjoint in zip(chunks, adjoints, strict=True):
+                    vectors = update.pull(adjoint)
+                    found = hessian.pull(vectors, {n: x[WEIGHT] for n, x in adjoint.items()})
+                    scores[:, chunk].index_add_(0, hessian.rows, found.T)
+                    del vectors
+                del hessian, update  # before the next are made
+                advance(1)
+        return scores.T.cpu()
+
+
+@contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """Leave out the fused kernels of attention, which have no second derivative."""
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("not implemented", "differentiate twice")):
+            raise
+        raise ExplainerError(
+            f"Unrolling needs the model's second derivatives, and torch says: {error} "
+            "Replace that layer, or use SOURCE, which needs only the first."
+        ) from error
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))

@@ -1,0 +1,171 @@
+"""`Unrolled` against finite differences of real retraining."""
+
+import pytest
+import torch
+from torch import nn
+
+from tdahub._randomness import seeded
+from tdahub.data.examples import Examples
+from tdahub.errors import ExplainerError
+from tdahub.explainers import Unrolled
+from tdahub.explainers.unrolling.history import backwards
+from tdahub.models.lenet import LeNet
+from tdahub.objectives import Objective
+from tdahub.testing import check_explainer
+from tdahub.testing.problems import default_problem
+from tests.explainers.runs import ROWS, run_of, smooth_mlp, text_run, trained
+from tests.training.test_fixed_run import RECIPES, Then, used_twice
+
+
+def measured(run, row_weights, queries, measurement="margin"):
+    outputs = run.objective.run(trained(run, row_weights), *queries)
+    return run.objective.outcomes(outputs[None, None], queries[1], measurement)[0, 0].detach()
+
+
+def differences(run, direction, queries, measurement="margin"):
+    up, down = (measured(run, 1 + h * direction, queries, measurement) for h in (1e-5, -1e-5))
+    return (up - down) / 2e-5
+
+
+def assert_is_the_derivative(run, measurement="margin", **kwargs):
+    """A random direction in the row weights has a part of every row in it."""
+    queries = run.queries()
+    scores = run.explainer(Unrolled, measurement=measurement, **kwargs).explain(*queries)
+    with seeded(1):
+        direction = torch.randn(ROWS, dtype=torch.float64)
+    expected = differences(run.trainer.main_run, direction, queries, measurement)
+    assert expected.abs().min() > 1e-5
+    torch.testing.assert_close(scores @ direction, expected, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("changes", RECIPES, ids=lambda c: c["optimizer"])
+def test_the_scores_are_the_derivative_under_each_optimizer(changes):
+    assert_is_the_derivative(run_of(**{"lr": 0.02} | changes))
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)  # of what frozen layers keep
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(("kind", "frozen"), [("text", 0), ("text", 1), ("generation", 0)])
+def test_the_scores_are_the_derivative_on_bert_and_gpt2(kind, frozen, request):
+    default_problem(kind)  # which other tests share, in float32
+    request.getfixturevalue("float64")
+    options = {"optimizer_kwargs": {"eps_root": 1e-4}, "max_grad_norm": 1}
+    assert_is_the_derivative(text_run(kind, frozen, optimizer="adamw", lr=0.002, **options))
+
+
+class Huber(Objective):
+    def loss(self, outputs, targets):
+        return ((outputs - targets) ** 2 + 1).sqrt().sum(1)
+
+    def measure(self, outputs, targets):
+        return outputs[:, 0].sin()
+
+
+@pytest.mark.parametrize(
+    ("objective", "outputs", "measurement"),
+    [
+        ({"name": "classification", "args": {"label_smoothing": 0.1}}, 3, "log_prob"),
+        ("binary", 1, "log_prob"),
+        ("regression", 2, "neg_squared_error"),
+        (Huber(), 2, "margin"),
+    ],
+)
+def test_the_scores_are_the_derivative_under_each_objective(objective, outputs, measurement):
+    with seeded(0):
+        inputs, numbers = torch.randn(ROWS, 7, dtype=torch.float64).split(5, 1)
+    data = Examples(inputs, numbers if outputs == 2 else torch.arange(ROWS) % 2)
+    assert_is_the_derivative(run_of(lambda: smooth_mlp(outputs), data, objective), measurement)
+
+
+@pytest.mark.parametrize("make", [Then, used_twice])
+def test_the_scores_are_the_derivative_of_a_model_of_ones_own(make):
+    assert_is_the_derivative(run_of(make))
+
+
+@pytest.mark.parametrize("args", [{}, {"activation": "gelu", "pooling": "average"}])
+def test_the_scores_are_the_derivative_of_lenet_on_augmented_images(args):
+    run = run_of(lambda: LeNet(3, **args), shape=(1, 28, 28), augmentation={"shift": 2}, epochs=1)
+    assert_is_the_derivative(run)
+
+
+def test_neither_the_budget_nor_the_block_size_changes_a_score():
+    run = run_of(optimizer="adam", lr=0.01, epochs=4)
+    queries, small = run.queries(ROWS), run.explainer(Unrolled, memory_gb=1.2e-4, batch_size=2)
+    assert small._pass._slots < 12
+    small._pass.block_size = 5
+    torch.testing.assert_close(small.explain(*queries), run.explainer(Unrolled).explain(*queries))
+
+
+@pytest.mark.parametrize(("slots", "most"), [(2, 11), (3, 4), (5, 2), (12, 1)])
+def test_a_few_kept_states_give_every_step_backwards_with_few_replays(slots, most, monkeypatch):
+    def make():
+        return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(16, 3))
+
+    trainer = run_of(make, shape=(1, 4, 4), epochs=4, augmentation={"shift": 1}).trainer
+    expected, run, taken = list(trainer.replay())[::-1], trainer.main_run, []
+    step = run.step
+    monkeypatch.setattr(run, "step", lambda *given: taken.append(given[1].number) or step(*given))
+    for (state, batch), (before, then) in zip(backwards(run, slots), expected, strict=True):
+        torch.testing.assert_close([state.weights, batch.parts], [before.weights, then.parts])
+    assert max(map(taken.count, taken)) <= most
+
+
+def test_members_give_each_row_the_mean_of_its_runs_at_their_median_length():
+    run = run_of(optimizer="adam", lr=0.01, epochs=1)
+    explainer, queries = run.explainer(Unrolled, members=4, eps_root=1e-4), run.queries()
+    each = torch.zeros(4, 3, ROWS, dtype=torch.float64)
+    for member, scores in enumerate(each):
+        rows, own = explainer._run(member)
+        assert own.recipe.optimizer_kwargs == {"eps_root": 1e-4}
+        for row, direction in zip(rows, torch.eye(len(rows)).double(), strict=True):
+            scores[:, row] = differences(own, direction, queries)
+    assert ((each != 0).sum(0) == 2).all()
+    lengths = each.norm(dim=2, keepdim=True)
+    expected = (each / lengths).sum(0) / 2 * lengths.sort(0).values[1:3].mean(0)
+    torch.testing.assert_close(explainer.explain(*queries), expected, rtol=1e-5, atol=1e-8)
+    assert run.trainer.models_trained == 4 + 3
+
+
+@pytest.mark.parametrize(("kind", "members"), [("tensors", 0), ("tensors", 2), ("generation", 0)])
+def test_it_keeps_the_contract(kind, members):
+    run = run_of(epochs=1, lr=0.2) if kind == "tensors" else text_run(kind, batch_size=ROWS)
+    kwargs = {"trainer": run.trainer, "members": members}
+    check_explainer(Unrolled, kwargs, model=run.model, train_dataset=run.data, kind=kind)
+
+
+def test_a_chaotic_run_gets_a_warning_that_names_the_cures():
+    run = run_of(Then, lr=3, epochs=15)
+    with pytest.warns(UserWarning, match="blown up.* times the change.*eps_root"):
+        run.explainer(Unrolled).explain(*run.queries())
+
+
+def test_a_model_that_the_recipe_did_not_train_gets_a_warning():
+    run = run_of()
+    run.model = run_of(lr=0.2).model
+    with pytest.warns(UserWarning, match="ended away from the benchmark's model"):
+        run.explainer(Unrolled).explain(*run.queries())
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"members": 3}, "must be even"),
+        ({"members": -2}, "members must be a positive"),
+        ({"eps_root": -1}, "eps_root must be a positive"),
+        ({"memory_gb": 1e-6}, "one step of training.* Raise memory_gb"),
+    ],
+)
+def test_a_bad_argument_is_explained(kwargs, message):
+    with pytest.raises(ExplainerError, match=message):
+        run_of().explainer(Unrolled, **kwargs)
+
+
+def test_without_a_trainer_the_error_says_how_to_get_one():
+    run = run_of()
+    with pytest.raises(ExplainerError, match=r"bench.evaluate\(Unrolled\).* Benchmark.train"):
+        Unrolled(run.model, run.data)
