@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from tdahub._randomness import permutation
 from tdahub.benchmarks.core.stages import Build
-from tdahub.benchmarks.core.task import TUNE_SHARE, Task
+from tdahub.benchmarks.core.task import Task, tune_rows
 from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.errors import ConfigError
 
@@ -18,9 +17,7 @@ def fix_queries(task: Task[Any], build: Build) -> Tensors:
     if (outputs := build.truth.get("logits")) is not None:
         predictions = objective.classes(outputs) if objective.labels == "classes" else outputs
     rows = torch.arange(len(data.pool))
-    is_tune = rows >= len(data.eval)
-    if not card.tune_dataset:
-        is_tune[permutation(len(rows), card.seed, "tune")[: len(rows) // TUNE_SHARE]] = True
+    is_tune = tune_rows(build)
     is_query = task.is_query(build, predictions)
     if not torch.is_tensor(is_query) or (is_query.shape, is_query.dtype) != (
         rows.shape,

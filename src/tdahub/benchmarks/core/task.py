@@ -269,6 +269,15 @@ class ClassifierTask(Task[_Args]):
         return objective
 
 
+def tune_rows(built: Prepared) -> Tensor:
+    """Return which ``[P]`` rows of the pool belong to the tune split."""
+    rows = len(built.data.pool)
+    is_tune = torch.arange(rows) >= len(built.data.eval)
+    if not built.card.tune_dataset:
+        is_tune[permutation(rows, built.card.seed, "tune")[: rows // TUNE_SHARE]] = True
+    return is_tune
+
+
 def random_share(task: Task[Any], rows: Tensor, key: str, what: str) -> Tensor:
     """Return, in order, a random share of `rows`: the one that the task's argument `key` gives."""
     fraction = getattr(task.args, key)
