@@ -30,7 +30,7 @@ class MislabelingDetection(Benchmark, task=TaskType.MISLABELING_DETECTION):
 
 
 class ShortcutDetection(Benchmark, task=TaskType.SHORTCUT_DETECTION):
-    """Marks part of one class, by a patch or a word; scores whether queries are traced to it."""
+    """Marks rows by patches or words; scores whether a query is traced to those of its mark."""
 
 
 class MRR(Benchmark, task=TaskType.MRR):
