@@ -12,7 +12,8 @@ from tdahub._randomness import derive_seed
 from tdahub.data.batches import Inputs, batches, take
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
-from tdahub.explainers.rows import Collate, is_text, readable, real_tokens, tidy
+from tdahub.explainers.rows import Collate, readable
+from tdahub.explainers.text_rows import is_text, unpadded
 from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.store.tensors import hash_tensors
 
@@ -52,24 +53,21 @@ class Random(Explainer):
         return torch.tensor([_uniform(s.advance(i), 1).item() for i, s in enumerate(streams)])
 
     def _streams(self, inputs: Inputs, targets: Tensor) -> Iterator[np.random.PCG64]:
-        for row in _contents(inputs, torch.as_tensor(targets)):
+        for row in _contents(self.model, inputs, torch.as_tensor(targets)):
             content = hash_tensors(row)
             yield np.random.PCG64([derive_seed(self.seed, "random"), int(content, 16)])
 
 
-def _contents(inputs: Any, targets: Tensor) -> Iterator[dict[str, Tensor]]:
+def _contents(model: Any, inputs: Any, targets: Tensor) -> Iterator[dict[str, Tensor]]:
     """Yield each row's fields, without padding."""
-    lengths: list[int | None] = [None] * len(targets)
     if is_text(inputs):
-        inputs, targets = tidy(inputs, targets)
-        real = real_tokens(inputs)
-        inputs |= {"input_ids": inputs["input_ids"].long(), "attention_mask": real.long()}
-        lengths = real.sum(1).tolist()
-    fields = ({"input": inputs} if isinstance(inputs, Tensor) else dict(inputs)) | {
-        "target": targets.long()
-    }
-    for row, length in enumerate(lengths):
-        yield {name: x[row, :length] if x.ndim > 1 else x[row] for name, x in fields.items()}
+        for text, target in unpadded(model, inputs, targets):
+            ids = text["input_ids"].long()
+            yield text | {"input_ids": ids, "attention_mask": ids * 0 + 1, "target": target.long()}
+        return
+    fields = {"input": inputs} if isinstance(inputs, Tensor) else dict(inputs)
+    for row, target in enumerate(targets.long()):
+        yield {name: x[row] for name, x in fields.items()} | {"target": target}
 
 
 def _uniform(stream: np.random.PCG64, count: int) -> np.ndarray:

@@ -13,7 +13,8 @@ from tdahub.data.batches import Inputs, batches
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.budget import positive
-from tdahub.explainers.rows import Collate, is_text, readable, real_tokens, tidy
+from tdahub.explainers.rows import Collate, readable
+from tdahub.explainers.text_rows import Form, is_text, unpadded
 
 # Chinese and Japanese put no spaces between words, so there each character is a term.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
@@ -58,8 +59,8 @@ class BM25(Explainer):
         self._tokenizer: Any = tokenizer
         self._documents: list[list[str]] = []
         if len(train_dataset):
-            for inputs, _ in batches(readable(train_dataset, collate_fn), 1024):
-                self._documents += self._terms(inputs)
+            for batch in batches(readable(train_dataset, collate_fn), 1024):
+                self._documents += self._terms(*batch)
         if not any(self._documents):
             raise ExplainerError("No training example has a word, so BM25 has nothing to search.")
         import bm25s
@@ -68,7 +69,7 @@ class BM25(Explainer):
         self._index.index(self._documents, show_progress=False)
 
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
-        queries = self._terms(test_data)
+        queries = self._terms(test_data, targets)
         scores = torch.empty(len(queries), len(self._documents))
         for row, terms in zip(scores, queries, strict=True):
             row.copy_(self._search(terms))
@@ -80,17 +81,21 @@ class BM25(Explainer):
     def _search(self, terms: list[str]) -> Tensor:
         return torch.from_numpy(self._index.get_scores_from_ids(self._index.get_tokens_ids(terms)))
 
-    def _terms(self, inputs: Inputs) -> list[list[str]]:
+    def _terms(self, inputs: Any, targets: Tensor | None) -> list[list[str]]:
         if not is_text(inputs):
             raise ExplainerError(
                 "BM25 searches text, and these inputs have no input_ids. Use InputSimilarity."
             )
-        text = tidy(inputs, None)[0]
-        lengths = real_tokens(text).sum(1).tolist()
-        rows = [ids[:n] for ids, n in zip(text["input_ids"].tolist(), lengths, strict=True)]
-        if self._tokenizer is None:
-            return [list(map(str, ids)) for ids in rows]
-        return [_words(self._decoded(ids)) for ids in rows]
+        # An encoder-decoder's answer is in its targets alone.
+        if targets is None or Form.of(self.model, torch.as_tensor(targets)) is not Form.DECODED:
+            targets = torch.empty(len(inputs["input_ids"]), 0)
+        return [
+            self._words(text["input_ids"].tolist()) + self._words(answer.tolist())
+            for text, answer in unpadded(self.model, inputs, targets)
+        ]
+
+    def _words(self, ids: list[int]) -> list[str]:
+        return list(map(str, ids)) if self._tokenizer is None else _words(self._decoded(ids))
 
     def _decoded(self, ids: list[int]) -> str:
         """Return the text, with a space for each special token, which may be all between words."""

@@ -25,6 +25,7 @@ from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 
 _CURVATURES = ("sampled", "exact", "empirical")
+_MOST_CLASSES = 2**14  # up to which all rows' random bits are drawn at once
 
 
 class EKFAC(GradientExplainer):
@@ -91,10 +92,11 @@ class EKFAC(GradientExplainer):
         self._engine.set_temperature(temperature)
         self._damping, self._curvature, self._seed = positive("damping", damping), curvature, seed
         rank = None if rank is None else count("rank", rank)
-        if curvature == "exact" and self._engine.network.generates:
+        if curvature == "exact" and self._engine.network.by_token:
             raise ExplainerError(
-                f"For generation, curvature='exact' would take {self._derivatives.width - 1:,} "
-                "backward passes for each answer token. Use 'sampled' or 'empirical'."
+                f"For {self._derivatives.objective.name}, curvature='exact' would take "
+                f"{self._derivatives.width - 1:,} backward passes for each predicted token. "
+                "Use 'sampled' or 'empirical'."
             )
         self._plan(rank)
         self._expect_several_passes()
@@ -113,7 +115,9 @@ class EKFAC(GradientExplainer):
             # No eigenbasis of a vocabulary would fit.
             factored = has_factors(block) and not (generates and height == engine.derivatives.width)
             single = (
-                used.single and not generates if isinstance(used, Tokens) else is_rank_one(used)
+                used.single and not engine.network.by_token
+                if isinstance(used, Tokens)
+                else is_rank_one(used)
             )
             cut = rank and single and 4 * rank * (height + width) < height * width
             self._factored.append(factored)
@@ -183,11 +187,11 @@ class EKFAC(GradientExplainer):
             yield from (root for root, _ in derivatives.roots(logits, labels))
         else:
             direction, slopes = derivatives.loss(logits, labels)
-            yield direction if self._engine.network.generates else direction * slopes[:, None]
+            yield direction if self._engine.network.by_token else direction * slopes[:, None]
 
     def _bits(self, rows: slice, run: Pass) -> Tensor:
         """Return a random bit for each logit, which no other row of the batch has a say in."""
-        if not self._engine.network.generates:
+        if not self._engine.network.by_token and self._derivatives.width <= _MOST_CLASSES:
             return self._class_bits[rows]
         owners = enumerate(run.outputs, rows.start)
         return torch.cat([self._draw(answers, row) for row, answers in owners])

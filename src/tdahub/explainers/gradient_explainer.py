@@ -19,6 +19,7 @@ from tdahub.explainers.gradients.engine import Engine
 from tdahub.explainers.gradients.text_engine import TextEngine
 from tdahub.explainers.gradients.training import Queries, TrainingGradients
 from tdahub.explainers.network import Layers, rows_of
+from tdahub.explainers.plain_run import full_precision
 from tdahub.explainers.rows import Collate, readable
 from tdahub.explainers.text_network import TextNetwork, network_for
 from tdahub.objectives.own import PerExample
@@ -55,7 +56,7 @@ class GradientExplainer(Explainer):
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         refuse_in_context(model)
         self._budget = Budget(type(self).__name__, memory_gb)
-        network = network_for(model, readable(train_dataset, collate_fn))
+        network = network_for(model, readable(train_dataset, collate_fn), objective)
         self._derivatives = derivatives_for(network, objective, measurement, loss_fn)
         kind = TextEngine if isinstance(network, TextNetwork) else Engine
         self._engine = kind(self._derivatives, layers, batch_size, self._budget)
@@ -63,11 +64,13 @@ class GradientExplainer(Explainer):
         self._held, self._query_bytes = 0, 0
         self.query_block_size = query_block_size(len(train_dataset))
 
+    @full_precision()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         network = self._engine.network
         test_data, targets, places = network.queries(test_data, targets)
         return network.restored(self._scores(test_data, targets), places)
 
+    @full_precision()
     def self_influence(self, batch_size: int = 32) -> Tensor:
         return self._engine.network.restored(self._diagonal())
 

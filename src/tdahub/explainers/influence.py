@@ -83,7 +83,7 @@ class Influence(GradientExplainer):
         rows, columns = len(train_dataset) * roots, engine.n_parameters
         in_kernel = rows * (rows * engine.itemsize + engine.row_bytes)
         in_parameters = columns**2 * engine.itemsize
-        self._in_kernel = in_kernel < in_parameters and not engine.network.generates
+        self._in_kernel = in_kernel < in_parameters and not engine.network.by_token
         side = rows if self._in_kernel else columns
         self._reserve(
             in_kernel if self._in_kernel else in_parameters,

@@ -1,7 +1,7 @@
 """An explainer's own copy of a model, and the activations of its layers."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
-from tdahub.errors import ExplainerError
+from tdahub.errors import ConfigError, ExplainerError
+from tdahub.explainers.plain_run import Watch, end_autocast, full_precision, plain_run
+from tdahub.explainers.random_rows import warn_if_random
 from tdahub.models.calling import logits_of
 from tdahub.models.isolation import isolated
 
@@ -28,12 +30,14 @@ class Network:
         `dataset`, in the order that it is best read in.
     sample_outputs, sample_targets : Tensor
         Of `sample`. The outputs have the shape that the model gives them.
+    by_token : bool
+        Whether `logits` has a row for each token that is predicted, and not one for each example.
     """
 
-    generates = False
+    generates = by_token = False
 
     def __init__(self, model: nn.Module, dataset: Any = None) -> None:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), full_precision():
             self.model = isolated(model).eval()
             floats = [
                 t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()
@@ -41,11 +45,13 @@ class Network:
             first = floats[0] if floats else torch.empty(0)
             self.device = first.device
             self.dtype = torch.promote_types(first.dtype, torch.float32)
-            self.model.to(self.dtype)
+            # Unlike `to`, these leave complex weights whole.
+            (self.model.double if self.dtype == torch.float64 else self.model.float)()
             if dataset is not None:
                 self.rows = dataset
                 self.sample, self.sample_targets = self._sample(dataset)
-                self._try_sample()
+                warn_if_random(dataset)
+                self._try_sample(model)
 
     def _sample(self, dataset: Any) -> tuple[Inputs, Tensor]:
         if not len(dataset):
@@ -53,12 +59,11 @@ class Network:
         return take(dataset, torch.tensor([0, len(dataset) // 2, len(dataset) - 1]))
 
     @torch.no_grad()
-    def _try_sample(self) -> None:
-        self.sample_outputs = self._outputs(self.sample)
-        logits = self.logits(self.sample)
+    def _try_sample(self, original: nn.Module) -> None:
+        self._watch_sample(original)
+        require_finite(logits := _flat(self.sample_outputs))
         alone = [self.logits(self.row(self.sample, i)) for i in range(count_rows(self.sample))]
-        require_finite(logits)
-        if not agree(torch.cat(alone), logits):
+        if not self._matches(torch.cat(alone)):
             raise ExplainerError(
                 "In eval mode, the model's output for an example is random or depends on the rest "
                 "of its batch, so no attribution is defined. Look for dropout that is always on, "
@@ -66,6 +71,23 @@ class Network:
             )
         if self.device.type == "cpu":
             self._try_channels_last(logits)
+
+    def _watch_sample(self, original: nn.Module) -> None:
+        own = set(self.model.parameters())
+        with Watch({id(p): n for n, p in original.named_parameters() if p not in own}) as watch:
+            self.sample_outputs = self._outputs(self.sample)
+        if watch.used:
+            raise ExplainerError(
+                f"An explainer works on a copy of the model, and this one's copy still uses the "
+                f"original's {watch.used[0]}. Make forward and its hooks reach weights through "
+                "self, not through a global, a class attribute or a weak reference."
+            )
+        if watch.autocasts:
+            end_autocast(self.model)
+
+    def _matches(self, alone: Tensor) -> bool:
+        """Whether the sample's rows have the same logits together as `alone`."""
+        return agree(alone, _flat(self.sample_outputs))
 
     def _try_channels_last(self, logits: Tensor) -> None:
         """Convolutions and pooling are much quicker so, but a model that calls `view` fails."""
@@ -111,13 +133,16 @@ class Network:
 
     def logits(self, inputs: Inputs) -> Tensor:
         """Return the model's outputs, flattened to ``[B, C]``."""
-        outputs = self._outputs(inputs)
-        return outputs if outputs.ndim == 2 else outputs[..., None].flatten(1)
+        return _flat(self._outputs(inputs))
 
+    @plain_run()
     def _outputs(self, inputs: Inputs) -> Tensor:
         outputs, size = logits_of(self.model, self.prepare(inputs)), count_rows(inputs)
         if not isinstance(outputs, Tensor):
-            raise ExplainerError(f"The model must return logits, not a {type(outputs).__name__}.")
+            raise ExplainerError(
+                f"The model must return logits, not a {type(outputs).__name__}. They may be the "
+                "'logits' of a dict or an object; or else wrap it in a module that picks them out."
+            )
         if size == 1 and outputs.shape[:1] != (1,):  # the model ends in squeeze()
             outputs = outputs[None]
         if outputs.shape[:1] != (size,):
@@ -163,19 +188,10 @@ class Network:
 
         hooks = [module.register_forward_hook(record, with_kwargs=True) for module in modules]
         logits = self._run(inputs, hooks)
-        self._require_rows(seen, modules, len(logits))
+        require_called(self.model, seen, modules, len(logits))
         return torch.cat([seen[m][..., None].flatten(1) for m in modules], 1), logits
 
-    def _require_rows(
-        self, seen: dict[nn.Module, Tensor], modules: Sequence[nn.Module], size: int
-    ) -> None:
-        for name, module in self.model.named_modules():
-            if module in modules and (module not in seen or len(seen[module]) != size):
-                raise ExplainerError(
-                    f"The layer {name!r} is not called, or its activations do not have one row an "
-                    "example. Choose another."
-                )
-
+    @full_precision()
     def _run(self, inputs: Inputs, hooks: Sequence[Any]) -> Tensor:
         try:
             with torch.no_grad():
@@ -183,6 +199,29 @@ class Network:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+@contextmanager
+def as_explainer_error() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ExplainerError(str(error)) from error
+
+
+def _flat(outputs: Tensor) -> Tensor:
+    return outputs if outputs.ndim == 2 else outputs[..., None].flatten(1)
+
+
+def require_called(
+    model: nn.Module, seen: dict[nn.Module, Tensor], modules: Sequence[nn.Module], size: int
+) -> None:
+    for name, module in model.named_modules():
+        if module in modules and (module not in seen or len(seen[module]) != size):
+            raise ExplainerError(
+                f"The layer {name!r} is not called, or its activations do not have one row an "
+                "example. Choose another."
+            )
 
 
 def require_finite(logits: Tensor) -> None:

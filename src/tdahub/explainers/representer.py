@@ -14,6 +14,7 @@ from tdahub.explainers.budget import Budget, count, positive, query_block_size
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import Layers, count_rows, in_float64, require_finite, rows_of
+from tdahub.explainers.plain_run import full_precision
 from tdahub.explainers.rows import Collate, readable
 from tdahub.explainers.softmax_regression import fit_softmax
 from tdahub.explainers.text_network import network_for
@@ -76,7 +77,7 @@ class RepresenterPoints(Explainer):
         self._steps = count("epoch", epoch)
         self._batch_size = max(256, count("batch_size", batch_size))
         self.query_block_size = query_block_size(len(train_dataset))
-        self._network = network = network_for(model, readable(train_dataset, collate_fn))
+        self._network = network = network_for(model, readable(train_dataset, collate_fn), objective)
         self._derivatives = derivatives_for(network, objective)
         if not isinstance(found := self._derivatives.objective, Classification | Binary):
             raise ExplainerError(
@@ -103,6 +104,7 @@ class RepresenterPoints(Explainer):
             "use GradDot with layers= set to the classifier",
         )
 
+    @full_precision()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         test_data, targets, places = self._network.queries(test_data, targets)
         classes = self._classes(test_data, targets).tolist()
@@ -115,6 +117,7 @@ class RepresenterPoints(Explainer):
             row.mul_(coefficients[target])
         return self._network.restored(scores.cpu(), places)
 
+    @full_precision()
     def self_influence(self, batch_size: int = 32) -> Tensor:
         features, coefficients, labels = self._fit
         scores = coefficients.gather(0, labels[None])[0] * features.square().sum(1)

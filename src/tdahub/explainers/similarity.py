@@ -14,8 +14,10 @@ from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.budget import Budget, count
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import Layers, count_rows, rows_of
-from tdahub.explainers.rows import Collate, is_text, readable
+from tdahub.explainers.plain_run import full_precision
+from tdahub.explainers.rows import Collate, readable
 from tdahub.explainers.text_network import network_for
+from tdahub.explainers.text_rows import is_text
 
 _METRICS = ("cosine", "dot")
 
@@ -52,6 +54,7 @@ class _Neighbours(Explainer):
     def _train_vectors(self) -> Iterable[Tensor]:
         return (self._vectors(*batch) for batch in batches(self._rows, self._batch_size))
 
+    @full_precision()
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         queries = self._vectors(test_data, targets)
         scores = queries.new_empty(len(queries), len(self.train_dataset))
@@ -61,6 +64,7 @@ class _Neighbours(Explainer):
             start += len(vectors)
         return scores.cpu()
 
+    @full_precision()
     def self_influence(self, batch_size: int = 32) -> Tensor:
         squares = torch.cat([vectors.square().sum(1) for vectors in self._train_vectors()]).cpu()
         # Every cosine is 1. Left as computed, rounding errors would be scored as a ranking.

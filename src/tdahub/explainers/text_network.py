@@ -1,8 +1,7 @@
-"""An explainer's own copy of a text classifier or a causal language model."""
+"""An explainer's own copy of a model of text."""
 
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -14,8 +13,15 @@ from tdahub.data.batches import Inputs
 from tdahub.data.text.examples import TextExamples
 from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ExplainerError
-from tdahub.explainers.network import Network, count_rows, require_finite, rows_of
-from tdahub.explainers.rows import (
+from tdahub.explainers.network import (
+    Network,
+    as_explainer_error,
+    rows_of,
+)
+from tdahub.explainers.plain_run import full_precision, plain_run
+from tdahub.explainers.text_features import text_features
+from tdahub.explainers.text_rows import (
+    Form,
     Text,
     TextRows,
     are_answers,
@@ -27,24 +33,27 @@ from tdahub.explainers.rows import (
 )
 from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_logits
+from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.training.frozen import FrozenLayers
 
-
-class _Enough(Exception):
-    """Ends a forward pass early."""
+_LACKING = {Form.ROW: "tokens", Form.ANSWERS: "answer after its first token"}
 
 
 class TextNetwork(Network):
     """Gives each row what it would get alone and unpadded.
 
-    For generation its inputs hold the targets too, under ``labels``, and its logits are those of
-    the answers' tokens, ``[A, V]``.
+    For generation and tagging, its inputs hold the targets too, as `Form.labels` has them, and its
+    logits are those of the ``A`` tokens that are predicted, ``[A, V]``.
     """
 
     rows: TextRows
+    broadcasts = True  # whether embeddings that all rows share may be given a copy a row
+    _pads_left = False
 
     def __init__(self, model: nn.Module, rows: TextRows) -> None:
-        self.generates, self._plain = rows.generates, rows.source
+        self.form, self._plain = rows.form, rows.source
+        self.by_token = rows.form is not Form.ROW
+        self.generates = rows.form in (Form.ANSWERS, Form.DECODED)
         self._frozen_digest: list[int] = []
         configs = (getattr(module, "config", None) for module in model.modules())
         self._config = next((config for config in configs if config is not None), None)
@@ -56,7 +65,10 @@ class TextNetwork(Network):
 
     def frozen_bytes(self) -> int:
         """Return the size of what `run_frozen_layers` keeps, or 0 if it does not apply."""
-        if self.dtype != torch.float32 or not isinstance(self._plain, TextExamples):
+        usual = (
+            self.dtype == torch.float32 and self.form is not Form.DECODED and not self._pads_left
+        )
+        if not usual or not isinstance(self._plain, TextExamples):
             return 0
         few = self._plain.subset(self.rows.order[:2])
         if (kept := self._frozen.run_once(few)) is few:
@@ -76,7 +88,7 @@ class TextNetwork(Network):
             self._frozen_digest = digest
 
     def _sample(self, dataset: TextRows) -> tuple[Inputs, Tensor]:
-        usable = dataset.sizes[:, int(self.generates)].nonzero()[:, 0]
+        usable = dataset.sizes[:, int(self.by_token)].nonzero()[:, 0]
         if not len(usable):
             raise ExplainerError("Every training target is −100, so no example has a loss.")
         # The longest row runs last, which would be late to find that it does not fit.
@@ -89,17 +101,19 @@ class TextNetwork(Network):
         return self.batch(inputs, targets), targets
 
     def batch(self, inputs: Any, targets: Tensor | None) -> Text:
-        inputs, targets = tidy(inputs, targets)
-        return inputs | {"labels": targets} if self.generates else inputs
+        if self.by_token:
+            inputs, targets = tidy(inputs, targets, self.form)
+            return inputs | {"labels": self.form.labels(targets)}
+        inputs = tidy(inputs, targets)[0]
+        return _left_padded(inputs) if self._pads_left else inputs
 
     def queries(self, inputs: Any, targets: Tensor | None) -> tuple[Text, Tensor, Tensor]:
-        inputs, targets = tidy(inputs, targets)
-        if self.generates != are_answers(targets):
-            wanted = "integers [B, T], −100 outside the answer" if self.generates else "not tokens"
-            raise ExplainerError(f"Like the training set's, the targets must be {wanted}.")
-        found = sizes(inputs, targets)
-        if len(empty := (found[:, int(self.generates)] == 0).nonzero()):
-            lacking = "answer after its first token" if self.generates else "tokens"
+        inputs, targets = tidy(inputs, targets, self.form)
+        if are_answers(targets) and self.sample_targets.ndim == 1:
+            raise ExplainerError(f"Like the training set's, the targets must be {self.form.value}.")
+        found = sizes(inputs, targets, self.form)
+        if len(empty := (found[:, int(self.by_token)] == 0).nonzero()):
+            lacking = _LACKING.get(self.form, "tokens to predict")
             raise ExplainerError(f"Query {int(empty[0])} has no {lacking}, so nothing to measure.")
         order = found[:, 0].argsort(stable=True)
         return {name: x[order] for name, x in inputs.items()}, targets[order], order.argsort()
@@ -118,7 +132,7 @@ class TextNetwork(Network):
 
     def row(self, inputs: Any, index: int) -> Inputs:
         row: Any = rows_of(inputs, slice(index, index + 1))
-        return self.batch(row, row.get("labels"))
+        return self.batch(row, self.form.targets(row["labels"]) if self.by_token else None)
 
     def prepare(self, inputs: Inputs) -> Any:
         prepared: Any = super().prepare(inputs)
@@ -128,9 +142,9 @@ class TextNetwork(Network):
         ids.masked_fill_(~real, pad if isinstance(pad, int) and pad >= 0 else 0)
         for name, known, what in (
             ("vocab_size", int(ids.max()) + 1, "A token's id needs a vocabulary of"),
-            ("max_position_embeddings", ids.shape[1], "A text has a length of"),
+            ("max_position_embeddings", ids.shape[-1], "A text has a length of"),
         ):
-            if known > (getattr(self._config, name, None) or known):
+            if 0 < (getattr(self._config, name, None) or 0) < known:
                 raise ExplainerError(
                     f"{what} {known:,} tokens, but the model's {name} is "
                     f"{getattr(self._config, name):,}. Use its own tokenizer, with truncation."
@@ -143,10 +157,17 @@ class TextNetwork(Network):
         with self._frozen.skipped(self.prepare(inputs)) as own:
             return self._own_outputs(own)
 
+    @plain_run()
     def _own_outputs(self, inputs: Inputs) -> Tensor:
-        if self.generates:
+        if self.by_token:
             prepared = self.prepare(inputs)
-            return answer_logits(self.model, prepared, prepared.pop("labels"))
+            labels = prepared.pop("labels")
+            if self.generates:
+                return answer_logits(self.model, prepared, labels)
+            # Counted from the end, since prompt tuning puts tokens of its own first.
+            return logits_of(self.model, prepared)[:, 1 - labels.shape[1] :][
+                labels[:, 1:] != IGNORE
+            ]
         outputs = super()._outputs(inputs)
         if outputs.ndim > 2:
             raise ExplainerError(
@@ -155,17 +176,25 @@ class TextNetwork(Network):
             )
         return outputs
 
-    def _try_sample(self) -> None:
+    def _try_sample(self, original: nn.Module) -> None:
         try:
-            super()._try_sample()
+            super()._try_sample(original)
         except (ValueError, IndexError) as error:
             raise ExplainerError(
                 f"The model fails on a batch of training examples: {error} A classifier needs "
                 "targets [B] and, if it is a decoder, config.pad_token_id; a causal language model "
                 "needs targets [B, T]."
             ) from error
-        if self.generates:
+        if self.form is Form.ANSWERS:
             self._require_causal()
+
+    def _matches(self, alone: Tensor) -> bool:
+        if not (self.by_token or super()._matches(alone)):
+            # A model that reads the last position, as XLNet does, wants its padding on the left.
+            self._pads_left = True
+            self.sample = self.batch(self.sample, None)
+            self.sample_outputs = self._outputs(self.sample)
+        return super()._matches(alone)
 
     @torch.no_grad()
     def _require_causal(self) -> None:
@@ -176,58 +205,27 @@ class TextNetwork(Network):
         if (self.logits(row) - before).abs().max() > 1e-5 * before.abs().max():
             raise ExplainerError(
                 "Targets [B, T] are for generation, but this model's predictions see the tokens "
-                "that follow. Use a causal language model, or a classifier with targets [B]."
+                "that follow. Use a causal language model or a classifier with targets [B], or "
+                "name the objective=, such as 'tagging'."
             )
 
+    @full_precision()
     def activations(
         self, inputs: Any, modules: Sequence[nn.Module], *, entering: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return ``[B, D]``, each a mean over the row's tokens, and a classifier's logits.
-
-        What enters the head is taken only at the positions whose logits count.
-        """
-        seen: dict[nn.Module, Tensor] = {}
-        prepared, logits = self.prepare(inputs), torch.empty(0)
-        labels, counted = prepared.pop("labels", None), real_tokens(prepared)
-
-        def record(module: nn.Module, args: Any, output: Any = None) -> None:
-            value = args if entering else output
-            seen[module] = (value if isinstance(value, Tensor) else value[0]).clone()
-            if self.generates and len(seen) == len(set(modules)):
-                raise _Enough
-
-        hooks = [
-            module.register_forward_pre_hook(record)
-            if entering
-            else module.register_forward_hook(record)
-            for module in modules
-        ]
-        try:
-            with torch.no_grad(), suppress(_Enough):
-                logits = logits_of(self.model, prepared)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        self._require_rows(seen, modules, count_rows(prepared))
-        if entering and self.generates:
-            counted = nn.functional.pad(labels[:, 1:] != IGNORE, (0, 1))
-        elif entering and seen[modules[0]].ndim == 3:
-            # A decoder's classifier runs on every token, and returns one token's logits.
-            with torch.no_grad():
-                returned = torch.isclose(modules[0](seen[modules[0]]), logits[:, None]).all(2)
-            counted = torch.where((returned & counted).any(1, True), returned & counted, counted)
-        features = torch.cat([_pooled(seen[module], counted) for module in modules], 1)
-        require_finite(features)
-        return features, logits
+        return text_features(self.model, self.prepare(inputs), self.form, modules, entering)
 
 
-def _pooled(values: Tensor, counted: Tensor) -> Tensor:
-    if values.ndim < 3 or values.shape[:2] != counted.shape:
-        return values[..., None].flatten(1)
-    total = values.flatten(2).masked_fill(~counted[..., None], 0).sum(1)
-    return total / counted.sum(1, keepdim=True).clamp_min(1)
+def _left_padded(inputs: Text) -> Text:
+    real = real_tokens(inputs)
+    order = real.byte().argsort(dim=-1, stable=True)
+    return {k: x.gather(-1, order) if x.shape == real.shape else x for k, x in inputs.items()}
 
 
-def network_for(model: nn.Module, dataset: Any) -> Network:
-    rows = text_rows(model, dataset)
+@as_explainer_error()
+def network_for(model: nn.Module, dataset: Any, objective: ObjectiveLike | None = None) -> Network:
+    """Return the network for this kind of data. Only `objective` tells some targets apart."""
+    rows = text_rows(
+        model, dataset, None if objective is None else resolve_objective(objective).name
+    )
     return Network(model, dataset) if rows is None else TextNetwork(model, rows)

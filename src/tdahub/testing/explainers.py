@@ -14,8 +14,8 @@ from tdahub.data.batches import Inputs, take
 from tdahub.data.text.padding import IGNORE, collate
 from tdahub.errors import ConfigError
 from tdahub.explainers.construct import keywords, make_explainer
-from tdahub.explainers.rows import are_answers, real_tokens
 from tdahub.explainers.text_network import network_for
+from tdahub.explainers.text_rows import are_answers, real_tokens
 from tdahub.models.isolation import isolated
 from tdahub.objectives.base import Objective
 from tdahub.objectives.resolving import default_objective, resolve_objective

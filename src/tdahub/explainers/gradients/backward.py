@@ -1,9 +1,11 @@
 """One forward pass, and the per-example gradients of any function of its logits."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
 from tdahub.data.batches import Inputs
@@ -47,6 +49,17 @@ class Pass:
     def outputs(self) -> list[int]:
         """How many rows of `logits` each example has."""
         return [1] * self._size
+
+    def reaches_parameters(self) -> bool:
+        """Whether the logits depend on any of the parameters, as far as autograd can tell."""
+        wanted = {use.output.node for use in self.uses}
+        wanted |= {get_gradient_edge(parameter).node for parameter in self._parameters.values()}
+        seen: set[Any] = {None}
+        nodes = {self._output.grad_fn} - seen
+        while nodes and not nodes & wanted:
+            seen |= nodes
+            nodes = {earlier for node in nodes for earlier, _ in node.next_functions} - seen
+        return bool(nodes)
 
     def _tape(self, parameters: Mapping[str, Tensor]) -> Tape:
         return Tape(parameters, self._size)

@@ -2,12 +2,14 @@
 
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.gradients import closed_forms
-from tdahub.explainers.gradients.derivatives import Derivatives, as_explainer_error
-from tdahub.explainers.network import Network
+from tdahub.explainers.gradients.derivatives import Derivatives
+from tdahub.explainers.network import Network, as_explainer_error
+from tdahub.explainers.plain_run import full_precision, plain_run
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.binary import Binary
-from tdahub.objectives.classification import Classification
+from tdahub.objectives.classification import Classification, refuse_softmax
 from tdahub.objectives.generation import Generation
+from tdahub.objectives.multi_label import MultiLabel
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.regression import Regression
 from tdahub.objectives.replaced_loss import ReplacedLoss
@@ -17,6 +19,7 @@ from tdahub.objectives.resolving import (
     require_suited,
     resolve_objective,
 )
+from tdahub.objectives.tagging import Tagging
 
 # By an objective's class, and whether it has arguments. Any other is left to autograd.
 _CLOSED_FORMS: dict[tuple[type, bool], type[Derivatives]] = {
@@ -24,11 +27,14 @@ _CLOSED_FORMS: dict[tuple[type, bool], type[Derivatives]] = {
     (Classification, True): closed_forms.WeightedSoftmax,
     (Binary, False): closed_forms.Logistic,
     (Regression, False): closed_forms.Squares,
-    (Generation, False): closed_forms.Answers,
+    (MultiLabel, False): closed_forms.Logistics,
+    (Tagging, False): closed_forms.Positions,
 }
 
 
 @as_explainer_error()
+@full_precision()
+@plain_run()
 def derivatives_for(
     network: Network,
     objective: ObjectiveLike | None = None,
@@ -37,14 +43,22 @@ def derivatives_for(
 ) -> Derivatives:
     """Return the derivatives, once the objective is found to fit the network's sample."""
     outputs, targets = network.sample_outputs, network.sample_targets
+    for name, parameter in network.model.named_parameters():
+        if parameter.is_complex() and parameter.requires_grad:
+            raise ExplainerError(
+                f"The parameter {name} is complex, and gradients are taken in real ones. Freeze "
+                "it, or store it as torch.view_as_real gives it."
+            )
     if objective is not None:
         chosen = resolve_objective(objective)
     else:
         chosen = Generation() if network.generates else default_objective(outputs)
     require_suited(chosen, network.generates)
+    if network.by_token and not isinstance(chosen, Generation | Tagging):
+        raise ExplainerError("The model gives each token a class. Pass objective='tagging'.")
     if loss_fn is not None:
-        if network.generates:
-            raise ExplainerError("loss_fn does not apply to generation, which has one loss.")
+        if network.by_token:
+            raise ExplainerError(f"loss_fn does not apply to {chosen.name} on text.")
         original: FullObjective | None = chosen
         if objective is None:
             try:
@@ -55,6 +69,10 @@ def derivatives_for(
         chosen = ReplacedLoss(loss_fn, original)
     chosen.check_model(network.model, network.sample)
     kind = _CLOSED_FORMS.get((type(chosen), bool(chosen.args)), Derivatives)
+    if network.by_token:
+        kind = closed_forms.Answers
     derivatives = kind(network, chosen, chosen.measurement(measurement))
     derivatives.targets(network.sample, targets)
+    if isinstance(derivatives, closed_forms.Softmax):
+        refuse_softmax(outputs)
     return derivatives

@@ -1,7 +1,7 @@
 """The built-in objectives' derivatives: quicker than autograd's, and exact for a sure model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ExplainerError
 from tdahub.explainers.gradients.derivatives import LEAST_CURVATURE, Derivatives, Root, Slope
 from tdahub.explainers.network import class_targets
-from tdahub.explainers.rows import real_tokens
+from tdahub.explainers.text_rows import Form, real_tokens
 from tdahub.models.generation import answer_tokens
 from tdahub.objectives.classification import margins
+from tdahub.objectives.tagging import classes_last
 
 
 class LogProb(Derivatives):
@@ -40,7 +41,7 @@ class Logistic(LogProb):
         yield root, misses / root.abs()[:, 0]
 
     def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
-        return signs * (outputs.sigmoid() * (-outputs).sigmoid()).clamp_min(LEAST_CURVATURE).sqrt()
+        return signs * _deviations(outputs)
 
 
 class Softmax(LogProb):
@@ -78,9 +79,43 @@ class Softmax(LogProb):
     def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
         return _random_softmax_root(outputs, signs)
 
+    def hessian(self, outputs: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+        return _softmax_hessian(outputs)
+
+
+class Logistics(Derivatives):
+    """Each output has a logistic loss of its own, so the Hessian is diagonal."""
+
+    def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
+        return signs * _deviations(outputs)
+
+
+class Positions(Derivatives):
+    """For tagged tensors: each position has a softmax of its own."""
+
+    def random_root(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
+        root = torch.empty_like(outputs)
+        logits, signs, written = map(self._by_position, (outputs, signs, root))
+        written.copy_(_random_softmax_root(logits, signs) * (targets != IGNORE)[..., None])
+        return root
+
+    def hessian(self, outputs: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+        times = _softmax_hessian(self._by_position(outputs))
+
+        def product(vectors: Tensor) -> Tensor:
+            found = torch.empty_like(outputs)
+            counted = (targets != IGNORE)[..., None]
+            self._by_position(found).copy_(times(self._by_position(vectors)) * counted)
+            return found
+
+        return product
+
+    def _by_position(self, flat: Tensor) -> Tensor:
+        return classes_last(flat.unflatten(1, self.network.sample_outputs.shape[1:]))
+
 
 class Answers(Softmax):
-    """For generation: the outputs are the logits ``[A, V]`` of the answers' tokens.
+    """For generation and tagged text: the outputs are the predicted tokens' logits ``[A, V]``.
 
     The summed log-probability takes the margin's place, and ``1 − p`` is 1.
     """
@@ -92,6 +127,8 @@ class Answers(Softmax):
     def targets(self, inputs: Any, targets: Tensor) -> Tensor:
         tokens = targets[targets != IGNORE]
         class_targets(tokens, tokens, self.width)
+        if self.network.rows.form is not Form.ANSWERS:
+            return targets.long()
         # The last token is read by nothing, so a query may ask about another in its place.
         read = real_tokens(inputs)[:, 1:] & (targets[:, :-1] != IGNORE)
         if (read & (targets != inputs["input_ids"])[:, :-1]).any():
@@ -129,6 +166,21 @@ class Squares(Derivatives):
         return signs * math.sqrt(2)
 
 
+def _deviations(logits: Tensor) -> Tensor:
+    return (logits.sigmoid() * (-logits).sigmoid()).clamp_min(LEAST_CURVATURE).sqrt()
+
+
+def _softmax_hessian(logits: Tensor) -> Callable[[Tensor], Tensor]:
+    p, top = logits.softmax(-1), logits.argmax(-1, keepdim=True)
+
+    def product(vectors: Tensor) -> Tensor:
+        # A shift changes nothing, and this one keeps 1 − p from being rounded away.
+        weighted = (vectors - vectors.gather(-1, top)).mul_(p)
+        return weighted.addcmul_(p, weighted.sum(-1, keepdim=True), value=-1)
+
+    return product
+
+
 def _margin_gradients(logits: Tensor, targets: Tensor) -> Tensor:
     index = targets[:, None]
     return logits.scatter(1, index, -torch.inf).softmax(1).neg_().scatter_(1, index, 1)
@@ -137,6 +189,6 @@ def _margin_gradients(logits: Tensor, targets: Tensor) -> Tensor:
 def _random_softmax_root(logits: Tensor, signs: Tensor) -> Tensor:
     # Sampling a label would be right on average too, but it almost always draws a trained model's
     # own prediction.
-    p = logits.softmax(1)
+    p = logits.softmax(-1)
     noise = signs * p.clamp_min(LEAST_CURVATURE).sqrt()
-    return noise - p * noise.sum(1, keepdim=True)
+    return noise - p * noise.sum(-1, keepdim=True)

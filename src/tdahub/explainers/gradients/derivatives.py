@@ -1,15 +1,20 @@
 """An objective's first and second derivatives in the model's outputs, by autograd."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from tdahub.data.batches import Inputs
-from tdahub.errors import ConfigError, ExplainerError
-from tdahub.explainers.network import Network, count_rows, even_spans, in_float64
+from tdahub.errors import ExplainerError
+from tdahub.explainers.network import (
+    Network,
+    as_explainer_error,
+    count_rows,
+    even_spans,
+    in_float64,
+)
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.own import PerExample
 
@@ -74,6 +79,11 @@ class Derivatives:
             parts.append((signs[rows, None] @ axes * lengths[:, None]) @ axes.mT)
         return torch.cat(parts)[:, 0]
 
+    def hessian(self, outputs: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return what multiplies each row of ``[B, C]`` by its example's Hessian."""
+        roots = torch.stack([root for root, _ in self.roots(outputs, targets)], 1)
+        return lambda vectors: (vectors[:, None] @ roots.mT @ roots)[:, 0]
+
     def require_curvature(self) -> None:
         """After a pass over the training set, refuse a loss that was flat on all of it."""
         if self._curved and not any(self._curved):
@@ -132,11 +142,3 @@ def _slope(gradient: Tensor) -> Slope:
     scaled = gradient / largest.masked_fill(largest == 0, 1)
     length = scaled.norm(dim=1, keepdim=True).clamp_min(1)
     return scaled / length, (largest * length)[:, 0]
-
-
-@contextmanager
-def as_explainer_error() -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ExplainerError(str(error)) from error

@@ -22,6 +22,7 @@ from tdahub.explainers.network import (
     require_finite,
     rows_of,
 )
+from tdahub.explainers.plain_run import full_precision
 
 # On a CPU, a pass is quickest while the inputs of its layers stay in the cache.
 _CPU_PASS_BYTES = 2**21
@@ -49,6 +50,7 @@ class Engine:
     temperature = 1.0
     _pass = Pass
 
+    @full_precision()
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __init__(
@@ -87,7 +89,7 @@ class Engine:
             positive("temperature", temperature),
             self.derivatives.objective,
         )
-        if temperature != 1 and objective.labels != "classes" and not self.network.generates:
+        if temperature != 1 and objective.labels != "classes" and not self.network.by_token:
             raise ExplainerError(
                 f"temperature divides logits, and the objective {objective.name} has none. "
                 "Leave it at 1."
@@ -165,7 +167,7 @@ class Engine:
     def _check_rules(self, sample: Inputs) -> None:
         parameters = self._parameters
         run = self._pass(self.network, sample, parameters, list(parameters), lambda *_: {})
-        if not run.differentiable:
+        if not run.reaches_parameters():
             raise ExplainerError(
                 "The model's output has no gradient in the chosen parameters. Name layers that it "
                 "uses, and check that its forward does not detach or run under no_grad."

@@ -9,6 +9,7 @@ from torch.func import functional_call, grad, vmap
 
 from tdahub.data.batches import Inputs
 from tdahub.explainers.network import Network, rows_of
+from tdahub.explainers.plain_run import plain_run
 from tdahub.models.calling import logits_of
 
 
@@ -58,5 +59,6 @@ class _Logits(nn.Module):
         super().__init__()
         self.model = model
 
+    @plain_run()
     def forward(self, inputs: Inputs) -> Tensor:
         return logits_of(self.model, inputs)

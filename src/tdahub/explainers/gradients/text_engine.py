@@ -1,4 +1,4 @@
-"""The per-example gradients of a text classifier or a causal language model."""
+"""The per-example gradients of a model of text."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,8 +15,8 @@ from tdahub.explainers.gradients.engine import FEWER_LAYERS, Engine
 from tdahub.explainers.gradients.text_pass import TextPass
 from tdahub.explainers.gradients.tokens import Tokens
 from tdahub.explainers.network import agree, require_finite, rows_of
-from tdahub.explainers.rows import sizes, spans
 from tdahub.explainers.text_network import TextNetwork
+from tdahub.explainers.text_rows import Form, sizes, spans
 
 
 class TextEngine(Engine):
@@ -28,7 +28,10 @@ class TextEngine(Engine):
 
     def _measure(self, run: Pass, batch_size: int | None) -> None:
         network, self.batch_size = self.network, batch_size or 1024
-        tokens, item = network.sample["input_ids"].numel(), self.itemsize  # type: ignore[index]
+        sample: Any = network.sample
+        tokens, item = sample["input_ids"].numel(), self.itemsize
+        if network.form is Form.DECODED:
+            tokens += sample["labels"][:, 1:].numel()
         # Bytes for each row, each token, and each token of an answer.
         costs = [0.0, 0.0, 0.0]
         for block in run.gradients(run.logits, self.layers).blocks:
@@ -37,7 +40,7 @@ class TextEngine(Engine):
                 continue
             for term in block.terms:
                 size = item * term.right.shape[1] + (8 if term.one_hot else item * block.height)
-                if network.generates:
+                if network.by_token:
                     costs[
                         2 if block.height == self.derivatives.width and not term.one_hot else 1
                     ] += size
@@ -50,7 +53,7 @@ class TextEngine(Engine):
         self._pass_costs = (
             2 * costs[0],
             7 * inputs + costs[1],
-            3 * item * self.derivatives.width * network.generates,
+            3 * item * self.derivatives.width * network.by_token,
         )
         self._require(network.rows.sizes)
 
@@ -82,7 +85,7 @@ class TextEngine(Engine):
         self, inputs: Inputs, targets: Tensor, extra: int, spare: float
     ) -> list[slice]:
         # Each further block costs a pass over the training set, so they get all that is left.
-        found = sizes(inputs, targets)
+        found = sizes(inputs, targets, self.network.form)
         if len(found):
             self._require(found)
         return self._held_spans(found, self._budget.bytes / 8 + spare, extra)
@@ -100,12 +103,19 @@ class TextEngine(Engine):
     def passes(self, inputs: Inputs, targets: Tensor) -> Iterator[tuple[Pass, Tensor]]:
         network = self.network
         targets = self.derivatives.targets(inputs, targets)
-        for rows in self._pass_spans(sizes(inputs, targets), self.batch_size):
+        for rows in self._pass_spans(sizes(inputs, targets, self.network.form), self.batch_size):
             batch = network.batch(rows_of(inputs, rows), targets[rows])
             run = self.forward(batch)
             require_finite(run.logits)
             yield run, batch.get("labels", targets[rows]).to(network.device)
             del run  # before the next is made
+
+    def _check_rules(self, sample: Inputs) -> None:
+        try:
+            super()._check_rules(sample)
+        except RuntimeError:
+            self.network.broadcasts = False  # prompt tuning makes the copies itself
+            super()._check_rules(sample)
 
     def _judge(self, run: Pass, cotangents: Tensor) -> Callable[[str, Block], bool]:
         """Compare one random mixture of the sample's gradients, each matrix times a random vector.

@@ -14,17 +14,19 @@ from tdahub.explainers.gradients.blocks import Block, Outer
 from tdahub.explainers.gradients.rules import RULES, TRANSFORMER_RULES, Arguments, Rule
 from tdahub.explainers.gradients.tape import Tape
 from tdahub.explainers.gradients.tokens import Term, Tokens
-from tdahub.explainers.rows import real_tokens
+from tdahub.explainers.text_rows import Form, real_tokens
 
 
 class TextPass(Pass):
-    """For generation, `logits` and cotangents are ``[A, V]``, of the answers' tokens."""
+    """For generation and tagging, `logits` and cotangents are ``[A, V]``, of predicted tokens."""
 
     _inputs: Any
+    _network: Any
 
     def _tape(self, parameters: Mapping[str, Tensor]) -> Tape:
         head = getattr(self._network.model, "get_output_embeddings", lambda: None)()
-        return _TextTape(parameters, self._size, getattr(head, "weight", None), self.outputs)
+        texts = self._inputs["input_ids"].shape[:-1].numel() if self._network.broadcasts else 1
+        return _TextTape(parameters, texts, getattr(head, "weight", None), self.outputs)
 
     @property
     def outputs(self) -> list[int]:
@@ -42,8 +44,10 @@ class TextPass(Pass):
         if not isinstance(block, Outer):
             return block
         left, right = block.left, block.right
-        real = real_tokens(self._inputs).to(right.device)
-        kept = real if real.shape == right.shape[:2] else real.new_ones(right.shape[:2])
+        kept = real_tokens(self._inputs).flatten(1).to(right.device)
+        # Where the mask may be of other positions than this layer's, the gradient shows padding.
+        if self._network.form is Form.DECODED or kept.shape != right.shape[:2]:
+            kept, every_token = kept.new_ones(right.shape[:2]), False
         if not every_token:
             for factor in [right] if block.one_hot else [left, right]:
                 kept = kept & ((factor.amax(2) != 0) | (factor.amin(2) != 0))
@@ -56,16 +60,16 @@ class _TextTape(Tape):
     rules = RULES | TRANSFORMER_RULES
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], size: int, head: Tensor | None, outputs: list[int]
+        self, parameters: Mapping[str, Tensor], texts: int, head: Tensor | None, outputs: list[int]
     ) -> None:
-        super().__init__(parameters, size)
-        self._head, self._outputs = head, tuple(outputs)
+        super().__init__(parameters, len(outputs))
+        self._texts, self._head, self._outputs = texts, head, tuple(outputs)
 
     def _suited(self, func: Callable[..., Any], rule: Rule, arguments: Arguments) -> Rule | None:
         inputs = arguments["input"]
         if func is F.embedding and inputs.ndim == 2 and len(inputs) == 1:
             # One row of positions serves the batch. A copy each gives each its own gradient.
-            arguments["input"] = inputs.expand(self._size, -1)
+            arguments["input"] = inputs.expand(self._texts, -1)
         elif (
             func is F.linear
             and arguments["weight"] is self._head

@@ -28,6 +28,7 @@ from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.closed_forms import Softmax
 from tdahub.explainers.gradients.derivatives import Derivatives
 from tdahub.explainers.network import Layers, Network, agree
+from tdahub.explainers.plain_run import full_precision, plain_run
 from tdahub.explainers.rows import readable
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
@@ -137,6 +138,8 @@ class Wrapper(Explainer):
                 seeded(self._seed, self._device),
                 torch.inference_mode(False),
                 torch.enable_grad(),
+                full_precision(),
+                plain_run(),
                 warnings.catch_warnings(),
             ):
                 warnings.filterwarnings("ignore", _NOISE)

@@ -1,0 +1,74 @@
+"""Running a model without the devices that save time or memory in training.
+
+Autocast would round gradients to three digits, and compiled code and reentrant checkpoints hide
+their layers from hooks and from `torch.autograd.grad`. None changes what the model computes.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointFunction
+
+_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+@contextmanager
+def plain_run() -> Iterator[None]:
+    """Run compiled code as it was written, and checkpointed code once."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and importing it is slow
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if "apply" not in vars(CheckpointFunction):
+            CheckpointFunction.apply = lambda function, _, *args: function(*args)  # type: ignore[method-assign]
+            stack.callback(delattr, CheckpointFunction, "apply")
+        yield
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Suspend the caller's autocast."""
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, _DEVICES):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+class Watch(TorchFunctionMode):
+    """Ends any autocast that the model starts, and notes which `foreign` tensors it uses."""
+
+    def __init__(self, foreign: Mapping[int, str] | None = None) -> None:
+        super().__init__()
+        self._foreign = foreign
+        self.used: list[str] = []
+        self.autocasts = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        for device in filter(torch.is_autocast_enabled, _DEVICES):
+            self.autocasts = True
+            torch.set_autocast_enabled(device, False)  # until the model leaves its block
+        if self._foreign:
+            self.used += filter(None, map(self._foreign.get, map(id, tree_leaves((args, kwargs)))))
+        return func(*args, **(kwargs or {}))
+
+
+def end_autocast(model: nn.Module) -> None:
+    """Make `model` ignore its own autocast, whoever calls it."""
+    model.forward = update_wrapper(partial(_watched, model.forward), model.forward)
+
+
+def _watched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with Watch():
+        return forward(*args, **kwargs)

@@ -1,0 +1,118 @@
+"""Models as training leaves them give a plain model's scores, or a message with the remedy."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
+
+from tdahub._randomness import seeded
+from tdahub.errors import ExplainerError
+from tdahub.explainers import EKFAC, GradDot, RepresenterPoints, Similarity
+from tests.explainers.naive import assert_close
+
+
+class Net(nn.Module):
+    def __init__(self, call=lambda m, x: m.head(m.body(x))):
+        super().__init__()
+        with seeded(0):
+            self.body = nn.Sequential(nn.Linear(6, 8), nn.Tanh())
+            self.head = nn.Linear(8, 3)
+        self.call = call
+
+    def forward(self, x):
+        return self.call(self, x)
+
+
+X, Y = torch.randn(12, 6, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 3
+DATA = TensorDataset(X, Y)
+
+
+def in_autocast(m, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return m.head(m.body(x)).float()
+
+
+def changed(change):
+    model = Net()
+    model.forward = change(model.forward)
+    return model
+
+
+MODELS = {
+    "autocast": lambda: Net(in_autocast),
+    "autocast_around": lambda: changed(torch.autocast("cpu", torch.bfloat16)),
+    "compiled_forward": lambda: changed(lambda f: torch.compile(f, backend="eager")),
+    "compiled": lambda: torch.compile(Net(), backend="eager"),
+    "reentrant": lambda: Net(lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=True))),
+    "recomputed": lambda: Net(lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=False))),
+    "dict": lambda: Net(lambda m, x: {"logits": m.head(m.body(x)), "loss": None}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("cls", [GradDot, EKFAC, Similarity, RepresenterPoints])
+def test_what_only_saves_time_or_memory_changes_no_score(cls, name):
+    found = cls(MODELS[name](), DATA).explain(X, Y)
+    assert_close(found, cls(Net(), DATA).explain(X, Y), 1e-5)
+    assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)
+
+
+@pytest.mark.parametrize("cls", [GradDot, EKFAC, Similarity, RepresenterPoints])
+def test_the_callers_autocast_changes_no_score(cls):
+    plain = cls(Net(), DATA)
+    with torch.autocast("cpu", torch.bfloat16):
+        explainer = cls(Net(), DATA)
+        found = explainer.explain(X, Y), explainer.self_influence()
+        assert torch.is_autocast_enabled("cpu")
+    assert torch.equal(found[0], plain.explain(X, Y))
+    assert torch.equal(found[1], plain.self_influence())
+
+
+def test_a_copy_that_reaches_the_original_is_refused():
+    model = Net()
+    head = weakref.ref(model.head)
+    model.call = lambda m, x: head()(m.body(x))
+    with pytest.raises(ExplainerError, match="still uses the original's head.weight"):
+        GradDot(model, DATA)
+
+
+def test_parameters_that_no_gradient_reaches_are_refused():
+    model = Net(lambda m, x: m.head(m.body(x).detach().requires_grad_()))
+    with pytest.raises(ExplainerError, match="no gradient in the chosen parameters"):
+        GradDot(model, DATA, layers="body")
+
+
+def test_probabilities_are_refused_and_their_logarithms_are_logits():
+    with pytest.raises(ExplainerError, match="Remove its last softmax"):
+        GradDot(nn.Sequential(Net(), nn.Softmax(1)), DATA)
+    found = GradDot(nn.Sequential(Net(), nn.LogSoftmax(1)), DATA).explain(X, Y)
+    assert_close(found, GradDot(Net(), DATA).explain(X, Y), 1e-5)
+
+
+def test_complex_weights_are_refused_unless_frozen_and_then_stay_whole():
+    def mixed(m, x):
+        return torch.fft.irfft(torch.fft.rfft(x) * m.filter)
+
+    model = Net(lambda m, x: m.head(m.body(mixed(m, x))))
+    model.filter = nn.Parameter(torch.tensor([1, 2j, 1 - 1j, 3]))
+    with pytest.raises(ExplainerError, match="filter is complex.*Freeze"):
+        GradDot(model, DATA)
+    model.filter.requires_grad_(False)
+    inputs = mixed(copy.deepcopy(model), X)
+    expected = GradDot(Net(), TensorDataset(inputs, Y)).explain(inputs, Y)
+    assert_close(GradDot(model, DATA).explain(X, Y), expected, 1e-5)
+
+
+@pytest.mark.parametrize("cls", [GradDot, Similarity])
+def test_random_augmentation_is_warned_of(cls):
+    class Flipped(list):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x.flip(0) if torch.rand(()) < 0.5 else x, y
+
+    with pytest.warns(UserWarning, match="Turn off its random augmentation"):
+        cls(Net(), Flipped(DATA))
