@@ -257,7 +257,7 @@ def test_a_torch_loss_pairs_each_output_with_its_own_target():
     [
         (GradDot, "regression", {"objective": None}, "set the objective to regression"),
         (GradDot, "regression of three", {"objective": None}, "name their objective="),
-        (GradDot, "regression", {"objective": "generation"}, "causal language model"),
+        (GradDot, "regression", {"objective": "generation"}, "for a language model"),
         (GradDot, "regression", {"measurement": "log_prob"}, "Unknown measurement"),
         (GradDot, "regression", {"loss_fn": F.mse_loss}, "one number for each example"),
         (GradDot, "regression", {"loss_fn": lambda z, y: (z - y).sum(1)}, "rest of its batch"),
