@@ -2,6 +2,7 @@
 
 # Importing these registers the built-in tasks and their classes.
 from tdahub.benchmarks import downstream_eval, ground_truth, heuristics, tasks  # noqa: F401
+from tdahub.benchmarks.audit.outcome import Audit
 from tdahub.benchmarks.benchmark import Benchmark
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.task import Task, TaskArgs
@@ -9,6 +10,7 @@ from tdahub.benchmarks.results.comparison import Comparison, comparison_table
 from tdahub.benchmarks.results.result import BenchmarkResult
 
 __all__ = [
+    "Audit",
     "Benchmark",
     "BenchmarkResult",
     "Comparison",

@@ -1,7 +1,7 @@
 """The public front of a benchmark. The work is done in the modules that it calls."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from tdahub.benchmarks.audit import auditing
+from tdahub.benchmarks.audit.outcome import Audit
 from tdahub.benchmarks.build.building import build_bundle
 from tdahub.benchmarks.core.architecture import ModelFactory
 from tdahub.benchmarks.core.devices import usable_device
@@ -301,14 +303,40 @@ class Benchmark:
         return evaluation.score(loaded_of(self), attributions, query_ids, draw, metrics)
 
     def compare(self, explainers: Mapping[str, Any], **options: Any) -> Comparison:
-        """`evaluate` each ``name: (explainer_cls, expl_kwargs)`` with `options`, and rank them."""
+        """`evaluate` each ``name: (explainer_cls, expl_kwargs)`` with `options`, and rank them.
+
+        The best of each family of trivial scores is added, unless ``baselines=False``.
+        ``tune=True`` adds a row for each method at the best point of its ``grid``, and
+        ``cost=True`` splits each method's seconds into set-up and seconds a query.
+        """
         return comparing.compare(loaded_of(self), explainers, **options)
 
     def tune(
-        self, explainer_cls: type, grid: tuning.Grid, expl_kwargs: Kwargs = None, **options: Any
+        self,
+        explainer_cls: type,
+        grid: tuning.Grid | None = None,
+        expl_kwargs: Kwargs = None,
+        **options: Any,
     ) -> BenchmarkResult:
-        """Pick the best arguments in `grid` on the tune split, and report them on test."""
+        """Pick the best of `grid`, or of the class's own, on the tune split. Report it on test."""
         return tuning.tune(loaded_of(self), explainer_cls, grid, expl_kwargs, **options)
+
+    def audit(
+        self,
+        explainers: Sequence[str] = auditing.METHODS,
+        *,
+        max_eval_n: int | None = 200,
+        retrain: bool = True,
+        save: bool = False,
+    ) -> Audit:
+        """Test whether this benchmark can be won without attributing.
+
+        It passes if its truth is causal, and if the best of the built-in `explainers`, chosen and
+        tuned on the tune split, beats every trivial score beyond noise. Planted truth is checked by
+        retraining up to four models, so with ``retrain=False`` it cannot pass. `save` writes the
+        verdict into the bundle, whose fingerprint stays the same.
+        """
+        return auditing.audit(loaded_of(self), explainers, Draw(max_eval_n), retrain, save)
 
     def queries(
         self, max_eval_n: int | None = 1000, eval_seed: int = 42, *, split: str = "test"

@@ -7,6 +7,7 @@ import typer
 
 from tdahub._version import __version__
 from tdahub.cli import (
+    audit,
     build,
     cache,
     evaluate,
@@ -29,6 +30,7 @@ for _command in (
     init.init,
     build.build,
     verify.verify,
+    audit.audit,
     evaluate.evaluate,
     push.push,
     submit.submit,

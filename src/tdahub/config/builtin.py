@@ -1,22 +1,40 @@
 """The cards that ship with tdahub, and where their bundles are kept."""
 
 import hashlib
+from collections.abc import Iterable
+from itertools import chain
 from os import PathLike
 from pathlib import Path
+from typing import TypeVar
 
 from tdahub.config import settings
 from tdahub.config.documents import read_yaml, to_yaml
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_Id = TypeVar("_Id")
+
+
+def cards_folder() -> Path:
+    # A wheel holds the folder inside the package; a checkout holds it at its top level.
+    folder = _PACKAGE / "benchmark_cards"
+    return folder if folder.is_dir() else _PACKAGE.parents[1] / "benchmark_cards"
 
 
 def builtin_cards() -> dict[str, Path]:
     """Return each built-in benchmark's name and card, in order of name."""
-    # A wheel holds the folder inside the package; a checkout holds it at its top level.
-    folder = _PACKAGE / "benchmark_cards"
-    if not folder.is_dir():
-        folder = _PACKAGE.parents[1] / "benchmark_cards"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(cards_folder().glob("*.yaml"))}
+
+
+def builtin_suites() -> dict[str, list[str]]:
+    """Return each suite's name and the names of its benchmarks."""
+    return dict(read_yaml(cards_folder() / "core" / "suites.yaml"))
+
+
+def expand_suites(ids: Iterable[_Id]) -> list[_Id | str]:
+    """Return `ids` with each suite's name replaced by its benchmarks, and none twice."""
+    suites = builtin_suites()
+    members = (suites.get(each, [each]) if isinstance(each, str) else [each] for each in ids)
+    return list(dict.fromkeys(chain.from_iterable(members)))
 
 
 def builtin_folder(name: str, cache_dir: str | PathLike[str] | None = None) -> Path:

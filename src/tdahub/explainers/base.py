@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -36,9 +36,12 @@ class Explainer(ABC):
     query_block_size : int or None
         How many queries a benchmark should pass to each `explain` call, whatever its own batch
         size. Set it where every call passes over the training set.
+    grid : dict of lists, or list of dicts
+        A class attribute: the arguments that tuning tries, in at most 12 combinations.
     """
 
     query_block_size: int | None = None
+    grid: ClassVar[Any] = None
 
     def __init__(
         self,

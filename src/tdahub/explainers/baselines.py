@@ -1,6 +1,6 @@
-"""What a method has to beat: chance, and the labels alone."""
+"""What a method has to beat: chance, the labels alone, and scores that ignore the query."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed
+from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, batches, take
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
@@ -101,9 +102,58 @@ class SameLabel(Explainer):
     def self_influence(self, batch_size: int = 32) -> Tensor:
         return torch.ones(len(self.train_dataset))
 
+    def within(self, scores: Tensor, targets: Tensor | None) -> Tensor:
+        """Return `scores` ``[B, N]`` made positive in the target's label, and 0 elsewhere."""
+        if targets is None:
+            raise ExplainerError("within_label=True needs the queries' targets.")
+        shifted = scores.double() - scores.amin(1, keepdim=True)
+        lift = shifted.amax(1, keepdim=True).clamp(min=1e-30) / 1000
+        return (shifted + lift) * (_classes(targets)[:, None] == self._labels)
+
     @cached_property
     def _labels(self) -> Tensor:
         return torch.cat([_classes(labels) for _, labels in batches(self._rows, 1024)])
+
+
+class QueryBlind(Explainer):
+    """Each training row's own margin or loss, whatever the query. Only a benchmark makes it.
+
+    Parameters
+    ----------
+    by : {"loss", "margin"}
+        The margin is the benchmark's measurement, under the row's own label.
+    sign : {1, -1}
+    within_label : bool
+        Put the rows of the target's label first.
+    row_fit : callable
+        Returns both ``[N]`` by name. A benchmark computes them once for a whole table.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_dataset: Any,
+        *,
+        row_fit: Callable[[], Mapping[str, Tensor]],
+        by: str = "loss",
+        sign: int = 1,
+        within_label: bool = False,
+        objective: ObjectiveLike | None = None,
+    ) -> None:
+        super().__init__(model, train_dataset)
+        self._same = SameLabel(model, train_dataset, objective=objective) if within_label else None
+        if by not in (fit := row_fit()):
+            raise ExplainerError(f"Unknown by={by!r}. {suggest(str(by), fit)}")
+        if sign not in (1, -1):
+            raise ExplainerError(f"sign must be 1 or -1, not {sign!r}.")
+        self._scores = sign * fit[by]
+
+    def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
+        scores = self._scores.expand(len(targets), -1)
+        return self._same.within(scores, targets) if self._same else scores
+
+    def self_influence(self, batch_size: int = 32) -> Tensor:
+        return self._scores
 
 
 def _classes(targets: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs, batches
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.baselines import SameLabel
 from tdahub.explainers.budget import positive
 from tdahub.explainers.rows import Collate, readable
 from tdahub.explainers.text_rows import Form, is_text, unpadded
@@ -35,6 +36,8 @@ class BM25(Explainer):
         How slowly the repeats of a term stop counting.
     b : float
         How much a long example is discounted, from 0 to 1.
+    within_label : bool
+        Put the rows of the target's label first, and give the others 0.
     collate_fn
         As for `GradDot`.
     """
@@ -51,12 +54,16 @@ class BM25(Explainer):
         tokenizer: Any = None,
         k1: float = 1.5,
         b: float = 0.75,
+        within_label: bool = False,
         collate_fn: Collate | None = None,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         if not isinstance(b, Real) or not 0 <= b <= 1:
             raise ExplainerError(f"b must be a number from 0 to 1, not {b!r}.")
         self._tokenizer: Any = tokenizer
+        self._same = (
+            SameLabel(model, train_dataset, collate_fn=collate_fn) if within_label else None
+        )
         self._documents: list[list[str]] = []
         if len(train_dataset):
             for batch in batches(readable(train_dataset, collate_fn), 1024):
@@ -73,7 +80,7 @@ class BM25(Explainer):
         scores = torch.empty(len(queries), len(self._documents))
         for row, terms in zip(scores, queries, strict=True):
             row.copy_(self._search(terms))
-        return scores
+        return self._same.within(scores, targets) if self._same else scores
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
         return torch.tensor([float(self._search(x)[i]) for i, x in enumerate(self._documents)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from tdahub.config.names import suggest
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
-from tdahub.explainers.gradient_explainer import GradientExplainer
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
 from tdahub.explainers.gradients.backward import Pass
 from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
@@ -51,6 +51,8 @@ class EKFAC(GradientExplainer):
     objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
     """
+
+    grid: ClassVar = {"damping": (0.01, 0.3, 10.0), "temperature": TEMPERATURES}
 
     def __init__(
         self,

@@ -26,6 +26,8 @@ from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.store.tensors import load_checkpoint
 
+TEMPERATURES = (1.0, 3.0, 10.0, 30.0)  # that tuning tries
+
 
 class GradientExplainer(Explainer):
     """Scores ``⟨M ∇measurement(query), −∇loss(example)⟩``, where a subclass chooses ``M``.

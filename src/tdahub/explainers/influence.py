@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, diagonal
 from tdahub.explainers.budget import positive
-from tdahub.explainers.gradient_explainer import GradientExplainer
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
 from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
 from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
 from tdahub.explainers.gradients.training import training_passes
@@ -40,6 +40,8 @@ class Influence(GradientExplainer):
     objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
     """
+
+    grid: ClassVar = {"damping": (0.03, 1.0, 30.0), "temperature": TEMPERATURES}
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from tdahub._randomness import derive_seed
 from tdahub.data.batches import Inputs
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, checkpoint_list
 from tdahub.explainers.budget import count, positive
-from tdahub.explainers.gradient_explainer import GradientExplainer
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
 from tdahub.explainers.gradients.blocks import Gradients
 from tdahub.explainers.gradients.closed_forms import LogProb
 from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
@@ -52,6 +52,8 @@ class KernelTRAK(GradientExplainer):
     objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
     """
+
+    grid: ClassVar = {"damping": (0.03, 1.0, 30.0), "temperature": TEMPERATURES}
 
     def __init__(
         self,

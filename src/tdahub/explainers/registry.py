@@ -13,6 +13,7 @@ _BUILT_IN = {
     "random": "tdahub.explainers:Random",
     "same_label": "tdahub.explainers:SameLabel",
     "input_similarity": "tdahub.explainers:InputSimilarity",
+    "query_blind": "tdahub.explainers.baselines:QueryBlind",
     "similarity": "tdahub.explainers:Similarity",
     "grad_dot": "tdahub.explainers:GradDot",
     "grad_cos": "tdahub.explainers:GradCos",

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,10 @@ class RepresenterPoints(Explainer):
     objective, collate_fn
         As for `GradDot`. The objective must be classification or binary.
     """
+
+    grid: ClassVar = {
+        "damping": tuple(float(f"{n}e{power}") for power in range(-5, 1) for n in (1, 3))
+    }
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, batches
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.baselines import SameLabel
 from tdahub.explainers.budget import Budget, count
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import Layers, count_rows, rows_of
@@ -77,7 +78,28 @@ class InputSimilarity(_Neighbours):
     Parameters
     ----------
     metric : {"cosine", "dot"}
+    within_label : bool
+        Put the rows of the target's label first, and give the others 0.
     """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_dataset: Any,
+        checkpoints: Checkpoints = None,
+        checkpoints_load_func: LoadCheckpoint | None = None,
+        *,
+        metric: str = "cosine",
+        within_label: bool = False,
+        collate_fn: Collate | None = None,
+    ) -> None:
+        history = checkpoints, checkpoints_load_func
+        super().__init__(model, train_dataset, *history, metric=metric, collate_fn=collate_fn)
+        self._same = SameLabel(model, self._rows) if within_label else None
+
+    def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
+        scores = super().explain(test_data, targets)
+        return self._same.within(scores, targets) if self._same else scores
 
     def _features(self, inputs: Inputs, targets: Any) -> Tensor:
         fields = [inputs] if isinstance(inputs, Tensor) else [inputs[key] for key in sorted(inputs)]

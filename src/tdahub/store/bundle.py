@@ -11,6 +11,7 @@ from tdahub.config.card import PLACEMENT_KEYS, Card
 from tdahub.config.documents import check_bytes, read_json, read_yaml
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.atomic import write_text
+from tdahub.store.locks import exclusive
 from tdahub.store.manifest import (
     MANIFEST,
     FileEntry,
@@ -28,6 +29,7 @@ CONFIG = "config.yaml"
 DATA = "data.json"
 TRUTH = "truth.safetensors"
 EVIDENCE = "evidence.json"
+AUDIT = "audit.json"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"  # a transformer's settings and tokenizer
 
@@ -112,6 +114,17 @@ def finish_bundle(folder: Path, readme: Callable[[str], str] | None = None) -> N
         write_text(folder / README, readme(digest))
         files[README] = FileEntry(hash_file(folder / README), (folder / README).stat().st_size)
     write_manifest(folder, Manifest(digest, dict(sorted(files.items()))))
+
+
+def attach(folder: Path, name: str, document: Any) -> None:
+    """Add a JSON file to a finished bundle, or replace it. The bundle is whole after each step."""
+    with exclusive(folder.with_name(f".{folder.name}.lock"), f"writing to {folder.name}"):
+        manifest = read_manifest(folder)
+        files = {file: entry for file, entry in manifest.files.items() if file != name}
+        write_manifest(folder, Manifest(manifest.fingerprint, files))
+        write_json(folder / name, document)
+        files[name] = FileEntry(hash_file(folder / name), (folder / name).stat().st_size)
+        write_manifest(folder, Manifest(manifest.fingerprint, dict(sorted(files.items()))))
 
 
 def open_bundle(folder: Path, name: str | None = None) -> Bundle:

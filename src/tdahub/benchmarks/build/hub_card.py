@@ -4,9 +4,11 @@ import re
 from typing import Any
 
 from tdahub.benchmarks.core.task import Task
+from tdahub.benchmarks.core.verdict import Verdict
 from tdahub.config.documents import to_yaml
 from tdahub.objectives.registry import OBJECTIVES
 
+_AUDIT = "\n## Audit\n\n"
 _MOST_CLASSES = 100  # that a card lists
 
 
@@ -56,6 +58,13 @@ def hub_card(
         _classes(references["train"].get("coding", {}).get("classes")),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def with_verdict(readme: str, verdict: Verdict) -> str:
+    """Return a card that ends in the audit's `verdict`, in place of any earlier one."""
+    reasons = "".join(f"- {_text(reason)}\n" for reason in verdict.reasons)
+    before = readme.partition(_AUDIT)[0]
+    return f"{before}{_AUDIT}This benchmark {verdict.word} its audit.\n\n{reasons}"
 
 
 def _model(task: Task[Any], origin: dict[str, str]) -> str:

@@ -15,12 +15,14 @@ class Method:
     """An explainer class, its arguments, and how many queries to give it at a time.
 
     One that does not `use_model` gets an empty module, so the architecture's code is not needed.
+    One that `warms_up` first explains one query for nothing, so that its set-up can be timed.
     """
 
     cls: type
     kwargs: Mapping[str, Any] | None = None
     batch_size: int | None = None
     use_model: bool = True
+    warms_up: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.kwargs, Mapping | None):

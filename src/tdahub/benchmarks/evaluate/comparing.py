@@ -1,26 +1,26 @@
 """Several methods on the same queries, beside the trivial baselines."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tdahub._progress import notice
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.evaluate.evaluation import Reference, run
+from tdahub.benchmarks.evaluate import trivial, tuning
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS as REFUSALS
+from tdahub.benchmarks.evaluate.evaluation import Reference
 from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.evaluate.tuning import Choice
 from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.benchmarks.results.comparison import Comparison
 from tdahub.benchmarks.results.result import BenchmarkResult
-from tdahub.errors import ConfigError, ExplainerError, MetricError
-from tdahub.explainers.registry import resolve_explainer
-from tdahub.metrics.base import UndefinedScore
+from tdahub.errors import ConfigError, MetricError
 
 BASELINES = ("random", "same_label", "input_similarity")
-# A method that cannot run here, or whose valid attributions have no score. Not a broken one.
-REFUSALS = (ExplainerError, UndefinedScore)
 
 
 class UnfinishedComparison(MetricError):
@@ -30,43 +30,54 @@ class UnfinishedComparison(MetricError):
 
 
 def compare(
-    bench: LoadedBenchmark, methods: Mapping[str, Any], *, baselines: bool = True, **options: Any
+    bench: LoadedBenchmark,
+    methods: Mapping[str, Any],
+    *,
+    baselines: bool = True,
+    tune: bool = False,
+    cost: bool = False,
+    **options: Any,
 ) -> Comparison:
     shared = Options.named("compare", **options)
-    if not isinstance(methods, Mapping) or not methods:
-        raise ConfigError(
-            'compare needs a dict of methods: {"name": (explainer_cls, expl_kwargs)}.'
-        )
-    runs = {name: (_method(name, spec, shared), shared) for name, spec in methods.items()}
-    trivial = []
+    if tune and shared.draw.split == "tune":
+        raise ConfigError("Tuning chooses on the tune split and reports on test. Remove split.")
+    asked = {name: replace(m, warms_up=cost) for name, m in named_methods(methods, shared).items()}
+    runs: dict[str, tuple[Callable[[], Choice], Options]] = {}
+
+    def add(name: str, suffix: str, choose: Callable[[], Choice], options: Options) -> str:
+        while name in runs or name in asked:
+            name += suffix
+        runs[name] = choose, options
+        return name
+
+    for name, method in asked.items():
+        runs[name] = partial(Choice, method), shared
+        if tune and bench.task.ranked and (points := tuning.declared_points(method)):
+            add(name, " tuned", partial(tuning.choose, bench, method, points, shared), shared)
+    marked = [name for name, method in asked.items() if trivial.is_trivial(method)]
     # Nobody cached the baselines that were not asked for, and they are quick to compute.
     uncached = replace(shared, caching=Caching())
-    for name in BASELINES:
-        cls = resolve_explainer(name)
-        asked = [
-            key for key, (method, _) in runs.items() if method.cls is cls and not method.kwargs
-        ]
-        trivial += asked
-        if baselines and not asked:
-            while name in runs:
-                name += "_baseline"
-            runs[name] = Method(cls, None, shared.batch_size), uncached
-            trivial.append(name)
+    for family in trivial.families(bench) if baselines else ():
+        best = family.best(bench, uncached)
+        wanted = best.method.cls, best.method.kwargs or None
+        if all((method.cls, method.kwargs or None) != wanted for method in asked.values()):
+            timed = partial(replace, best, method=replace(best.method, warms_up=cost))
+            marked.append(add(family.name, "_baseline", timed, uncached))
     results: dict[str, BenchmarkResult] = {}
     refusals: dict[str, str] = {}
 
     def so_far() -> Comparison:
         first = next(iter(results)) if reference.used else None
-        done = [name for name in trivial if name in results or name in refusals]
+        done = [name for name in marked if name in results or name in refusals]
         comparison = Comparison(results, refusals, baselines=done, reference=first)
         comparison._bench = bench
         return comparison
 
     with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
         reference = Reference(Path(folder))
-        for name, (method, method_options) in runs.items():
+        for name, (choose, method_options) in runs.items():
             try:
-                results[name] = run(bench, method, method_options, reference)
+                results[name] = choose().run(bench, method_options, reference)
                 reference.ready = True
             except REFUSALS as error:
                 refusals[name] = str(error)
@@ -77,6 +88,14 @@ def compare(
     if reference.used and (first := next(iter(runs))) not in results:
         notice(f"{first} has no result, so pairwise metrics compare with {next(iter(results))}.")
     return so_far()
+
+
+def named_methods(methods: Mapping[str, Any], options: Options) -> dict[str, Method]:
+    if not isinstance(methods, Mapping) or not methods:
+        raise ConfigError(
+            'compare needs a dict of methods: {"name": (explainer_cls, expl_kwargs)}.'
+        )
+    return {name: _method(name, spec, options) for name, spec in methods.items()}
 
 
 def _method(name: Any, spec: Any, options: Options) -> Method:

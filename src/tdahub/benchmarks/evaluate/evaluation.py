@@ -18,8 +18,13 @@ from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.evaluate.scoring import Scoring
 from tdahub.benchmarks.explain.attribution import in_step, passes_of
 from tdahub.benchmarks.results.result import BenchmarkResult
+from tdahub.errors import ExplainerError
+from tdahub.metrics.base import UndefinedScore
 from tdahub.metrics.suite import NEEDS_COMPARE, NEEDS_EXPLAINER, Metrics
 from tdahub.store.tensors import load_tensors, save_tensors
+
+# A method that cannot run here, or whose valid attributions have no score. Not a broken one.
+REFUSALS = (ExplainerError, UndefinedScore)
 
 
 class Reference:
@@ -51,7 +56,7 @@ def run(
     if not caching.reads:
         _warm_up()
     caveats: list[str] = []
-    trained = 0
+    trained, setup = 0, 0.0
     with caching.running(method):
         for repeat, seed in enumerate(options.seeds):
             passes = passes_of(bench, method, scoring.queries, seed)
@@ -63,7 +68,8 @@ def run(
                     scoring.add_repeat(blocks, reference.blocks(repeat, len(scoring.runs)))
                 else:
                     scoring.add_repeat(reference.keep(blocks, repeat))
-            trained = max(trained, sum(each.trainer.models_trained for each in passes))
+            trained = max(trained, sum(each.models_trained for each in passes))
+            setup += sum(each.warm_up.seconds for each in passes) / options.repeats
             for metric in suite._isolated():
                 suite._add(scoring.repeats[-1], run_isolated(metric, passes[0]), metric)
     return scoring.result(
@@ -73,6 +79,7 @@ def run(
         seed=int(options.seed),
         cached=caching.reads,
         models_trained=None if caching.reads else trained,
+        setup_seconds=setup or None,
         caveats=list(dict.fromkeys(caveats)),
     )
 

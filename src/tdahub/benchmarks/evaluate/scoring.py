@@ -12,6 +12,7 @@ from tdahub._version import __version__
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.provenance import described
 from tdahub.benchmarks.core.queries import Draw
+from tdahub.benchmarks.core.verdict import verdict_of
 from tdahub.benchmarks.results.pictures import Sample
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.benchmarks.results.result_file import KeyRecord, NoiseRecord, ResultRecord
@@ -82,6 +83,7 @@ class Scoring:
             fingerprint=bench.bundle.fingerprint,
             repo_id=bench.repo_id,
             commit=bench.commit,
+            audit=verdict_of(bench.bundle),
             **vars(queries.draw),
             repeats=len(self.repeats),
             reducer=reducer_name(reducer),

@@ -1,28 +1,50 @@
 """Choosing an explainer's arguments on the tune split, and reporting on the test split."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
+from numbers import Real
 from typing import Any
 
 from tdahub._progress import progress
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import described
-from tdahub.benchmarks.evaluate.comparing import REFUSALS
-from tdahub.benchmarks.evaluate.evaluation import run
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Reference, run
 from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.metrics.outputs import SCORE
 
+Points = Sequence[Mapping[str, Any]]
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+
+# No method in a table gets more tries than this.
+GRID_SIZE = 12
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A method with the arguments that did best on the tune split, if it had any to choose from."""
+
+    method: Method
+    trials: list[dict[str, Any]] = field(default_factory=list)
+    at_edge: list[str] = field(default_factory=list)
+    merit: float = 0.0
+
+    def run(
+        self, bench: LoadedBenchmark, options: Options, reference: Reference | None = None
+    ) -> BenchmarkResult:
+        result = run(bench, self.method, options, reference)
+        record = result._record.model_copy(update={"trials": self.trials, "at_edge": self.at_edge})
+        return BenchmarkResult(record, result._sample)
 
 
 def tune(
     bench: LoadedBenchmark,
     explainer_cls: type,
-    grid: Grid,
+    grid: Grid | None,
     expl_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> BenchmarkResult:
@@ -36,31 +58,68 @@ def tune(
             f"{bench.task.name} is never ranked, so it has no best score to tune for."
         )
     # Made now, so that a misspelt metric does not fail after the whole search.
-    suite = bench.suite(final.metrics)
-    if suite._official is None:
+    if bench.suite(final.metrics)._official is None:
         raise MetricError(
             f"tune needs the official metric of {bench.task.name}; it is unregistered."
         )
-    sign = -1 if suite._official.higher_is_better is False else 1
-    fixed = Method(explainer_cls, expl_kwargs, final.batch_size)
-    methods = [replace(fixed, kwargs={**(expl_kwargs or {}), **point}) for point in _points(grid)]
-    trial_options = replace(final, draw=replace(final.draw, split="tune"), metrics=None)
+    method = Method(explainer_cls, expl_kwargs, final.batch_size)
+    points = declared_points(method) if grid is None else _points(grid)
+    if not points:
+        raise ConfigError(
+            f"{method.name} declares no grid that is left to tune. Pass one as grid=."
+        )
+    return choose(bench, method, points, final).run(bench, final)
+
+
+def choose(bench: LoadedBenchmark, method: Method, points: Points, options: Options) -> Choice:
+    """Try each of `points` on the tune split. Of equals, the first is the best."""
+    methods = [replace(method, kwargs={**(method.kwargs or {}), **point}) for point in points]
+    options = replace(options, draw=replace(options.draw, split="tune"), metrics=None)
     trials: list[dict[str, Any]] = []
-    with progress(f"Tuning {fixed.name}", len(methods)) as advance:
-        for method in methods:
-            trials.append({"expl_kwargs": described(method.kwargs)})
+    merits: dict[int, float] = {}
+    with progress(f"Tuning {method.name}", len(methods)) as advance:
+        for place, each in enumerate(methods):
+            trials.append({"expl_kwargs": described(each.kwargs)})
             try:
-                trials[-1][SCORE] = run(bench, method, trial_options)[SCORE]
+                result = run(bench, replace(each, warms_up=False), options)
+                trials[-1][SCORE], merits[place] = result[SCORE], result._record.merit
             except REFUSALS as error:
                 trials[-1]["refusal"] = str(error)
             advance(1)
-    scored = [index for index, trial in enumerate(trials) if SCORE in trial]
-    if not scored:
+    if not merits:
         raise ExplainerError(
             f"No point of the grid ran. With {trials[0]['expl_kwargs']}: {trials[0]['refusal']}"
         )
-    result = run(bench, methods[max(scored, key=lambda i: sign * trials[i][SCORE])], final)
-    return BenchmarkResult(result._record.model_copy(update={"trials": trials}), result._sample)
+    best = max(merits, key=merits.__getitem__)
+    scored = [(points[place], merit) for place, merit in merits.items()]
+    return Choice(methods[best], trials, _at_edge(method, scored, merits[best]), merits[best])
+
+
+def _at_edge(method: Method, scored: list[tuple[Any, float]], best: float) -> list[str]:
+    """Name the arguments that do best only at one end of their range, other than the default."""
+    defaults = {name: p.default for name, p in inspect.signature(method.cls).parameters.items()}
+    winners = [point for point, merit in scored if merit == best]
+    names = []
+    for name, value in winners[0].items():
+        tried = [point[name] for point, _ in scored if name in point]
+        if all(isinstance(each, Real) for each in tried) and len(set(tried)) > 2:
+            ends = {min(tried), max(tried)}
+            if value != defaults.get(name) and all(point.get(name) in ends for point in winners):
+                names.append(name)
+    return names
+
+
+def declared_points(method: Method) -> Points:
+    """Return the points of the class's ``grid``, less the arguments that the user has set."""
+    if (grid := getattr(method.cls, "grid", None)) is None:
+        return []
+    if len(points := _points(grid)) > GRID_SIZE:
+        raise ConfigError(
+            f"The grid of {method.name} has {len(points)} points, and each method in a table may "
+            f"try {GRID_SIZE}. Shorten it, or search freely with bench.tune(cls, grid)."
+        )
+    free = [{k: v for k, v in point.items() if k not in (method.kwargs or {})} for point in points]
+    return [point for place, point in enumerate(free) if point and point not in free[:place]]
 
 
 def _points(grid: Grid) -> list[Mapping[str, Any]]:

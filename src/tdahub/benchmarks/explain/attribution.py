@@ -1,9 +1,10 @@
 """A method's passes over a benchmark's queries."""
 
 import copy
+import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Integral
 from os import PathLike
@@ -18,12 +19,22 @@ from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.passes import Pass, explaining
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.data.text.padding import collate
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.construct import keywords, make_explainer
 from tdahub.metrics.blocks import reblock
 from tdahub.store.tensors import load_checkpoint
+from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining
 from tdahub.training.trainer import Trainer
+
+
+@dataclass
+class WarmUp:
+    """What an explainer spent on its first query, which is thrown away: most fit only then."""
+
+    seconds: float = 0.0
+    models: int = 0  # trained by that query alone
+    models_so_far: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +46,13 @@ class Attribution:
     queries: Queries
     seed: int
     kind: Pass
+    warm_up: WarmUp = field(default_factory=WarmUp)
+
+    @property
+    def models_trained(self) -> int:
+        """Those of a run without the warm-up, whether the explainer trains once or at each call."""
+        warm = self.warm_up
+        return max(warm.models_so_far, self.trainer.models_trained - warm.models)
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -44,6 +62,11 @@ class Attribution:
         if not self.kind.trained:
             raise ConfigError("Random weights were never trained, so there is no run to repeat.")
         return self.bench.retraining()
+
+    def _row_fit(self) -> dict[str, Tensor]:
+        if not self.kind.trained or not self.bench.bundle.checkpoints:
+            raise ExplainerError("A row's margin and loss are those of a trained model.")
+        return self.bench.once(_row_fit)
 
     def explainer(self) -> Any:
         """Make the explainer, with its own model and data that does not show what was planted."""
@@ -56,6 +79,7 @@ class Attribution:
             "device": str(bench.device),
             "training": bench.card.training,
             "trainer": self.trainer,
+            "row_fit": self._row_fit,
             **task.offered(bench),
         }
         if (tokenizer := bench.architecture.tokenizer) is not None:
@@ -77,7 +101,27 @@ class Attribution:
     def blocks(self, start: int = 0) -> Iterator[Tensor]:
         """Yield consecutive ``[B, N]`` blocks on the CPU, from the query in row `start` on."""
         queries, seed = self.queries[start:], self.kind.seed(self.seed)
-        yield from self.kind.blocks(self.explainer(), self.method, self.bench, queries, seed)
+        started, explainer = time.perf_counter(), self.explainer()
+        blocks = partial(self.kind.blocks, explainer, self.method, self.bench, seed=seed)
+        if self.method.warms_up and self.kind.has_queries:
+            before, warm = self.trainer.models_trained, self.warm_up
+            list(blocks(queries[:1]))
+            warm.seconds = time.perf_counter() - started
+            warm.models_so_far = self.trainer.models_trained
+            warm.models = warm.models_so_far - before
+        yield from blocks(queries)
+
+
+def _row_fit(bench: LoadedBenchmark) -> dict[str, Tensor]:
+    train, objective = bench.data.train, bench.objective
+    outputs, targets = predict(bench.model(), train, objective), train.labels
+    margin = objective.outcomes(outputs[None, None], targets, bench.task.measurement(objective))[
+        0, 0
+    ]
+    return {
+        "margin": margin,
+        "loss": -margin if train.generates else objective.loss(outputs, targets),
+    }
 
 
 def passes_of(

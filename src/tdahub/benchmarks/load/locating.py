@@ -11,7 +11,7 @@ from tdahub.benchmarks.core.registry import recipe_differences
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.load.downloading import download_bundle
 from tdahub.config import settings
-from tdahub.config.builtin import builtin_cards, builtin_folder
+from tdahub.config.builtin import builtin_cards, builtin_folder, builtin_suites
 from tdahub.config.card import Card, load_card
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError
@@ -55,6 +55,11 @@ def locate(
             )
         bundle = _builtin(name, cache_dir, offline, build_on) if is_builtin else open_bundle(folder)
         return Located(bundle, offline=offline, token=token)
+    elif name in (suites := builtin_suites()):
+        raise ConfigError(
+            f"{name} is a suite, and one benchmark is needed here: {', '.join(suites[name])}. "
+            "`tdahub evaluate` and compare_suite take a whole suite."
+        )
     elif folder.is_file():
         raise ConfigError(
             f"{name} is a file, not a bundle. If it is a card, run `tdahub build` on it."
@@ -62,7 +67,7 @@ def locate(
     elif not isinstance(bench_id, str) or base.count("/") != 1 or name.startswith(("/", ".", "~")):
         raise ConfigError(
             f"{name} is no bundle folder, Hub repo (org/name) or built-in benchmark. "
-            + ("" if "/" in name else suggest(base, builtin_cards()))
+            + ("" if "/" in name else suggest(base, [*builtin_cards(), *suites]))
         )
     found = download_bundle(
         name, cache_dir=cache_dir, offline=offline, revision=revision, token=token

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import isclose
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.results.pictures import Sample
@@ -22,22 +23,37 @@ class Compared:
     samples: Mapping[str, Sample] = field(default_factory=dict)
     bench: LoadedBenchmark | None = None
 
+    def gap(self, a: str, b: str, key: str = SCORE) -> tuple[float, Interval | None]:
+        """Return `a` less `b`, and the interval of that."""
+        return paired(self.records[a], self.records[b], key)
+
+    def beats(self, a: str, b: str) -> bool:
+        """Return whether the score of `a` is better than that of `b` beyond noise."""
+        first, second = self.records[a], self.records[b]
+        # Two perfect scores may differ in their last digit, on every query alike.
+        leads = first.merit > second.merit and not isclose(first.merit, second.merit, rel_tol=1e-12)
+        interval = self.gap(a, b)[1] if leads and first.pairs(SCORE) else None
+        return interval is not None and not interval[0] <= 0 <= interval[1]
+
     @cached_property
     def ranks(self) -> dict[str, int]:
         scored = {name: r for name, r in self.records.items() if r.ranked and SCORE in r.values}
-
-        def merit(name: str) -> float:
-            sign = -1 if scored[name].outputs[SCORE].higher_is_better is False else 1
-            return sign * scored[name].values[SCORE]
-
         ranks: dict[str, int] = {}
         tier: list[str] = []
-        for name in sorted(scored, key=lambda name: (-merit(name), name)):
-            if any(_differ(scored[better], scored[name]) for better in tier):
+        for name in sorted(scored, key=lambda name: (-scored[name].merit, name)):
+            if any(self.beats(better, name) for better in tier):
                 tier = []
             ranks[name] = len(ranks) - len(tier) + 1
             tier.append(name)
         return ranks
+
+    def separation(self, name: str) -> tuple[str, str]:
+        """Return who ends the rank above that of `name`: ``(better, beaten)``, beyond noise."""
+        order = list(self.ranks)
+        beaten = (
+            name if any(self.beats(each, name) for each in order) else order[self.ranks[name] - 1]
+        )
+        return next(each for each in order if self.beats(each, beaten)), beaten
 
 
 def paired(a: ResultRecord, b: ResultRecord, key: str) -> tuple[float, Interval | None]:
@@ -52,8 +68,3 @@ def paired(a: ResultRecord, b: ResultRecord, key: str) -> tuple[float, Interval 
     if noises[0] is None or noises[1] is None:
         return gap, paired_interval(first, second)
     return gap, (noises[0] - noises[1]).interval(first - second, paired=True)
-
-
-def _differ(a: ResultRecord, b: ResultRecord) -> bool:
-    interval = paired(a, b, SCORE)[1] if a.pairs(SCORE) else None
-    return interval is not None and not interval[0] <= 0 <= interval[1]

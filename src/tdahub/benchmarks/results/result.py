@@ -33,6 +33,8 @@ class BenchmarkResult(Mapping[str, float]):
     seconds
         The time taken to get the attributions of one repeat, set-up included and scoring not.
         If `cached`, or if `explainer` is None, they were only read.
+    setup_seconds, seconds_per_query
+        The two parts of `seconds`, after ``compare(cost=True)``; else None.
     caveats
         Why cached attributions may not be what the explainer computes now, such as changed code.
     bench_id, task, fingerprint, repo_id, commit
@@ -58,6 +60,7 @@ class BenchmarkResult(Mapping[str, float]):
         self.higher_is_better = {key: o.higher_is_better for key, o in record.outputs.items()}
         self.metric = record.outputs[SCORE].metric if SCORE in record.outputs else None
         self.seconds, self.cached = record.seconds, record.cached
+        self.setup_seconds, self.seconds_per_query = record.setup_seconds, record.seconds_per_query
         self.caveats = list(record.caveats)
         self.bench_id, self.task, self.ranked = record.bench_id, record.task, record.ranked
         self.fingerprint = record.fingerprint

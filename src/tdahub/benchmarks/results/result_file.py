@@ -9,10 +9,12 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
 from tdahub.benchmarks.core.registry import find_task
+from tdahub.benchmarks.core.verdict import Verdict
 from tdahub.config import documents
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.metrics.noise import Noise
+from tdahub.metrics.outputs import SCORE
 from tdahub.store.atomic import write_text
 
 FORMAT_VERSION = 1
@@ -44,6 +46,7 @@ class ResultRecord(Record):
     values: dict[str, float]
     ci: dict[str, tuple[float, float] | None]
     seconds: float
+    setup_seconds: float | None = None
     bench_id: str
     task: str
     ranked: bool
@@ -62,6 +65,8 @@ class ResultRecord(Record):
     reducer: str = "mean"
     seed: int | None = None
     trials: list[dict[str, Any]] = []
+    at_edge: list[str] = []  # tuned arguments whose best value is the grid's least or greatest
+    audit: Verdict | None = None
     tdahub_version: str
     query_ids: list[int]
     labels: list[int] | list[float]
@@ -85,6 +90,16 @@ class ResultRecord(Record):
     def has_queries(self) -> bool:
         task = find_task(self.task)
         return task is None or task.passes[0].has_queries
+
+    @property
+    def seconds_per_query(self) -> float | None:
+        setup = self.setup_seconds
+        return None if setup is None else (self.seconds - setup) / len(self.query_ids)
+
+    @property
+    def merit(self) -> float:
+        """The score, signed so that more is better."""
+        return self.values[SCORE] * (-1 if self.outputs[SCORE].higher_is_better is False else 1)
 
     def column(self, key: str, *, by_query: bool = False) -> np.ndarray:
         if key not in self.values:

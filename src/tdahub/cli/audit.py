@@ -1,0 +1,50 @@
+"""``tdahub audit``."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+from typer import Option
+
+
+def audit(
+    ids: Annotated[
+        list[str],
+        typer.Argument(metavar="ID", help="Built-in names, suites, folders or Hub repos."),
+    ],
+    explainers: Annotated[
+        list[str] | None,
+        Option(
+            "--explainer", "-e", metavar="NAME", help="A built-in method, in place of the usual."
+        ),
+    ] = None,
+    max_eval_n: Annotated[int, Option(min=1, help="The most queries to score.")] = 200,
+    retrain: Annotated[bool, Option(help="Check planted truth by retraining.")] = True,
+    save: Annotated[bool, Option("--save", help="Write the verdict into the bundle.")] = False,
+    device: Annotated[str, Option(help="Where models run, such as cuda.")] = "cpu",
+    workers: Annotated[int | None, Option(min=1, help="Processes that retrain.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print id -> verdict.")] = False,
+) -> None:
+    """Test whether a benchmark can be won without attributing. The status is 1 if any can."""
+    from tdahub.benchmarks import Benchmark
+    from tdahub.benchmarks.audit.auditing import METHODS
+    from tdahub.config.builtin import expand_suites
+
+    verdicts = {}
+    benches = {
+        name: Benchmark.load_pretrained(name, device=device, workers=workers)
+        for name in expand_suites(ids)
+    }
+    for name, bench in benches.items():
+        with redirect_stdout(sys.stderr):
+            found = bench.audit(
+                explainers or METHODS, max_eval_n=max_eval_n, retrain=retrain, save=save
+            )
+        verdicts[name] = found._verdict.model_dump()
+        if not as_json:
+            print(f"{found}\n", flush=True)
+    if as_json:
+        print(json.dumps(verdicts))
+    raise typer.Exit(not all(verdict["passed"] for verdict in verdicts.values()))
