@@ -8,7 +8,9 @@ from tdahub.config.builtin import builtin_cards
 from tdahub.config.documents import read_yaml
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-NATIVE = [name for name in explainers.__all__ if name != "Explainer"]
+NATIVE = [
+    name for name in explainers.__all__ if name not in ("Explainer", "Gradients", "GradientBatch")
+]
 
 
 @pytest.mark.parametrize("name", [name for name in builtin_cards() if name.startswith("digits_")])

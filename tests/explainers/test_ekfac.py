@@ -83,7 +83,7 @@ def test_the_default_shortcuts_stay_close_to_the_whole_method():
     data = TensorDataset(x, y)
     whole = EKFAC(model, data, curvature="exact", rank=None).explain(x[:9], y[:9])
     cut = EKFAC(model, data, curvature="exact", rank=4)
-    assert cut._ranks[0]
+    assert cut._fit.ranks[0]
     assert_close(cut.explain(x[:9], y[:9]), whole, 0.01)
     assert_close(cut.self_influence()[:9], cut.explain(x[:9], y[:9]).diagonal())
     assert_close(EKFAC(model, data).explain(x[:9], y[:9]), whole, 0.1)

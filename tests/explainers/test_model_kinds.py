@@ -188,7 +188,7 @@ def test_grad_dot_equals_autograd(name):
     explainer, expected = GradDot(c.model, c.data, **c.options), c.gradients @ c.gradients.T
     assert_close(explainer.explain(*collate(c.data)), expected, 1e-4)
     assert_close(explainer.self_influence(), expected.diagonal(), 1e-4)
-    slow = explainer._engine._parameters.keys() - explainer._engine._ruled
+    slow = explainer._engine.parameters.keys() - explainer._engine._ruled
     assert not [key for key in slow if not any(part in key for part in KINDS[name].slow)]
 
 

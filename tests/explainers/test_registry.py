@@ -12,7 +12,11 @@ SOURCE = "class Mine:\n    def explain(self, test_data, targets): ...\n"
 def test_every_name_resolves_and_every_native_explainer_has_one():
     classes = {name: resolve_explainer(name).__name__ for name in explainer_names()}
     assert all(cls.lower() == name.replace("_", "") for name, cls in classes.items())
-    assert set(explainers.__all__) - set(classes.values()) == {"Explainer"}
+    assert set(explainers.__all__) - set(classes.values()) == {
+        "Explainer",
+        "Gradients",
+        "GradientBatch",
+    }
 
 
 @pytest.mark.parametrize("name", ["trac_in", "tracin", "TracIn"])

@@ -68,7 +68,7 @@ def test_ekfac_cuts_only_layers_that_one_token_reaches():
     case = make_text_case("bert", True)
     queries = padded(case.queries)
     cut = EKFAC(case.model, case.data, rank=1)
-    names = [layer[0] for layer, r in zip(cut._engine.layers, cut._ranks, strict=True) if r]
+    names = [layer[0] for layer, r in zip(cut._engine.layers, cut._fit.ranks, strict=True) if r]
     assert names
     assert not any("key" in name or "value" in name for name in names)
     whole = EKFAC(case.model, case.data, rank=None)
@@ -140,7 +140,7 @@ def test_an_exact_curvature_is_refused_for_a_real_vocabulary():
     case = make_text_case("gpt2")
     model = copy.deepcopy(case.model)
     model.resize_token_embeddings(5001, mean_resizing=False)
-    with pytest.raises(ExplainerError, match="5,000 backward passes for each answer token"):
+    with pytest.raises(ExplainerError, match="5,000 backward passes for each predicted token"):
         EKFAC(model, case.data, curvature="exact")
     with pytest.raises(ExplainerError, match="the limit is 10,000"):
         Influence(model, case.data)

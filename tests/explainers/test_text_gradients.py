@@ -44,7 +44,7 @@ def test_grad_dot_equals_autograd_whatever_the_padding_or_the_neighbours(name, f
     own = (case.train_measure * case.train_log_prob).sum(1)
     assert_close(explainer.self_influence(), own, tolerance(name))
     # A wrong rule would otherwise go unnoticed, as autograd takes over from it.
-    slow = explainer._engine._parameters.keys() - explainer._engine._ruled
+    slow = explainer._engine.parameters.keys() - explainer._engine._ruled
     assert all(name == "gemma" and "norm" in key for key in slow)
 
 

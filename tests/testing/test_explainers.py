@@ -7,7 +7,7 @@ from tdahub.explainers import GradDot
 from tdahub.testing import check_explainer, parametrize_with_checks
 from tests.explainers.hard_models import make_case
 
-NOT_FOR_TENSORS = ("Explainer", "BM25", "LeaveOneOut")
+NOT_FOR_TENSORS = ("Explainer", "Gradients", "GradientBatch", "BM25", "LeaveOneOut")
 NATIVE = [getattr(explainers, name) for name in explainers.__all__ if name not in NOT_FOR_TENSORS]
 
 
@@ -103,7 +103,7 @@ def test_the_checks_take_ones_own_model_and_data():
 
 
 @pytest.mark.parametrize("kind", ["text", "generation"])
-@pytest.mark.parametrize("name", ["BM25", "Random", "Similarity", "TracIn"])
+@pytest.mark.parametrize("name", ["BM25", "Random", "Similarity", "TracIn", "DataInf"])
 def test_native_explainers_keep_the_contract_on_text(name, kind):
     check_explainer(getattr(explainers, name), kind=kind)
 

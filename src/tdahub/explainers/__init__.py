@@ -9,9 +9,12 @@ if TYPE_CHECKING:
     from tdahub.explainers.baselines import Random as Random
     from tdahub.explainers.baselines import SameLabel as SameLabel
     from tdahub.explainers.bm25 import BM25 as BM25
+    from tdahub.explainers.data_inf import DataInf as DataInf
     from tdahub.explainers.ekfac import EKFAC as EKFAC
     from tdahub.explainers.grad_dot import GradCos as GradCos
     from tdahub.explainers.grad_dot import GradDot as GradDot
+    from tdahub.explainers.gradients.per_example import GradientBatch as GradientBatch
+    from tdahub.explainers.gradients.per_example import Gradients as Gradients
     from tdahub.explainers.influence import Influence as Influence
     from tdahub.explainers.kernel_trak import KernelTRAK as KernelTRAK
     from tdahub.explainers.leave_one_out import LeaveOneOut as LeaveOneOut
@@ -32,6 +35,9 @@ _EXPORTS = {
     "TracIn": ".tracin",
     "Influence": ".influence",
     "EKFAC": ".ekfac",
+    "DataInf": ".data_inf",
+    "Gradients": ".gradients.per_example",
+    "GradientBatch": ".gradients.per_example",
     "KernelTRAK": ".kernel_trak",
     "Unrolled": ".unrolled",
     "RepresenterPoints": ".representer",

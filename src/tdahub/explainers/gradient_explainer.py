@@ -9,19 +9,15 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
-from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.budget import Budget, query_block_size
 from tdahub.explainers.gradients.blocks import Gradients
-from tdahub.explainers.gradients.choosing import derivatives_for
+from tdahub.explainers.gradients.choosing import engine_for
 from tdahub.explainers.gradients.closed_forms import LogProb
-from tdahub.explainers.gradients.engine import Engine
-from tdahub.explainers.gradients.text_engine import TextEngine
 from tdahub.explainers.gradients.training import Queries, TrainingGradients
 from tdahub.explainers.network import Layers, rows_of
 from tdahub.explainers.plain_run import full_precision
 from tdahub.explainers.rows import Collate, readable
-from tdahub.explainers.text_network import TextNetwork, network_for
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.store.tensors import load_checkpoint
@@ -56,12 +52,12 @@ class GradientExplainer(Explainer):
         collate_fn: Collate | None = None,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
-        refuse_in_context(model)
         self._budget = Budget(type(self).__name__, memory_gb)
-        network = network_for(model, readable(train_dataset, collate_fn), objective)
-        self._derivatives = derivatives_for(network, objective, measurement, loss_fn)
-        kind = TextEngine if isinstance(network, TextNetwork) else Engine
-        self._engine = kind(self._derivatives, layers, batch_size, self._budget)
+        rows = readable(train_dataset, collate_fn)
+        self._engine = engine_for(
+            model, rows, objective, measurement, loss_fn, layers, batch_size, self._budget
+        )
+        self._derivatives = self._engine.derivatives
         self._training = TrainingGradients(self._engine, self._budget.bytes / 4)
         self._held, self._query_bytes = 0, 0
         self.query_block_size = query_block_size(len(train_dataset))

@@ -7,12 +7,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, diagonal
-from tdahub.explainers.budget import positive
+from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
 from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
+from tdahub.explainers.gradients.conjugate import GaussNewton, conjugate_gradients
+from tdahub.explainers.gradients.engine import FEWER_LAYERS
+from tdahub.explainers.gradients.kronecker import KroneckerCurvature
+from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit
 from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
 from tdahub.explainers.gradients.training import training_passes
 from tdahub.explainers.network import Layers
@@ -22,14 +27,14 @@ from tdahub.objectives.resolving import ObjectiveLike
 
 # Backward passes a batch. A real vocabulary would need millions.
 _MOST_ROOTS = 10_000
+_SOLVERS = ("exact", "cg")
+_VECTORS = 8  # that conjugate gradients hold for each query
 
 
 class Influence(GradientExplainer):
     """``∇measurement(query)ᵀ (H + λI)⁻¹ (−∇loss(example))``: what leaving the example out loses.
 
-    ``H`` is the Gauss-Newton matrix of the summed training loss. It is inverted as it is, ``P×P``,
-    or through its kernel, of side ``N(C − 1)`` for a classifier and else ``NC``,
-    whichever is smaller.
+    ``H`` is the Gauss-Newton matrix of the summed training loss.
 
     Parameters
     ----------
@@ -37,6 +42,16 @@ class Influence(GradientExplainer):
         ``λ``, as a multiple of the mean eigenvalue of ``H``.
     temperature : float
         Divides the logits in every probability. Above 1, well-fitted examples count for more.
+    solver : {"exact", "cg"}
+        ``"exact"`` inverts ``H`` as it is, ``P×P``, or through its kernel, of side ``N(C − 1)`` for
+        a classifier and else ``NC``, whichever is smaller. ``"cg"`` never forms it: it runs
+        conjugate gradients, preconditioned by EK-FAC, with a pass over the training set for each
+        query and iteration.
+    tolerance, max_iterations : float, int
+        A query's iterations stop at this relative residual or, with a warning, at this number.
+    seed : int
+        Where ``"exact"`` would take over 10,000 backward passes a batch, as for a real vocabulary,
+        ``"cg"`` estimates the mean eigenvalue from one random direction a token.
     objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
     """
@@ -52,6 +67,10 @@ class Influence(GradientExplainer):
         *,
         damping: float = 1.0,
         temperature: float = 1.0,
+        solver: str = "exact",
+        tolerance: float = 1e-4,
+        max_iterations: int = 100,
+        seed: int = 0,
         objective: ObjectiveLike | None = None,
         loss_fn: PerExample | None = None,
         measurement: str = "margin",
@@ -76,11 +95,26 @@ class Influence(GradientExplainer):
         self._engine.set_temperature(temperature)
         self._damping = positive("damping", damping)
         engine, roots = self._engine, self._derivatives.n_roots
+        self._stop = positive("tolerance", tolerance), count("max_iterations", max_iterations)
+        if solver not in _SOLVERS:
+            raise ExplainerError(f"Unknown solver {solver!r}. {suggest(solver, _SOLVERS)}")
+        self._iterates, self._in_kernel = solver == "cg", False
+        if self._iterates:
+            curvature = "exact" if roots <= _MOST_ROOTS else "sampled"
+            self._fit = KroneckerFit(engine, curvature, seed, None, self._budget)
+            vectors = _VECTORS * engine.n_parameters
+            self._budget.require(
+                2 * vectors * engine.itemsize, "one query's iterations", FEWER_LAYERS
+            )
+            self._reserve(self._fit.held, vectors, EIGENBASES, FEWER_LAYERS)
+            self._expect_several_passes()
+            self._matrix = GaussNewton(engine)
+            return
         if engine.network.generates and roots > _MOST_ROOTS:
             raise ExplainerError(
                 f"Influence does not apply to generation at this size: its exact curvature takes "
                 f"{roots:,} backward passes a batch, one for each token of the vocabulary and of "
-                f"the longest answer, and the limit is {_MOST_ROOTS:,}. Use EKFAC."
+                f"the longest answer, and the limit is {_MOST_ROOTS:,}. Use EKFAC or solver='cg'."
             )
         rows, columns = len(train_dataset) * roots, engine.n_parameters
         in_kernel = rows * (rows * engine.itemsize + engine.row_bytes)
@@ -91,7 +125,7 @@ class Influence(GradientExplainer):
             in_kernel if self._in_kernel else in_parameters,
             3 * side,
             f"the exact {side:,}×{side:,} curvature",
-            "name fewer layers with layers=, or use EKFAC",
+            "name fewer layers with layers=, or use EKFAC or solver='cg'",
         )
 
     def _scores(self, test_data: Inputs, targets: Tensor) -> Tensor:
@@ -113,12 +147,31 @@ class Influence(GradientExplainer):
         return diagonal(self._scores, self._engine.network.rows, self.query_block_size or 1)
 
     def _precondition(self, gradients: Gradients) -> Gradients:
-        shapes = self._engine.shapes
-        parts = self._ridge.solve(gradients.flat()).split([o * i for o, i in shapes], 1)
-        return Gradients([p.unflatten(1, shape) for p, shape in zip(parts, shapes, strict=True)])
+        solve = self._iterated if self._iterates else self._ridge.solve
+        return Gradients(self._engine.matrices(solve(gradients.flat())))
 
     def _self_products(self, gradients: Gradients) -> Tensor:
+        if self._iterates:
+            return torch.linalg.vecdot(rows := gradients.flat(), self._iterated(rows))
         return self._ridge.whiten(gradients.flat()).square_().sum(1)
+
+    def _iterated(self, rows: Tensor) -> Tensor:
+        layers, shift = self._preconditioner
+
+        def times(rows: Tensor) -> Tensor:
+            return self._matrix.times(rows).add_(rows, alpha=shift)
+
+        def precondition(rows: Tensor) -> Tensor:
+            pairs = zip(layers, self._engine.matrices(rows), strict=True)
+            return Gradients([layer.precondition(block) for layer, block in pairs]).flat()
+
+        with torch.inference_mode(False):
+            return conjugate_gradients(times, precondition, rows, *self._stop)
+
+    @cached_property
+    def _preconditioner(self) -> tuple[list[KroneckerCurvature], float]:
+        # A rotation keeps the trace, so EK-FAC's λ is that of H itself.
+        return self._fit.inverted(self._damping)
 
     def _roots(self) -> Iterator[tuple[list[Gradients], list[Tensor]]]:
         """Yield each batch's rows of ``J``, and ``−∇loss`` as multiples ``[B]`` of the first."""

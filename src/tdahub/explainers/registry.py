@@ -20,6 +20,7 @@ _BUILT_IN = {
     "trac_in": "tdahub.explainers:TracIn",
     "influence": "tdahub.explainers:Influence",
     "ekfac": "tdahub.explainers:EKFAC",
+    "data_inf": "tdahub.explainers:DataInf",
     "kernel_trak": "tdahub.explainers:KernelTRAK",
     "unrolled": "tdahub.explainers:Unrolled",
     "representer_points": "tdahub.explainers:RepresenterPoints",

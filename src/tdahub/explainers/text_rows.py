@@ -131,6 +131,7 @@ class TextRows(Examples):
         found = torch.cat([sizes(*tidy(*batch, form), form) for batch in batches(dataset, 1024)])
         self.order = found[:, 0].argsort(stable=True)
         self.places, self.sizes = self.order.argsort(), found[self.order]
+        self.mean_length = float(found[:, 0].double().mean())
         if not self.sizes[0, 0]:
             raise ExplainerError(f"Training example {int(self.order[0])} has no tokens. Remove it.")
 

@@ -1,10 +1,19 @@
-"""From an explainer's `objective`, `measurement` and `loss_fn` to their derivatives."""
+"""From an explainer's `objective`, `measurement` and `loss_fn` to their derivatives and engine."""
+
+from typing import Any
+
+from torch import nn
 
 from tdahub.errors import ConfigError, ExplainerError
+from tdahub.evaluators.in_context import refuse_in_context
+from tdahub.explainers.budget import Budget
 from tdahub.explainers.gradients import closed_forms
 from tdahub.explainers.gradients.derivatives import Derivatives
-from tdahub.explainers.network import Network, as_explainer_error
+from tdahub.explainers.gradients.engine import Engine
+from tdahub.explainers.gradients.text_engine import TextEngine
+from tdahub.explainers.network import Layers, Network, as_explainer_error
 from tdahub.explainers.plain_run import full_precision, plain_run
+from tdahub.explainers.text_network import TextNetwork, network_for
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification, refuse_softmax
@@ -76,3 +85,22 @@ def derivatives_for(
     if isinstance(derivatives, closed_forms.Softmax):
         refuse_softmax(outputs)
     return derivatives
+
+
+def engine_for(
+    model: nn.Module,
+    rows: Any,
+    objective: ObjectiveLike | None,
+    measurement: str,
+    loss_fn: PerExample | None,
+    layers: Layers,
+    batch_size: int | None,
+    budget: Budget,
+) -> Engine:
+    """Return the engine for tensors or for text, whichever `rows` hold."""
+    refuse_in_context(model)
+    network = network_for(model, rows, objective)
+    kind = TextEngine if isinstance(network, TextNetwork) else Engine
+    return kind(
+        derivatives_for(network, objective, measurement, loss_fn), layers, batch_size, budget
+    )

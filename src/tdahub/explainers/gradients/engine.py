@@ -58,9 +58,9 @@ class Engine:
     ) -> None:
         self.derivatives = derivatives
         self.network = network = derivatives.network
-        self._parameters = _select(network, layers)
+        self.parameters = _select(network, layers)
         self._budget = budget
-        self.n_parameters = sum(p.numel() for p in self._parameters.values())
+        self.n_parameters = sum(p.numel() for p in self.parameters.values())
         self.itemsize = network.dtype.itemsize
         self._check_rules(network.sample)
 
@@ -68,7 +68,7 @@ class Engine:
         self.layers = self._pair_biases(run)
         self.shapes = [
             (shapes[0][0], sum(width for _, width in shapes))
-            for shapes in ([matrix_shape(self._parameters[n]) for n in x] for x in self.layers)
+            for shapes in ([matrix_shape(self.parameters[n]) for n in x] for x in self.layers)
         ]
         self._measure(run, None if batch_size is None else count("batch_size", batch_size))
 
@@ -127,8 +127,17 @@ class Engine:
 
     def forward(self, inputs: Inputs) -> Pass:
         return self._pass(
-            self.network, inputs, self._parameters, self._ruled, self._exact, self.temperature
+            self.network, inputs, self.parameters, self._ruled, self._exact, self.temperature
         )
+
+    def labelled(self, inputs: Inputs, targets: Tensor) -> tuple[Inputs, Tensor]:
+        """Return one batch as the network takes it, and its targets as the derivatives do."""
+        return inputs, targets
+
+    def matrices(self, rows: Tensor) -> list[Tensor]:
+        """Return views ``[..., O, I]`` of each layer's part of `rows`, ``[..., P]``."""
+        parts = rows.split([height * width for height, width in self.shapes], -1)
+        return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def passes(self, inputs: Inputs, targets: Tensor) -> Iterator[tuple[Pass, Tensor]]:
         """Yield each batch's forward pass and its targets."""
@@ -138,6 +147,7 @@ class Engine:
             require_finite(run.logits)
             yield run, targets[rows]
 
+    @full_precision()
     def gradients(
         self, inputs: Inputs, targets: Tensor, slope: Callable[[Tensor, Tensor], Slope]
     ) -> tuple[Gradients, Tensor]:
@@ -165,7 +175,7 @@ class Engine:
         return one_by_one(self.network, parameters, inputs, cotangents, outputs)
 
     def _check_rules(self, sample: Inputs) -> None:
-        parameters = self._parameters
+        parameters = self.parameters
         run = self._pass(self.network, sample, parameters, list(parameters), lambda *_: {})
         if not run.reaches_parameters():
             raise ExplainerError(
@@ -192,7 +202,7 @@ class Engine:
     def _judge(self, run: Pass, cotangents: Tensor) -> Callable[[str, Block], bool]:
         """Return a test of whether a parameter's gradients on the sample are autograd's."""
         network = self.network
-        truth = one_by_one(network, self._parameters, network.sample, cotangents, run.outputs)
+        truth = one_by_one(network, self.parameters, network.sample, cotangents, run.outputs)
         return lambda name, found: (
             bool(truth[name].any()) and agree(dense(found).flatten(), truth[name].flatten())
         )
@@ -207,17 +217,17 @@ class Engine:
         """Make one layer of each weight matrix and the bias that is always added with it."""
         company = {
             name: {tuple(use.roles) for use in run.uses if name in use.roles}
-            for name in self._parameters
+            for name in self.parameters
         }
         pairs = {
             names[0]: names
             for names in (tuple(use.roles) for use in run.uses if not use.rule.transposed)
             if len(names) == 2
             and company[names[0]] == company[names[1]] == {names}
-            and self._parameters[names[0]].ndim > self._parameters[names[1]].ndim == 1
+            and self.parameters[names[0]].ndim > self.parameters[names[1]].ndim == 1
         }
         biases = {bias for _, bias in pairs.values()}
-        return [pairs.get(name, (name,)) for name in self._parameters if name not in biases]
+        return [pairs.get(name, (name,)) for name in self.parameters if name not in biases]
 
 
 def _select(network: Network, layers: Layers) -> dict[str, Tensor]:

@@ -100,14 +100,17 @@ class TextEngine(Engine):
             self.network.run_frozen_layers()
         return self.network.rows
 
+    def labelled(self, inputs: Inputs, targets: Tensor) -> tuple[Inputs, Tensor]:
+        batch = self.network.batch(inputs, targets)
+        return batch, batch.get("labels", targets).to(self.network.device)
+
     def passes(self, inputs: Inputs, targets: Tensor) -> Iterator[tuple[Pass, Tensor]]:
-        network = self.network
         targets = self.derivatives.targets(inputs, targets)
         for rows in self._pass_spans(sizes(inputs, targets, self.network.form), self.batch_size):
-            batch = network.batch(rows_of(inputs, rows), targets[rows])
+            batch, labels = self.labelled(rows_of(inputs, rows), targets[rows])
             run = self.forward(batch)
             require_finite(run.logits)
-            yield run, batch.get("labels", targets[rows]).to(network.device)
+            yield run, labels
             del run  # before the next is made
 
     def _check_rules(self, sample: Inputs) -> None:
@@ -122,7 +125,7 @@ class TextEngine(Engine):
 
         That takes one backward pass, and never holds the whole of even one gradient.
         """
-        random, parameters = generator(0, "mixture"), self._parameters
+        random, parameters = generator(0, "mixture"), self.parameters
 
         def noise(size: int) -> Tensor:
             return torch.randn(size, generator=random, dtype=torch.float64).to(cotangents)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tdahub.data.text.padding import IGNORE
 from tdahub.explainers.gradients.backward import Pass
-from tdahub.explainers.gradients.blocks import Block, Outer
+from tdahub.explainers.gradients.blocks import Block, Outer, dense
 from tdahub.explainers.gradients.rules import RULES, TRANSFORMER_RULES, Arguments, Rule
 from tdahub.explainers.gradients.tape import Tape
 from tdahub.explainers.gradients.tokens import Term, Tokens
@@ -44,6 +44,12 @@ class TextPass(Pass):
         if not isinstance(block, Outer):
             return block
         left, right = block.left, block.right
+        if (
+            not (every_token or block.one_hot)
+            and block.positions > 1
+            and self._is_thin(block.height, right.shape[2])
+        ):
+            return dense(block)
         kept = real_tokens(self._inputs).flatten(1).to(right.device)
         # Where the mask may be of other positions than this layer's, the gradient shows padding.
         if self._network.form is Form.DECODED or kept.shape != right.shape[:2]:
@@ -54,6 +60,10 @@ class TextPass(Pass):
         places = kept.flatten().nonzero()[:, 0]
         left, right = (factor.flatten(0, 1).index_select(0, places) for factor in (left, right))
         return Tokens((Term(left, right, tuple(kept.sum(1).tolist())),), block.height)
+
+    def _is_thin(self, height: int, width: int) -> bool:
+        """Whether a matrix, like an adapter's, is under half the size of a usual text's factors."""
+        return 2 * height * width <= self._network.rows.mean_length * (height + width)
 
 
 class _TextTape(Tape):
