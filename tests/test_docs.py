@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```python\n(?s:(.*?))^```$", re.MULTILINE)
 # Each page gets a process without tdahub in it, forked from one that has these slow imports.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -17,6 +17,16 @@ PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "sklearn.datasets", 
 
 def code_of(page):
     return "\n".join(code for skipped, code in BLOCK.findall(page.read_text()) if not skipped)
+
+
+def links_of(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)", BLOCK.sub("", page.read_text()))
+    return [((page.parent / (name or page.name)).resolve(), anchor) for name, anchor in links]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)$", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 # The tutorial runs as a notebook, in its own test.
@@ -33,6 +43,12 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_between_pages_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_a_file_and_a_heading_in_it(page):
+    for path, anchor in links_of(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors_of(path)
+
+
+def test_the_readme_links_to_every_page():
+    readme = ROOT / "README.md"
+    assert set(PAGES) - {path for path, _ in links_of(readme)} == {readme}

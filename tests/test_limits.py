@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md that guards a stored or downloaded file."""
+"""Each limit of docs/reference/limits.md that guards a stored or downloaded file."""
 
 import json
 import re

@@ -2,7 +2,7 @@
 
 Times are CPU seconds on one thread. quanda passes over the training set again for each batch of 8
 queries, so by default it explains only the first 16, and the time of its `explain` calls is scaled
-to all of them. Its set-up is always measured whole. docs/quanda.md says how to install it.
+to all of them. Its set-up is always measured whole. docs/results.md says how to install it.
 """
 
 import argparse

@@ -17,7 +17,7 @@ from tdahub.testing import local_hub
 from tests.test_docs import BLOCK, ROOT
 
 TASK = "leak_detection"
-SOURCE = BLOCK.search((ROOT / "docs/own_task.md").read_text())[2]
+SOURCE = BLOCK.search((ROOT / "docs/reference/extending.md").read_text())[2]
 
 
 def forget():
