@@ -8,14 +8,18 @@ from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.task import Task, TaskArgs
 from tdahub.benchmarks.results.comparison import Comparison, comparison_table
 from tdahub.benchmarks.results.result import BenchmarkResult
+from tdahub.benchmarks.results.suite_comparison import SuiteComparison
+from tdahub.benchmarks.suites import compare_suite
 
 __all__ = [
     "Audit",
     "Benchmark",
     "BenchmarkResult",
     "Comparison",
+    "SuiteComparison",
     "Task",
     "TaskArgs",
+    "compare_suite",
     "comparison_table",
     "register_task",
 ]

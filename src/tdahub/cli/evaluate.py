@@ -13,15 +13,16 @@ import typer
 from rich.filesize import decimal
 from typer import Option
 
-from tdahub._progress import progress
 from tdahub.cli.build import duration
 from tdahub.cli.methods import Settings, parse_methods
+from tdahub.config.builtin import builtin_suites, expand_suites
 from tdahub.errors import ConfigError, ExplainerError, TdahubError
 
 if TYPE_CHECKING:
     from tdahub.benchmarks.results.comparison import Comparison
 
 _OUTPUT, _SAMPLE, _CACHE = "Output", "Queries and repeats", "Cached attributions"
+_PAPER = "The table for a paper"
 _RETRAIN = "Retraining, for removal and selection"
 
 
@@ -38,7 +39,8 @@ def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
 
 def evaluate(
     ids: Annotated[
-        list[str], typer.Argument(metavar="ID", help="Built-in names, folders or Hub repos.")
+        list[str],
+        typer.Argument(metavar="ID", help="Suites, built-in names, folders or Hub repos."),
     ],
     explainers: Annotated[
         list[str] | None,
@@ -50,6 +52,15 @@ def evaluate(
     ] = None,
     baselines: Annotated[
         bool | None, Option(help="Add the trivial baselines. By default, to all but --json.")
+    ] = None,
+    tune: Annotated[
+        bool, _option(_PAPER, "Add each method at the best point of its grid.", "--tune")
+    ] = False,
+    card_seeds: Annotated[
+        int, _option(_PAPER, "Build each card under this many seeds, and pool them.", min=1)
+    ] = 1,
+    cost: Annotated[
+        bool | None, _option(_PAPER, "Time set-up and queries apart. By default, for a suite.")
     ] = None,
     device: Annotated[str, Option(help="Where models run, such as cuda.")] = "cpu",
     batch_size: Annotated[int | None, Option(min=1, help="Queries explained at a time.")] = None,
@@ -89,46 +100,51 @@ def evaluate(
         raise ConfigError(f"--report {report} is a folder. Name a file, such as report.html.")
     loading: dict[str, Any] = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     if estimate:
-        return _estimate(ids, loading, max_eval_n, eval_seed, split)
-    comparisons: dict[str, Comparison] = {}
+        return _estimate(expand_suites(ids), loading, max_eval_n, eval_seed, split)
+    options: dict[str, Any] = {
+        "baselines": bool(report or not as_json) if baselines is None else baselines,
+        "tune": tune,
+        "batch_size": batch_size,
+        "max_eval_n": max_eval_n,
+        "eval_seed": eval_seed,
+        "cache_dir": cache_dir,
+        "use_cached_expl": cached,
+        "metrics": metrics,
+        "repeats": repeats,
+        "reducer": reducer,
+        "split": split,
+        "seed": seed,
+        "explanations_repo": explanations_repo,
+    }
+    is_suite = not builtin_suites().keys().isdisjoint(ids)
+    found: dict[str, list[Comparison]] = {}
     # Whatever an explainer or its library prints is no result.
     with redirect_stdout(sys.stderr):
         methods = parse_methods(explainers, settings)
-        from tdahub.benchmarks import Benchmark
-        from tdahub.benchmarks.results.comparison import table_of, write_report
+        from tdahub.benchmarks import SuiteComparison, suites
+        from tdahub.benchmarks.evaluate.comparing import check_request
+        from tdahub.benchmarks.results.reporting import render
 
-        # All are loaded first, so that a wrong id costs no evaluation.
-        benches = {name: Benchmark.load_pretrained(name, **loading) for name in dict.fromkeys(ids)}
-        with _showing_finished(comparisons), progress("Benchmarks", len(benches)) as advance:
-            for name, bench in benches.items():
-                comparisons[name] = bench.compare(
-                    methods,
-                    baselines=bool(report or not as_json) if baselines is None else baselines,
-                    batch_size=batch_size,
-                    max_eval_n=max_eval_n,
-                    eval_seed=eval_seed,
-                    cache_dir=cache_dir,
-                    use_cached_expl=cached,
-                    metrics=metrics,
-                    repeats=repeats,
-                    reducer=reducer,
-                    split=split,
-                    seed=seed,
-                    explanations_repo=explanations_repo,
-                )
-                advance(1)
-    every = list(comparisons.values())
+        check_request(methods, **options)
+        columns = suites.load_columns(ids, card_seeds, **loading)
+        with _showing_finished(found):
+            timed = is_suite if cost is None else cost
+            found.update(suites.compared(columns, methods, cost=timed, **options))
+    every = [comparison for seeds in found.values() for comparison in seeds]
     if not any(name in comparison.results for comparison in every for name in methods):
         reasons = (f"{name} refused: {c.refusals[name]}" for c in every for name in methods)
         raise ExplainerError("\n".join(dict.fromkeys(reasons)))
-    if as_json:
-        found = {name: _plain(c, None if baselines else methods) for name, c in comparisons.items()}
-        print(json.dumps(found if len(ids) > 1 else found[ids[0]], allow_nan=False))
-    else:
+    suite = SuiteComparison(found)
+    if not as_json:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 100
-        print(table_of(every, form, width), end="")
+        print(render(list(suite._columns.values()), form, width), end="")
+    elif card_seeds > 1:
+        print(suite.to_json(), end="")
+    else:
+        plain = {name: _plain(c, methods, bool(baselines)) for name, (c,) in found.items()}
+        print(json.dumps(plain if is_suite or ids[1:] else plain[ids[0]], allow_nan=False))
     if report:
-        write_report(every, report)
+        suite.to_html(report)
 
 
 def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
@@ -150,22 +166,24 @@ def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
 
 
 @contextmanager
-def _showing_finished(comparisons: Mapping[str, "Comparison"]) -> Iterator[None]:
+def _showing_finished(found: Mapping[str, list["Comparison"]]) -> Iterator[None]:
     """If a run stops, show what was finished before it, on stderr: it is not the whole result."""
+    from tdahub.benchmarks import SuiteComparison
     from tdahub.benchmarks.evaluate.comparing import UnfinishedComparison
-    from tdahub.benchmarks.results.comparison import table_of
 
     try:
         yield
     except (TdahubError, KeyboardInterrupt) as error:
-        partial = [error.partial] if isinstance(error, UnfinishedComparison) else []
-        if finished := [each for each in (*comparisons.values(), *partial) if each.results]:
-            table = table_of(finished, Format.TEXT)
-            print(f"Finished before the error:\n\n{table}", file=sys.stderr)
+        partial = {"": [error.partial]} if isinstance(error, UnfinishedComparison) else {}
+        if finished := {
+            name: each for name, each in {**found, **partial}.items() if each[0].results
+        }:
+            print(f"Finished before the error:\n\n{SuiteComparison(finished)}", file=sys.stderr)
         raise
 
 
-def _plain(comparison: "Comparison", names: Collection[str] | None) -> dict[str, Any]:
+def _plain(comparison: "Comparison", asked: Collection[str], baselines: bool) -> dict[str, Any]:
     outcomes = {name: result.to_dict() for name, result in comparison.results.items()}
     outcomes |= {name: {"refusal": reason} for name, reason in comparison.refusals.items()}
-    return {name: outcomes[name] for name in names or outcomes}
+    added = [name for name in outcomes if baselines or name not in comparison.baselines]
+    return {name: outcomes[name] for name in (*asked, *added)}

@@ -14,7 +14,7 @@ def listing(
     metrics: Annotated[bool, typer.Option("--metrics", help="List metrics.")] = False,
     hub: Annotated[bool, typer.Option("--hub", help="List benchmarks on the Hub.")] = False,
 ) -> None:
-    """List the built-in benchmarks."""
+    """List the built-in benchmarks and suites."""
     if explainers + metrics + hub > 1:
         raise ConfigError("Give only one of --explainers, --metrics and --hub.")
     rows = (_explainers if explainers else _metrics if metrics else _hub if hub else _builtin)()
@@ -25,7 +25,7 @@ def listing(
 
 def _builtin() -> Rows:
     from tdahub.config import settings
-    from tdahub.config.builtin import builtin_cards, is_built
+    from tdahub.config.builtin import builtin_cards, builtin_suites, is_built
     from tdahub.config.documents import read_yaml
 
     rows: Rows = [("benchmark", "state", "description")]
@@ -38,7 +38,7 @@ def _builtin() -> Rows:
         else:
             state = "not built" if card.get("auto_build", True) else "needs build"
         rows.append((name, state, " ".join(card.get("description", "").split())))
-    return rows
+    return rows + [(name, "suite", ", ".join(ids)) for name, ids in builtin_suites().items()]
 
 
 def _explainers() -> Rows:

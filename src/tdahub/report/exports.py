@@ -79,6 +79,11 @@ def to_csv(benchmarks: Sequence[Scores]) -> str:
         "fingerprint",
         "commit",
         "caveats",
+        "setup_seconds",
+        "seconds_per_query",
+        "models_trained",
+        "card_seeds",
+        "audit",
     ]
     header = ["explainer", "rank"]
     for key in keys:
@@ -93,7 +98,10 @@ def to_csv(benchmarks: Sequence[Scores]) -> str:
             numbers = [number for value in values for number in _with_ends(value)]
             rest = [entry.seconds, entry.baseline, entry.refusal]
             caveats = ". ".join(entry.caveats)
-            rows.append([entry.name, entry.rank, *numbers, *rest, *source, caveats])
+            cost = [entry.setup_seconds, entry.seconds_per_query, entry.models]
+            audit = scores.audit and ("passed" if scores.audit.passed else "failed")
+            row = [entry.name, entry.rank, *numbers, *rest, *source, caveats, *cost]
+            rows.append([*row, scores.seeds, audit])
     out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerows(
         [escaping.spreadsheet(cell) if isinstance(cell, str) else cell for cell in row]

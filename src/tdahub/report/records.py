@@ -26,10 +26,22 @@ class Entry:
     refusal: str | None = None
     curves: dict[str, dict[float, Estimate]] = field(default_factory=dict)  # by key, then by x
     caveats: tuple[str, ...] = ()  # why a cached score may not be what the explainer gives now
+    setup_seconds: float | None = None
+    seconds_per_query: float | None = None
+    models: int = 0  # trained or replayed
+    at_edge: tuple[str, ...] = ()  # arguments that were tuned to an end of their grid
 
     @property
     def score(self) -> Estimate | None:
         return self.values.get("score")
+
+
+@dataclass(frozen=True)
+class Audited:
+    """The verdict of a benchmark's audit, and its reasons in one text."""
+
+    passed: bool
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,8 @@ class Scores:
     metric: str = "score"  # the name of the official metric
     remarks: list[str] = field(default_factory=list)
     axes: tuple[str, str] | None = None  # of the entries' curves
+    seeds: int = 1  # of the card, whose scores are pooled. The fingerprint is the first one's.
+    audit: Audited | None = None
 
     @property
     def keys(self) -> list[str]:

@@ -38,7 +38,7 @@ def to_text(table: Table, width: int = 100) -> str:
                 reason = textwrap.wrap(row[1][0], max(width - sizes[0] - gap, 40))
                 lines += _row([row[0], reason], [sizes[0], 0], gap)
     lines.append("")
-    for note in table.notes:
+    for note in table.brief or table.notes:
         lines += textwrap.wrap(one_line(note), width, subsequent_indent="  ")
     return "\n".join(lines) + "\n"
 

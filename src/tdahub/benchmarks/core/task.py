@@ -142,6 +142,11 @@ class Task(Generic[_Args]):
     # The data and the model.
 
     @property
+    def heading(self) -> str:
+        """The `label` of this card's column."""
+        return self.label
+
+    @property
     def kind(self) -> Kind:
         return self.card.kind
 

@@ -38,10 +38,8 @@ def compare(
     cost: bool = False,
     **options: Any,
 ) -> Comparison:
-    shared = Options.named("compare", **options)
-    if tune and shared.draw.split == "tune":
-        raise ConfigError("Tuning chooses on the tune split and reports on test. Remove split.")
-    asked = {name: replace(m, warms_up=cost) for name, m in named_methods(methods, shared).items()}
+    shared, named = check_request(methods, tune=tune, **options)
+    asked = {name: replace(method, warms_up=cost) for name, method in named.items()}
     runs: dict[str, tuple[Callable[[], Choice], Options]] = {}
 
     def add(name: str, suffix: str, choose: Callable[[], Choice], options: Options) -> str:
@@ -59,8 +57,8 @@ def compare(
     uncached = replace(shared, caching=Caching())
     for family in trivial.families(bench) if baselines else ():
         best = family.best(bench, uncached)
-        wanted = best.method.cls, best.method.kwargs or None
-        if all((method.cls, method.kwargs or None) != wanted for method in asked.values()):
+        is_asked = any(each.cls is best.method.cls and not each.kwargs for each in asked.values())
+        if best.trials or not is_asked:
             timed = partial(replace, best, method=replace(best.method, warms_up=cost))
             marked.append(add(family.name, "_baseline", timed, uncached))
     results: dict[str, BenchmarkResult] = {}
@@ -90,12 +88,21 @@ def compare(
     return so_far()
 
 
-def named_methods(methods: Mapping[str, Any], options: Options) -> dict[str, Method]:
+def check_request(
+    methods: Mapping[str, Any], *, tune: bool, baselines: bool = True, **options: Any
+) -> tuple[Options, dict[str, Method]]:
+    """Refuse what is wrong with the arguments of `compare`, before anything is built or run."""
+    shared = Options.named("compare", **options)
     if not isinstance(methods, Mapping) or not methods:
         raise ConfigError(
             'compare needs a dict of methods: {"name": (explainer_cls, expl_kwargs)}.'
         )
-    return {name: _method(name, spec, options) for name, spec in methods.items()}
+    if tune and shared.draw.split == "tune":
+        raise ConfigError("Tuning chooses on the tune split and reports on test. Remove split.")
+    named = {name: _method(name, spec, shared) for name, spec in methods.items()}
+    for method in named.values() if tune else ():
+        tuning.declared_points(method)
+    return shared, named
 
 
 def _method(name: Any, spec: Any, options: Options) -> Method:

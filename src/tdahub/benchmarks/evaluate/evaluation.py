@@ -79,7 +79,7 @@ def run(
         seed=int(options.seed),
         cached=caching.reads,
         models_trained=None if caching.reads else trained,
-        setup_seconds=setup or None,
+        setup=setup or None,
         caveats=list(dict.fromkeys(caveats)),
     )
 

@@ -67,7 +67,11 @@ class Scoring:
             start = time.perf_counter()
         self._seconds += time.perf_counter() - start
 
-    def result(self, reducer: Reducer = "mean", **method: Any) -> BenchmarkResult:
+    def result(
+        self, reducer: Reducer = "mean", setup: float | None = None, **method: Any
+    ) -> BenchmarkResult:
+        """`setup` is the part of a repeat's seconds that came before its queries, if known."""
+        seconds = self._seconds / len(self.repeats)
         bench, queries = self.bench, self.queries
         summary = summarise(self.repeats, reducer)
         outputs = summary.outputs
@@ -76,9 +80,12 @@ class Scoring:
         record = ResultRecord(
             values=summary.values,
             ci=summary.ci,
-            seconds=self._seconds / len(self.repeats),
+            seconds=seconds,
+            setup_seconds=setup,
+            seconds_per_query=setup and (seconds - setup) / len(queries),
             bench_id=bench.card.id,
             task=bench.card.task,
+            label=bench.task.heading,
             ranked=bench.task.ranked,
             fingerprint=bench.bundle.fingerprint,
             repo_id=bench.repo_id,

@@ -4,16 +4,20 @@ from functools import partial
 
 import torch
 
+from tdahub.benchmarks.build.building import build_bundle
 from tdahub.benchmarks.core.devices import usable_device
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.planting import plant
 from tdahub.benchmarks.core.registry import task_for
-from tdahub.benchmarks.core.stages import Built
+from tdahub.benchmarks.core.stages import BuildOptions, Built
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.load.locating import Located
+from tdahub.config import settings
 from tdahub.config.card import Card
 from tdahub.data.sources.references import load_table
+from tdahub.errors import ConfigError, DataError
 from tdahub.store.bundle import DATA, TRUTH
+from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_tensors
 from tdahub.training.plan import Workers
 
@@ -46,4 +50,24 @@ def load(
         commit=located.commit,
         queries=partial(task.queries, built),
         ground_truth=partial(task.ground_truth, built),
+    )
+
+
+def reseeded(bench: LoadedBenchmark, step: int) -> LoadedBenchmark:
+    """Return the build of the same card under a seed that is `step` higher, and keep it."""
+    card = bench.written.model_copy(update={"seed": bench.card.seed + step, "repo_id": None})
+    edition = hash_json([bench.bundle.fingerprint, step])[:12]
+    folder = settings.home() / "benchmarks" / edition / card.id
+    try:
+        bundle = build_bundle(
+            card, BuildOptions(folder, bench.device, None, bench.workers), bench.user
+        )
+    except (ConfigError, DataError) as error:
+        raise ConfigError(
+            f"Cannot build {card.id} under the seed {card.seed}: {error} If its data or model is "
+            "local, give its card's file in place of the bundle. Or build each seed yourself, and "
+            "give compare_suite the list of them."
+        ) from error
+    return load(
+        Located(bundle, offline=bench.offline), bench.device, bench.user, card, bench.workers
     )

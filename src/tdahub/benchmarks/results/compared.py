@@ -1,6 +1,6 @@
 """The records of results on the same queries, and which of their gaps are more than noise."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import isclose
@@ -22,6 +22,11 @@ class Compared:
     reference: str | None = None
     samples: Mapping[str, Sample] = field(default_factory=dict)
     bench: LoadedBenchmark | None = None
+
+    @property
+    def builds(self) -> "Sequence[Compared]":
+        """What this is made of: one comparison for each card seed."""
+        return (self,)
 
     def gap(self, a: str, b: str, key: str = SCORE) -> tuple[float, Interval | None]:
         """Return `a` less `b`, and the interval of that."""

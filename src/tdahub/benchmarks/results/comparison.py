@@ -66,7 +66,7 @@ class Comparison:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_dict, (self.to_dict(), "The comparison")
+        return comparison_from_dict, (self.to_dict(), "The comparison")
 
     def difference(self, a: str, b: str, key: str = SCORE) -> tuple[float, float, float]:
         """Return ``(mean, low, high)`` of `a` minus `b`: a 95 % interval, paired by query."""
@@ -111,7 +111,7 @@ class Comparison:
     @classmethod
     def from_json(cls, path: str | Path) -> "Comparison":
         """Read what `to_json` wrote."""
-        return _from_dict(read_json(path), str(path))
+        return comparison_from_dict(read_json(path), str(path))
 
     def to_csv(self, path: str | Path | None = None) -> str:
         """Return the table as CSV, and write it to `path` if there is one."""
@@ -127,7 +127,7 @@ class Comparison:
 
     def to_html(self, path: str | Path) -> None:
         """Write the table and its pictures as one self-contained page."""
-        write_report([self], path)
+        write_output(reporting.report([self._compared]), path)
 
     def plot(self, kind: str = "scores") -> "Figure":
         """Draw the scores with their intervals, or another `kind` of picture."""
@@ -152,27 +152,16 @@ def comparison_table(
     format
         ``"markdown"``, ``"latex"``, ``"csv"``, ``"html"`` or ``"text"``.
     """
-    if format not in reporting.FORMATS:
-        hint = suggest(str(format), reporting.FORMATS)
-        raise ConfigError(f"There is no table format {format!r}. {hint}")
     given = list(comparisons) if isinstance(comparisons, Iterable) else []
     if not given or not all(isinstance(comparison, Comparison) for comparison in given):
         raise ConfigError(
             "comparison_table needs a list with a Comparison for each benchmark. Make one of "
             'results with Comparison({"name": result}).'
         )
-    return write_output(table_of(given, format), path)
+    return write_output(reporting.render([each._compared for each in given], format), path)
 
 
-def table_of(comparisons: Iterable[Comparison], form: str, width: int = 100) -> str:
-    return reporting.render([each._compared for each in comparisons], form, width)
-
-
-def write_report(comparisons: Iterable[Comparison], path: str | Path) -> None:
-    write_output(reporting.report([each._compared for each in comparisons]), path)
-
-
-def _from_dict(data: Any, where: str) -> Comparison:
+def comparison_from_dict(data: Any, where: str) -> Comparison:
     record = parse(ComparisonRecord, data, where)
     results = {
         name: BenchmarkResult(parse(ResultRecord, result, f"{where}, at {name},"))

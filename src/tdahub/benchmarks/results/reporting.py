@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 from tdahub.benchmarks.core.registry import find_task
 from tdahub.benchmarks.results import pictures
-from tdahub.benchmarks.results.compared import Compared, paired
+from tdahub.benchmarks.results.compared import Compared
 from tdahub.benchmarks.results.result_file import ResultRecord
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.outputs import SCORE
 from tdahub.report import exports, tables, terminal
-from tdahub.report.records import Entry, Estimate, Scores, Section
+from tdahub.report.records import Audited, Entry, Estimate, Scores, Section
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,13 +38,16 @@ def scores_of(comparison: Compared) -> Scores:
         fingerprint, commit, sample = bench.bundle.fingerprint, bench.commit, "nothing scored"
     else:
         return Scores("No results", "", "", "", False, entries, "nothing scored", "unknown")
+    verdict = first.audit if first else None
+    if comparison.builds[1:]:
+        sample += f" under each of {len(comparison.builds)} card seeds"
     metric = first.outputs[SCORE].metric if first and SCORE in first.outputs else SCORE
     # A result from JSON may be of a task that is not installed here.
     label, measure = (rules.label, rules.summary) if (rules := find_task(task)) else ("", metric)
     return Scores(
         bench_id,
         task,
-        label or task,
+        (first and first.label) or label or task,
         measure[:1].lower() + measure[1:].removesuffix("."),
         ranked,
         entries,
@@ -54,6 +57,8 @@ def scores_of(comparison: Compared) -> Scores:
         metric,
         _remarks(comparison),
         rules.axes if rules else None,
+        len(comparison.builds),
+        verdict and Audited(verdict.passed, " ".join(verdict.reasons)),
     )
 
 
@@ -61,7 +66,7 @@ def _entry(comparison: Compared, name: str) -> Entry:
     result = comparison.records[name]
     leader, gap = next(iter(comparison.ranks), name), None
     if name != leader and result.pairs(SCORE):
-        mean, interval = paired(result, comparison.records[leader], SCORE)
+        mean, interval = comparison.gap(name, leader)
         gap = interval and Estimate(mean, interval)
     values = {key: Estimate(value, result.ci[key]) for key, value in result.values.items()}
     curves: dict[str, dict[float, Estimate]] = {}
@@ -72,16 +77,21 @@ def _entry(comparison: Compared, name: str) -> Entry:
             point, (curve, _, x) = values.pop(key), key.partition("@")
             if "_" not in x:  # else it is a reducer's
                 curves.setdefault(curve, {})[float(x)] = point
+    # The time to read attributions is not the cost of their method.
+    timed = not result.cached and result.explainer is not None
     return Entry(
         name,
         values,
-        # The time to read attributions is not the cost of their method.
-        None if result.cached or result.explainer is None else result.seconds,
+        result.seconds if timed else None,
         comparison.ranks.get(name),
         gap,
         name in comparison.baselines,
         caveats=tuple(result.caveats),
         curves=curves,
+        setup_seconds=result.setup_seconds,
+        seconds_per_query=result.seconds_per_query,
+        models=result.models_trained or 0,
+        at_edge=tuple(sorted({a for b in comparison.builds for a in b.records[name].at_edge})),
     )
 
 
@@ -95,13 +105,23 @@ def _sample(result: ResultRecord) -> str:
 def _remarks(comparison: Compared) -> list[str]:
     remarks = []
     for name, result in comparison.records.items():
-        if result.expl_kwargs:
-            arguments = ", ".join(f"{key}={value}" for key, value in result.expl_kwargs.items())
+        chosen = [_arguments(build.records[name]) for build in comparison.builds]
+        if any(build.records[name].expl_kwargs for build in comparison.builds):
             tuned = f", the best of {len(result.trials)} on the tune split" if result.trials else ""
-            remarks.append(f"{name}: {arguments}{tuned}.")
+            remarks.append(
+                f"{name}: {' | '.join(chosen if len(set(chosen)) > 1 else chosen[:1])}{tuned}."
+            )
         if result.models_trained:
             remarks.append(f"{name} trained or replayed {result.models_trained:,} models.")
         remarks += [f"‡ {name}: {caveat}." for caveat in result.caveats]
+    leader = next(iter(comparison.ranks), "")
+    for name, rank in comparison.ranks.items():
+        if rank > 1 and not comparison.beats(leader, name):
+            better, beaten = comparison.separation(name)
+            who = "it" if beaten == name else f"{beaten}, which scores no less than it,"
+            remarks.append(
+                f"{name} is within noise of the first, but {better} beats {who} beyond noise."
+            )
     repeats = {result.repeats for result in comparison.records.values()}
     if repeats - {1}:
         remarks.append(f"Scores are means of {' or '.join(map(str, sorted(repeats)))} repeats.")
@@ -110,8 +130,14 @@ def _remarks(comparison: Compared) -> list[str]:
     return remarks
 
 
+def _arguments(result: ResultRecord) -> str:
+    return ", ".join(f"{key}={value}" for key, value in result.expl_kwargs.items()) or "defaults"
+
+
 def render(comparisons: Sequence[Compared], form: str, width: int = 100) -> str:
     """Return one benchmark's table, or that of explainers by benchmarks, in this `form`."""
+    if form not in FORMATS:
+        raise ConfigError(f"There is no table format {form!r}. {suggest(str(form), FORMATS)}")
     records = [scores_of(comparison) for comparison in comparisons]
     if form == "csv":
         return exports.to_csv(records)

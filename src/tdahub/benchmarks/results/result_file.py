@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from tdahub.benchmarks.core.registry import find_task
 from tdahub.benchmarks.core.verdict import Verdict
@@ -47,8 +47,10 @@ class ResultRecord(Record):
     ci: dict[str, tuple[float, float] | None]
     seconds: float
     setup_seconds: float | None = None
+    seconds_per_query: float | None = None
     bench_id: str
     task: str
+    label: str = ""  # the heading of its column, if that is not the task's
     ranked: bool
     fingerprint: str
     repo_id: str | None
@@ -90,11 +92,6 @@ class ResultRecord(Record):
     def has_queries(self) -> bool:
         task = find_task(self.task)
         return task is None or task.passes[0].has_queries
-
-    @property
-    def seconds_per_query(self) -> float | None:
-        setup = self.setup_seconds
-        return None if setup is None else (self.seconds - setup) / len(self.query_ids)
 
     @property
     def merit(self) -> float:
@@ -143,11 +140,18 @@ class ComparisonRecord(Record):
     reference: str | None
 
 
+class SuiteRecord(Record):
+    format_version: int = FORMAT_VERSION
+    comparisons: dict[str, Annotated[list[dict[str, Any]], Field(min_length=1)]] = Field(
+        min_length=1
+    )
+
+
 _Record = TypeVar("_Record", bound=Record)
 
 
 def parse(cls: type[_Record], data: Any, where: str) -> _Record:
-    kind = "result" if cls is ResultRecord else "comparison"
+    kind = {ResultRecord: "result", SuiteRecord: "suite comparison"}.get(cls, "comparison")
     version = data.get("format_version") if isinstance(data, Mapping) else None
     if not isinstance(version, int):
         raise IntegrityError(f"{where} is not a {kind} of tdahub: it has no format_version.")

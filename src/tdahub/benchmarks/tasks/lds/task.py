@@ -61,6 +61,10 @@ class LinearDatamodelingTask(StoredSubsets[_Args]):
             card = card.model_copy(update={"task_args": default | card.task_args})
         super().__init__(card)
 
+    @property
+    def heading(self) -> str:
+        return "fixed LDS" if self.args.run == "fixed" else self.label
+
     def metric_args(self) -> dict[str, Any]:
         return {"correlation": self.args.correlation}
 

@@ -1,0 +1,121 @@
+"""Comparing explainers on several benchmarks, and on each under several card seeds."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from tdahub._progress import progress
+from tdahub.benchmarks.benchmark import Benchmark, Device, front_of, loaded_of
+from tdahub.benchmarks.core.registry import recipe_differences
+from tdahub.benchmarks.evaluate.comparing import check_request
+from tdahub.benchmarks.load.loading import load, reseeded
+from tdahub.benchmarks.load.locating import PathLike, locate_built
+from tdahub.benchmarks.results.comparison import Comparison
+from tdahub.benchmarks.results.suite_comparison import SuiteComparison
+from tdahub.config.builtin import expand_suites
+from tdahub.config.card import load_card
+from tdahub.errors import ConfigError
+from tdahub.training.plan import Workers
+
+Column = PathLike | Benchmark | Sequence[Benchmark]
+
+
+def compare_suite(
+    benchmarks: PathLike | Benchmark | Sequence[Column],
+    explainers: Mapping[str, Any],
+    *,
+    tune: bool = False,
+    card_seeds: int = 1,
+    cost: bool = True,
+    device: Device = "cpu",
+    offline: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    **options: Any,
+) -> SuiteComparison:
+    """Run `Benchmark.compare` with `options` on each of `benchmarks`, for one table.
+
+    Parameters
+    ----------
+    benchmarks
+        A suite's name, or a list of such names, ids, built cards' files and loaded benchmarks. An
+        inner list of benchmarks, which differ only in their cards' seeds, is pooled as it is.
+    explainers
+        ``name: (explainer_cls, expl_kwargs)``, or ``name: explainer_cls``.
+    tune
+        Add a row for each method at the best point of its ``grid``, chosen on each build's own
+        tune split.
+    card_seeds
+        Build each card under its own seed and the next ones, once, and pool the scores.
+    cost
+        Split each method's time into set-up and seconds a query. It explains one query more.
+    device, offline, workers, ray
+        As in `Benchmark.load_pretrained`.
+    """
+    check_request(explainers, tune=tune, **options)
+    loading = {"device": device, "offline": offline, "workers": workers, "ray": ray}
+    columns = load_columns(benchmarks, card_seeds, **loading)
+    return SuiteComparison(dict(compared(columns, explainers, tune=tune, cost=cost, **options)))
+
+
+def load_columns(
+    benchmarks: PathLike | Benchmark | Sequence[Column], card_seeds: int, **loading: Any
+) -> dict[str, list[Benchmark]]:
+    """Return each column's name and builds. All are loaded first, so a wrong id costs no work."""
+    if isinstance(card_seeds, bool) or not isinstance(card_seeds, Integral) or card_seeds < 1:
+        raise ConfigError(f"card_seeds must be a whole number of 1 or more, not {card_seeds!r}.")
+    given = benchmarks if isinstance(benchmarks, list | tuple) else [benchmarks]
+    columns: dict[str, list[Benchmark]] = {}
+    for column in expand_suites(tuple(each) if isinstance(each, list) else each for each in given):
+        if isinstance(column, str | os.PathLike):
+            name, builds = os.fspath(column), [_loaded(column, loading)]
+        else:
+            builds = _one_card(column if isinstance(column, tuple) else (column,))
+            name = builds[0].config.id
+        if name in columns:
+            raise ConfigError(f"{name} is given twice. To pool seeds, put them in one inner list.")
+        columns[name] = builds
+    if not columns:
+        raise ConfigError("Name a suite or at least one benchmark, such as digits_core.")
+    for builds in columns.values():
+        if len(builds) == 1:
+            first = loaded_of(builds[0])
+            builds += [front_of(reseeded(first, step)) for step in range(1, card_seeds)]
+    return columns
+
+
+def compared(
+    columns: Mapping[str, Sequence[Benchmark]], explainers: Mapping[str, Any], **options: Any
+) -> Iterator[tuple[str, list[Comparison]]]:
+    """Yield each column when it is done."""
+    with progress("Benchmarks", len(columns)) as advance:
+        for name, builds in columns.items():
+            yield name, [bench.compare(explainers, **options) for bench in builds]
+            advance(1)
+
+
+def _loaded(name: PathLike, loading: Mapping[str, Any]) -> Benchmark:
+    if not Path(name).expanduser().is_file():
+        return Benchmark.load_pretrained(name, **loading)
+    # A card names the local files that its bundle does not, and other seeds need those.
+    card = load_card(name)
+    located = replace(locate_built(card), offline=loading["offline"])
+    workers = Workers(loading["workers"], loading["ray"])
+    return front_of(load(located, loading["device"], None, card, workers))
+
+
+def _one_card(builds: Sequence[Any]) -> list[Benchmark]:
+    if not builds or not all(isinstance(each, Benchmark) for each in builds):
+        raise ConfigError(f"Expected an id, a Benchmark or a list of those, not {builds!r:.80}.")
+    differences = {
+        key for each in builds for key in recipe_differences(builds[0].config, each.config)
+    }
+    if differences - {"id", "seed"} or len({each.config.seed for each in builds}) < len(builds):
+        raise ConfigError(
+            "Only builds of one card, each under another seed, can be pooled. These differ in: "
+            f"{', '.join(sorted(differences)) or 'nothing'}."
+        )
+    return list(builds)
