@@ -166,8 +166,8 @@ def test_an_explainer_that_names_objective_gets_the_users_own(diabetes):
 def test_a_group_shares_no_attributions_between_objectives(make_card, tmp_path):
     def train(**changes):
         def fit(model, dataset, seed):
-            torch.manual_seed(0)
-            nn.init.normal_(model.fc.weight)
+            for inputs, label in dataset:
+                model.fc.weight.data[label] += inputs.flatten() / 100
 
         return Benchmark.train(make_card(explanations_group="g", **changes), train_fn=fit)
 

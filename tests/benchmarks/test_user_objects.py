@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from sklearn.datasets import load_wine
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -14,28 +13,7 @@ from tdahub.benchmarks.ground_truth import LinearDatamodeling
 from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.explainers import EKFAC, GradDot, TracIn
 from tdahub.store.tensors import load_checkpoint
-
-_X, _Y = (torch.tensor(part) for part in load_wine(return_X_y=True))
-X = ((_X - _X.mean(0)) / _X.std(0)).float()
-TRAIN, EVAL = (TensorDataset(X[start::2], _Y[start::2]) for start in (0, 1))
-
-
-class WineNet(nn.Module):
-    def __init__(self, width=8):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Linear(13, width), nn.Tanh(), nn.Linear(width, 3))
-
-    def forward(self, inputs):
-        return self.layers(inputs)
-
-
-def fit(model, dataset, seed, lr=0.05, kind=torch.optim.Adam):
-    optimizer = kind(model.parameters(), lr)
-    for _ in range(5):
-        for inputs, labels in DataLoader(dataset, 32, shuffle=True):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs), labels).backward()
-            optimizer.step()
+from tests.benchmarks.wine import EVAL, LDS, RAW, TRAIN, WineNet, X, Y, fit
 
 
 @pytest.fixture
@@ -49,9 +27,6 @@ def train(tmp_path, monkeypatch):
         return Benchmark.train(card, **own | objects)
 
     return build
-
-
-LDS = {"task": "linear_datamodeling", "task_args": {"subsets": 3, "keep_checkpoints": True}}
 
 
 @pytest.mark.parametrize(
@@ -169,7 +144,7 @@ def test_a_loaded_model_is_frozen_as_it_was_built(train):
 
 
 def test_a_data_set_is_not_mixed_with_a_file_whose_columns_are_coded(train, tmp_path):
-    rows = [",".join(map(str, [*x.tolist(), int(y)])) for x, y in zip(_X, _Y, strict=True)]
+    rows = [",".join(map(str, [*x.tolist(), int(y)])) for x, y in zip(RAW, Y, strict=True)]
     (tmp_path / "wine.csv").write_text("\n".join([",".join([*"abcdefghijklm", "label"]), *rows]))
     with pytest.raises(ConfigError, match="would not agree"):
         train({"train_dataset": {"source": str(tmp_path / "wine.csv")}}, train_dataset=None)
@@ -232,7 +207,7 @@ def test_train_fn_may_return_a_new_model(train):
 
     bench, stored = train(train_fn=anew), WineNet()
     load_checkpoint(stored, bench.checkpoints[-1])
-    assert (stored(X).argmax(1) == _Y).float().mean() > 0.9
+    assert (stored(X).argmax(1) == Y).float().mean() > 0.9
 
 
 def test_inputs_reach_the_model_in_their_own_type(train):
@@ -289,7 +264,7 @@ def with_row(row):
         ({"model": lambda: nn.Sequential(WineNet(), nn.Softmax(1))}, ConfigError, "last softmax"),
         ({"train_fn": None}, ConfigError, "needs a training section"),
         ({"evaluator": lambda *_: 0.0}, ConfigError, "for in-context tasks"),
-        ({"train_dataset": DataLoader(TRAIN)}, DataError, "pass its .dataset"),
+        ({"train_dataset": DataLoader(TRAIN, sampler=[0])}, DataError, "Pass its .dataset"),
         ({"train_dataset": []}, DataError, "is empty"),
         ({"train_dataset": Noisy(*TRAIN.tensors)}, DataError, "differs from one read to the next"),
         ({"train_dataset": with_row((X[0] / 0, 1))}, DataError, r"\[7\] has NaN"),

@@ -1,7 +1,7 @@
 """The public front of a benchmark. The work is done in the modules that it calls."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -131,10 +131,11 @@ class Benchmark:
         device: Device = "cpu",
         use_pid: bool = False,
         sealed_dir: PathLike | None = None,
-        model: ModelFactory | None = None,
+        model: nn.Module | ModelFactory | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         train_fn: TrainFn | None = None,
+        checkpoints: PathLike | Iterable[PathLike] | None = None,
         evaluator: Evaluator | None = None,
         objective: Objective | str | None = None,
         workers: int | None = None,
@@ -147,14 +148,16 @@ class Benchmark:
         card's sealed truth goes.
 
         Your own objects replace the card's: ``model()`` makes a fresh module, the data sets hold
-        ``(input, label)`` pairs, and ``train_fn(model, dataset, seed)`` trains in place.
+        inputs and labels, and ``train_fn(model, dataset, seed)`` trains in place. `checkpoints`,
+        oldest first, are those of a model that is trained already, and are not trained again.
         `objective` says what is trained on and measured. `evaluator` gives the outcomes of an
         in-context benchmark. `workers` and `ray` are as in `load_pretrained`.
         """
-        with running(model, train_fn):
+        with running(None if isinstance(model, nn.Module) else model, train_fn):
             user = UserObjects.to_build(
                 model=model, train_dataset=train_dataset, eval_dataset=eval_dataset,
-                train_fn=train_fn, evaluator=evaluator, objective=objective,
+                train_fn=train_fn, checkpoints=checkpoints, evaluator=evaluator,
+                objective=objective,
             )  # fmt: skip
             card = user.card(config)
             serving, team = cls._serving(card), Workers(workers, ray)

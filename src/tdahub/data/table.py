@@ -4,7 +4,7 @@ import json
 import math
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,12 +35,14 @@ class Table:
     """Rows of a data set: `inputs` ``[N, ...]`` and `labels` ``[N, ...]``, int64 or float32.
 
     As decoded, images are bytes ``[N, C, H, W]`` and numbers are float32. Text is in `texts`, an
-    object array ``[N, K]`` of strings, and its `inputs` are ``[N, 0]``.
+    object array ``[N, K]`` of strings, and its `inputs` are ``[N, 0]``. `fields` describe inputs
+    that are several tensors side by side.
     """
 
     inputs: Tensor
     labels: Tensor
     texts: np.ndarray | None = None
+    fields: dict[str, Any] | None = field(default=None, kw_only=True)
 
     @staticmethod
     def of_texts(rows: Sequence[Sequence[str]] | np.ndarray, labels: Tensor) -> "Table":
@@ -56,7 +58,9 @@ class Table:
         )
 
     @property
-    def row_shape(self) -> list[int]:
+    def row_shape(self) -> list[Any]:
+        if self.fields:
+            return [self.fields]
         return list((self.inputs if self.texts is None else self.texts).shape[1:])
 
     def __len__(self) -> int:
@@ -65,12 +69,13 @@ class Table:
     def take(self, rows: Tensor | slice) -> "Table":
         index = rows.numpy() if isinstance(rows, Tensor) else rows
         texts = None if self.texts is None else self.texts[index]
-        return Table(self.inputs[rows], self.labels[rows], texts)
+        return Table(self.inputs[rows], self.labels[rows], texts, fields=self.fields)
 
     def content_hash(self) -> str:
         if self.texts is not None:
             return hash_json({"texts": self.texts.tolist(), "labels": self.labels.tolist()})
-        return hash_tensors({"inputs": self.inputs, "labels": self.labels})
+        digest = hash_tensors({"inputs": self.inputs, "labels": self.labels})
+        return hash_json([digest, self.fields]) if self.fields else digest
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -96,6 +101,7 @@ def write_table(path: Path, table: Table) -> None:
         layout, group = {"texts": len(columns)}, _GROUP_TEXTS
     else:
         column, layout = _packed(table.inputs)
+        layout |= {"fields": table.fields} if table.fields else {}
         columns, group = {"input": column}, max(1, _GROUP_BYTES // _width(layout))
     if are_classes(table.labels):
         columns["label"] = table.labels.numpy()
@@ -122,7 +128,7 @@ def read_table(path: Path) -> Table:
             else:
                 labels = torch.tensor(file.read(["label"])["label"].to_numpy())
             if "texts" not in layout:
-                return Table(_unpacked(file, "input", layout), labels)
+                return Table(_unpacked(file, "input", layout), labels, fields=layout.get("fields"))
             names = [f"text_{k}" for k in range(min(layout["texts"], 2))]
             texts = [column.to_pylist() for column in file.read(names).columns]
             return Table.of_texts(list(zip(*texts, strict=True)), labels)

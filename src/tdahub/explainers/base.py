@@ -2,17 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, batches
+from tdahub.data.given.containers import Collate, indexed
+from tdahub.data.given.reader import Reader
+from tdahub.data.given.rows import given_batch
+from tdahub.explainers.last_checkpoint import trained_model
+from tdahub.explainers.rows import readable
 from tdahub.metrics.blocks import as_float, check_shape
+from tdahub.training.checkpoint_files import checkpoint_paths, learning_rates, load_weights
 
 Checkpoints = Sequence[str | Path] | str | Path | None
 LoadCheckpoint = Callable[[nn.Module, Any], float]
+_Explain = TypeVar("_Explain", bound=Callable[..., Tensor])
 
 
 class Explainer(ABC):
@@ -25,9 +33,11 @@ class Explainer(ABC):
     model : nn.Module
         The trained model.
     train_dataset : Dataset
-        Its ``N`` training examples, as ``(input, label)`` pairs.
+        Its ``N`` training examples, as ``(input, label)`` pairs. The built-in explainers also take
+        rows with named columns, a data frame, ``(X, y)``, a `DataLoader` or a stream.
     checkpoints : list of paths, optional
-        Weights saved during training, oldest first.
+        Weights saved during training, oldest first: safetensors or `torch.save` files, or folders
+        of a `Trainer` or an adapter. The last is the trained model.
     checkpoints_load_func : callable, optional
         ``f(model, path)`` loads a checkpoint in place and returns its learning rate.
 
@@ -51,8 +61,8 @@ class Explainer(ABC):
         checkpoints_load_func: LoadCheckpoint | None = None,
     ) -> None:
         self.model = model
-        self.train_dataset = train_dataset
-        self.checkpoints = checkpoint_list(checkpoints)
+        self.train_dataset = indexed(train_dataset, "train_dataset")
+        self.checkpoints = checkpoint_paths(checkpoints)
         self.checkpoints_load_func = checkpoints_load_func
 
     @abstractmethod
@@ -61,7 +71,41 @@ class Explainer(ABC):
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
         """Return ``[N]``: each training example's attribution to itself, under its own label."""
-        return diagonal(self.explain, self.train_dataset, self.query_block_size or batch_size)
+        return diagonal(self.explain, self._read_rows(), self.query_block_size or batch_size)
+
+    @cached_property
+    def _row_reader(self) -> Reader:
+        return Reader(getattr(self, "model", None))
+
+    def _read_rows(self, collate_fn: Collate | None = None) -> Any:
+        """Return the training data as `take` reads it. Later calls need no `collate_fn`."""
+        if "_given_rows" not in vars(self):
+            self._given_rows = readable(self.train_dataset, self._row_reader, collate_fn)
+        return self._given_rows
+
+    def _trained_model(self) -> nn.Module:
+        return trained_model(self.model, self.checkpoints, self.checkpoints_load_func)
+
+    def _read_checkpoint(self, model: nn.Module, checkpoint: Any) -> float:
+        """Load a checkpoint into `model`, and return its learning rate."""
+        if self.checkpoints_load_func:
+            return self.checkpoints_load_func(model, checkpoint)
+        load_weights(model, checkpoint)
+        return self._checkpoint_rates.get(checkpoint, 1.0)
+
+    @cached_property
+    def _checkpoint_rates(self) -> dict[Any, float]:
+        return dict(zip(self.checkpoints, learning_rates(self.checkpoints), strict=True))
+
+
+def reads_queries(explain: _Explain) -> _Explain:
+    """Let an `explain` method take queries in the forms that the training data may have."""
+
+    @wraps(explain)
+    def reading(self: Explainer, test_data: Any, targets: Any = None) -> Tensor:
+        return explain(self, *given_batch(test_data, targets, self._row_reader))
+
+    return cast(_Explain, reading)
 
 
 def diagonal(explain: Callable[[Inputs, Tensor], Tensor], dataset: Any, size: int) -> Tensor:
@@ -76,9 +120,3 @@ def diagonal(explain: Callable[[Inputs, Tensor], Tensor], dataset: Any, size: in
         del block
         start += len(labels)
     return torch.cat(parts)
-
-
-def checkpoint_list(checkpoints: Checkpoints) -> list[str | Path]:
-    if isinstance(checkpoints, str | Path):
-        return [checkpoints]
-    return list(checkpoints or ())

@@ -12,8 +12,8 @@ from tdahub._randomness import derive_seed
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, batches, take
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
-from tdahub.explainers.rows import Collate, readable
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
+from tdahub.explainers.rows import Collate
 from tdahub.explainers.text_rows import is_text, unpadded
 from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.store.tensors import hash_tensors
@@ -40,9 +40,9 @@ class Random(Explainer):
         collate_fn: Collate | None = None,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
-        self.seed = seed
-        self._rows = readable(train_dataset, collate_fn)
+        self.seed, self._collate = seed, collate_fn
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         scores = torch.empty(len(targets), len(self.train_dataset))
         for row, stream in zip(scores, self._streams(test_data, targets), strict=True):
@@ -50,7 +50,8 @@ class Random(Explainer):
         return scores
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
-        streams = (s for batch in batches(self._rows, 1024) for s in self._streams(*batch))
+        rows = self._read_rows(self._collate)
+        streams = (s for batch in batches(rows, 1024) for s in self._streams(*batch))
         return torch.tensor([_uniform(s.advance(i), 1).item() for i, s in enumerate(streams)])
 
     def _streams(self, inputs: Inputs, targets: Tensor) -> Iterator[np.random.PCG64]:
@@ -92,10 +93,11 @@ class SameLabel(Explainer):
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         if objective is not None and resolve_objective(objective).labels == "numbers":
             raise ExplainerError(f"{_COMPARES}, and this objective's targets are numbers.")
-        self._rows = readable(train_dataset, collate_fn)
-        if len(train_dataset):
+        self._rows = self._read_rows(collate_fn)
+        if len(self.train_dataset):
             _classes(take(self._rows, torch.tensor([0]))[1])
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         return (_classes(targets)[:, None] == self._labels).float()
 
@@ -141,13 +143,16 @@ class QueryBlind(Explainer):
         objective: ObjectiveLike | None = None,
     ) -> None:
         super().__init__(model, train_dataset)
-        self._same = SameLabel(model, train_dataset, objective=objective) if within_label else None
+        self._same = (
+            SameLabel(model, self.train_dataset, objective=objective) if within_label else None
+        )
         if by not in (fit := row_fit()):
             raise ExplainerError(f"Unknown by={by!r}. {suggest(str(by), fit)}")
         if sign not in (1, -1):
             raise ExplainerError(f"sign must be 1 or -1, not {sign!r}.")
         self._scores = sign * fit[by]
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         scores = self._scores.expand(len(targets), -1)
         return self._same.within(scores, targets) if self._same else scores

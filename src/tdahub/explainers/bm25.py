@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, batches
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.baselines import SameLabel
 from tdahub.explainers.budget import positive
-from tdahub.explainers.rows import Collate, readable
+from tdahub.explainers.rows import Collate
 from tdahub.explainers.text_rows import Form, is_text, unpadded
 
 # Chinese and Japanese put no spaces between words, so there each character is a term.
@@ -62,11 +62,11 @@ class BM25(Explainer):
             raise ExplainerError(f"b must be a number from 0 to 1, not {b!r}.")
         self._tokenizer: Any = tokenizer
         self._same = (
-            SameLabel(model, train_dataset, collate_fn=collate_fn) if within_label else None
+            SameLabel(model, self.train_dataset, collate_fn=collate_fn) if within_label else None
         )
         self._documents: list[list[str]] = []
-        if len(train_dataset):
-            for batch in batches(readable(train_dataset, collate_fn), 1024):
+        if len(self.train_dataset):
+            for batch in batches(self._read_rows(collate_fn), 1024):
                 self._documents += self._terms(*batch)
         if not any(self._documents):
             raise ExplainerError("No training example has a word, so BM25 has nothing to search.")
@@ -75,6 +75,7 @@ class BM25(Explainer):
         self._index: Any = bm25s.BM25(k1=positive("k1", k1), b=b, method="lucene")
         self._index.index(self._documents, show_progress=False)
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         queries = self._terms(test_data, targets)
         scores = torch.empty(len(queries), len(self._documents))

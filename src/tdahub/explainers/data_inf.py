@@ -45,6 +45,8 @@ class DataInf(Explainer):
         self._gradients = gradients = Gradients(
             model,
             train_dataset,
+            checkpoints=checkpoints,
+            checkpoints_load_func=checkpoints_load_func,
             objective=objective,
             loss_fn=loss_fn,
             measurement=measurement,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, query_block_size
 from tdahub.explainers.gradients.blocks import Gradients
 from tdahub.explainers.gradients.choosing import engine_for
@@ -17,10 +17,9 @@ from tdahub.explainers.gradients.closed_forms import LogProb
 from tdahub.explainers.gradients.training import Queries, TrainingGradients
 from tdahub.explainers.network import Layers, rows_of
 from tdahub.explainers.plain_run import full_precision
-from tdahub.explainers.rows import Collate, readable
+from tdahub.explainers.rows import Collate
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
-from tdahub.store.tensors import load_checkpoint
 
 TEMPERATURES = (1.0, 3.0, 10.0, 30.0)  # that tuning tries
 
@@ -53,15 +52,16 @@ class GradientExplainer(Explainer):
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         self._budget = Budget(type(self).__name__, memory_gb)
-        rows = readable(train_dataset, collate_fn)
+        model, rows = self._trained_model(), self._read_rows(collate_fn)
         self._engine = engine_for(
             model, rows, objective, measurement, loss_fn, layers, batch_size, self._budget
         )
         self._derivatives = self._engine.derivatives
         self._training = TrainingGradients(self._engine, self._budget.bytes / 4)
         self._held, self._query_bytes = 0, 0
-        self.query_block_size = query_block_size(len(train_dataset))
+        self.query_block_size = query_block_size(len(self.train_dataset))
 
+    @reads_queries
     @full_precision()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         network = self._engine.network
@@ -144,7 +144,7 @@ class GradientExplainer(Explainer):
         """Load a checkpoint into the explainer's own model, and return its learning rate."""
         model = self._engine.network.model
         before = list(model.parameters())
-        rate = (self.checkpoints_load_func or load_checkpoint)(model, checkpoint)
+        rate = self._read_checkpoint(model, checkpoint)
         if list(map(id, model.parameters())) != list(map(id, before)):
             raise ExplainerError(
                 "checkpoints_load_func replaced the model's parameters. It must copy into them, "

@@ -116,7 +116,7 @@ class Influence(GradientExplainer):
                 f"{roots:,} backward passes a batch, one for each token of the vocabulary and of "
                 f"the longest answer, and the limit is {_MOST_ROOTS:,}. Use EKFAC or solver='cg'."
             )
-        rows, columns = len(train_dataset) * roots, engine.n_parameters
+        rows, columns = len(self.train_dataset) * roots, engine.n_parameters
         in_kernel = rows * (rows * engine.itemsize + engine.row_bytes)
         in_parameters = columns**2 * engine.itemsize
         self._in_kernel = in_kernel < in_parameters and not engine.network.by_token

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed
 from tdahub.data.batches import Inputs
-from tdahub.explainers.base import Checkpoints, LoadCheckpoint, checkpoint_list
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
 from tdahub.explainers.gradients.blocks import Gradients
@@ -21,6 +21,7 @@ from tdahub.explainers.network import Layers
 from tdahub.explainers.rows import Collate
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.training.checkpoint_files import checkpoint_paths
 
 _PROJ_DIM = 2048
 _Project = Callable[[Gradients], Tensor]
@@ -92,8 +93,8 @@ class KernelTRAK(GradientExplainer):
         self._engine.set_temperature(temperature)
         self._damping, self._seed = positive("damping", damping), seed
         history = self.checkpoints if average_checkpoints else []
-        self._members: list[Any] = checkpoint_list(ensemble) or history or [None]
-        engine, n = self._engine, len(train_dataset)
+        self._members: list[Any] = checkpoint_paths(ensemble) or history or [None]
+        engine, n = self._engine, len(self.train_dataset)
 
         def in_features(size: int) -> int:
             return size * (n + size) * engine.itemsize
@@ -113,6 +114,9 @@ class KernelTRAK(GradientExplainer):
         if len(self._members) > 1:
             self._expect_several_passes()
         self._kept: dict[int, _Exact | _Projected] = {}
+
+    def _trained_model(self) -> nn.Module:
+        return self.model  # average_checkpoints says whether the checkpoints replace it
 
     def _scores(self, test_data: Inputs, targets: Tensor) -> Tensor:
         scores = self._new_scores(test_data, targets)

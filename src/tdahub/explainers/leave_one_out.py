@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import InContextModel
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 
 
 class LeaveOneOut(Explainer):
@@ -36,6 +36,7 @@ class LeaveOneOut(Explainer):
             )
         self._outcomes = model.outcomes
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         size = len(self.train_dataset)
         # The last row leaves nothing out.

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import Layers, count_rows, in_float64, require_finite, rows_of
 from tdahub.explainers.plain_run import full_precision
-from tdahub.explainers.rows import Collate, readable
+from tdahub.explainers.rows import Collate
 from tdahub.explainers.softmax_regression import fit_softmax
 from tdahub.explainers.text_network import network_for
 from tdahub.objectives.binary import Binary
@@ -80,8 +80,10 @@ class RepresenterPoints(Explainer):
         self._lmbd = None if lmbd is None else positive("lmbd", lmbd)
         self._steps = count("epoch", epoch)
         self._batch_size = max(256, count("batch_size", batch_size))
-        self.query_block_size = query_block_size(len(train_dataset))
-        self._network = network = network_for(model, readable(train_dataset, collate_fn), objective)
+        self.query_block_size = query_block_size(len(self.train_dataset))
+        self._network = network = network_for(
+            self._trained_model(), self._read_rows(collate_fn), objective
+        )
         self._derivatives = derivatives_for(network, objective)
         if not isinstance(found := self._derivatives.objective, Classification | Binary):
             raise ExplainerError(
@@ -103,11 +105,12 @@ class RepresenterPoints(Explainer):
                 "classifier_layer=, and what feeds it with features_layer=."
             )
         Budget("RepresenterPoints", memory_gb).require(
-            8 * (len(train_dataset) * (3 * width + 8 * classes) + 4 * width**2),
+            8 * (len(self.train_dataset) * (3 * width + 8 * classes) + 4 * width**2),
             "the training set's features",
             "use GradDot with layers= set to the classifier",
         )
 
+    @reads_queries
     @full_precision()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         test_data, targets, places = self._network.queries(test_data, targets)

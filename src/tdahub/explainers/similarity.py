@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, batches
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.baselines import SameLabel
 from tdahub.explainers.budget import Budget, count
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import Layers, count_rows, rows_of
 from tdahub.explainers.plain_run import full_precision
-from tdahub.explainers.rows import Collate, readable
+from tdahub.explainers.rows import Collate
 from tdahub.explainers.text_network import network_for
 from tdahub.explainers.text_rows import is_text
 
@@ -38,7 +38,7 @@ class _Neighbours(Explainer):
         collate_fn: Collate | None = None,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
-        self._rows = readable(train_dataset, collate_fn)
+        self._rows = self._read_rows(collate_fn)
         if metric not in _METRICS:
             raise ExplainerError(f"Unknown metric {metric!r}. {suggest(metric, _METRICS)}")
         self._cosine = metric == "cosine"
@@ -55,6 +55,7 @@ class _Neighbours(Explainer):
     def _train_vectors(self) -> Iterable[Tensor]:
         return (self._vectors(*batch) for batch in batches(self._rows, self._batch_size))
 
+    @reads_queries
     @full_precision()
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         queries = self._vectors(test_data, targets)
@@ -97,6 +98,7 @@ class InputSimilarity(_Neighbours):
         super().__init__(model, train_dataset, *history, metric=metric, collate_fn=collate_fn)
         self._same = SameLabel(model, self._rows) if within_label else None
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         scores = super().explain(test_data, targets)
         return self._same.within(scores, targets) if self._same else scores
@@ -154,17 +156,18 @@ class Similarity(_Neighbours):
             collate_fn=collate_fn,
         )
         self._batch_size = count("batch_size", batch_size)
-        self._network = network_for(model, self._rows)
+        self._network = network_for(self._trained_model(), self._rows)
         self._entering = layers is None
         self._modules = (
             [self._network.last_linear("Name one with layers=.")]
             if layers is None
             else self._network.modules(layers)
         )
-        size = self._activations(self._network.sample)[0].nbytes * len(train_dataset)
+        size = self._activations(self._network.sample)[0].nbytes * len(self.train_dataset)
         self._keep = size <= Budget("Similarity", memory_gb).bytes
         self._kept: list[Tensor] = []
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         test_data, targets, places = self._network.queries(test_data, targets)
         return self._network.restored(super().explain(test_data, targets), places)

@@ -6,7 +6,7 @@ from functools import cached_property
 from numbers import Real
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
@@ -19,6 +19,9 @@ class TracIn(GradientExplainer):
 
     It takes `GradDot`'s arguments. With no checkpoints, the model is the only one, at rate 1.
     """
+
+    def _trained_model(self) -> nn.Module:
+        return self.model  # whose weights each checkpoint replaces
 
     def _scores(self, test_data: Inputs, targets: Tensor) -> Tensor:
         scores = self._new_scores(test_data, targets)

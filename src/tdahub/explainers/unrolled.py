@@ -12,7 +12,7 @@ from tdahub._randomness import derive_seed, permutation
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import refuse_in_context
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.network import even_spans, rows_of
@@ -78,7 +78,7 @@ class Unrolled(Explainer):
         refuse_in_context(model)
         self._trainer, self._seed = required(trainer, "Unrolled"), seed
         self._members = 0 if members == 0 else count("members", members)
-        if self._members % 2 or (self._members and len(train_dataset) < 2):
+        if self._members % 2 or (self._members and len(self.train_dataset) < 2):
             raise ExplainerError(
                 f"members must be even, not {members}, and have two or more rows to share: they "
                 "come in pairs that split the rows between them."
@@ -86,13 +86,14 @@ class Unrolled(Explainer):
         self._eps_root = 0 if eps_root == 0 else positive("eps_root", eps_root)
         budget = Budget("Unrolled", memory_gb)
         batch_size = None if batch_size is None else count("batch_size", batch_size)
-        self._network = network_for(model, train_dataset)
+        self._network = network_for(model, self._read_rows())
         self._derivatives = derivatives_for(self._network, objective, measurement)
         with torch.inference_mode(False):
             self._pass = ReversePass(self._run(0)[1], budget, batch_size)
         self._nudged: dict[int, Weights] = {}
-        self.query_block_size = query_block_size(len(train_dataset))
+        self.query_block_size = query_block_size(len(self.train_dataset))
 
+    @reads_queries
     @torch.inference_mode(False)
     @torch.enable_grad()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:

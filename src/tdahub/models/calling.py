@@ -11,9 +11,12 @@ from tdahub.data.batches import Inputs
 def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
     """Run `model`, and unwrap its output's ``logits``.
 
-    A dict of inputs is passed by keyword, or whole to a model like ``forward(self, batch)``.
+    A dict of inputs is passed by keyword, or whole to a model like ``forward(self, batch)``. One
+    with numbers for names stands for a tuple.
     """
-    if isinstance(inputs, Mapping) and _binds(model, inputs):
+    if isinstance(inputs, Mapping) and all(str(key).isdecimal() for key in inputs):
+        output = model(tuple(inputs[key] for key in sorted(inputs, key=int)))
+    elif isinstance(inputs, Mapping) and _binds(model, inputs):
         output = model(**inputs)
     else:
         output = model(inputs)

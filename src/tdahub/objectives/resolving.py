@@ -48,7 +48,8 @@ def card_objective(card: Card, given: ObjectiveLike | None = None) -> FullObject
             return Generation()
         return Binary() if card.model.args.get("num_outputs") == 1 else Classification()
     objective = resolve_objective(named)
-    require_suited(objective, generates)
+    if card.kind != "tensors":  # Only the rows show whether a user's numbers are tokens.
+        require_suited(objective, generates)
     return objective
 
 

@@ -83,7 +83,8 @@ def check_fit(
     if not objective.summarises:  # or else it checks each batch as it runs
         objective.check(outputs, data.labels[order], what)
     if not isinstance(data, TextExamples):
-        objective.check_model(model, data.take(order[:2])[0].to(next(model.parameters()).device))
+        inputs = to_device(data.take(order[:2])[0], next(model.parameters()).device)
+        objective.check_model(model, inputs)
     return objective
 
 
@@ -112,7 +113,7 @@ def _outputs(objective: FullObjective, model: nn.Module, inputs: Inputs, targets
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, IndexError) as error:
-        shape = (inputs if isinstance(inputs, Tensor) else inputs["input_ids"]).shape[1:]
+        shape = (inputs if isinstance(inputs, Tensor) else next(iter(inputs.values()))).shape[1:]
         raise ConfigError(
             f"The model cannot read inputs of shape {list(shape)}: {error}. "
             "Make model.args and the data agree."

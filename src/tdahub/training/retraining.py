@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.config.training import Training
+from tdahub.data.batches import to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
-from tdahub.models.calling import logits_of
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
@@ -76,6 +76,7 @@ class Retraining:
     train_fn: TrainFn | None = None
     origin: Mapping[str, str] = field(default_factory=dict)
     objective: FullObjective = field(default_factory=Classification)
+    adopted: bool = False  # The main model was trained elsewhere.
 
     def fresh_model(self, seed: int) -> nn.Module:
         with seeded(derive_seed(seed, "model")):
@@ -92,11 +93,11 @@ class Retraining:
 
     def stack_size(self) -> int:
         model = self.fresh_model(0)
-        if (
-            not self.recipe or type(model) is not self.factory
-        ):  # A function may have changed the layers.
+        row = self.train[0][0]
+        # A function may have changed the layers.
+        if not self.recipe or type(model) is not self.factory or not isinstance(row, Tensor):
             return 1
-        return stack_size(model, self.recipe, self.train[0][0].shape, self.device)
+        return stack_size(model, self.recipe, row.shape, self.device)
 
     def require_replayable(self) -> None:
         """Refuse a run that cannot be repeated, or in which a row of weight 0 would still count."""
@@ -105,6 +106,8 @@ class Retraining:
 
     @cached_property
     def _unreplayable(self) -> str | None:
+        if self.adopted:
+            return "it was trained elsewhere. Use the card's training without checkpoints="
         if self.recipe is None:
             return "a train_fn cannot be replayed. Give the card a training section in its place"
         if self.recipe.scheduler == "reduce_on_plateau":
@@ -167,7 +170,7 @@ class Retraining:
         )
 
     def _data_hash(self) -> str:
-        if isinstance(self.train, TextExamples):
+        if not isinstance(self.train[0][0], Tensor):
             return hash_json([self.train.content_hash(), self.queries.content_hash()])
         inputs, labels = self.train.take(torch.arange(len(self.train)))
         queries, _ = self.queries.take(torch.arange(len(self.queries)))
@@ -183,10 +186,11 @@ class Retraining:
             return torch.empty(0)
         model = self.fresh_model(0).to(self.device)
         rows = self.train.subset(torch.arange(min(8, len(self.train))))
-        inputs, _ = rows.take(torch.arange(len(rows)))
+        inputs, targets = rows.take(torch.arange(len(rows)))
         with seeded(0, self.device), repeatable(self.device), torch.no_grad():
             evaluating = predict(model, rows, self.objective)
-            training = logits_of(model.train(), inputs.to(self.device)).cpu()
+            batch = to_device(inputs, self.device), targets.to(self.device)
+            training = self.objective.run(model.train(), *batch).cpu()
         return torch.cat([evaluating, training])
 
 

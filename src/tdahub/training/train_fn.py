@@ -1,6 +1,5 @@
 """Training by a function of the user's, and the checks that it did what a benchmark assumes."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
+from tdahub.data.given.signature import Signature
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
 from tdahub.store.tensors import hash_tensors
@@ -45,7 +45,8 @@ def train_by(
     before = _hashes(model)
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     at_first_read: dict[str, str] = {}
-    rows = LentRows(data, _input_name(model), lambda: at_first_read.update(_hashes(model)))
+    input_name = getattr(model, "main_input_name", [*Signature(model).positional, "input"][0])
+    rows = LentRows(data, input_name, lambda: at_first_read.update(_hashes(model)))
     seed %= 2**32  # NumPy takes no more
     with (
         _at_its_own_precision(model),
@@ -88,11 +89,6 @@ def train_by(
 
 def _hashes(model: nn.Module) -> dict[str, str]:
     return {name: hash_tensors({name: weight}) for name, weight in model.named_parameters()}
-
-
-def _input_name(model: nn.Module) -> str:
-    first = next(iter(inspect.signature(model.forward).parameters), "input")
-    return getattr(model, "main_input_name", first)
 
 
 @contextmanager

@@ -100,14 +100,14 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     prepared, sources = prepare(task, user, options.device)
     data, architecture, truth = prepared.data, prepared.architecture, dict(prepared.truth)
     model = architecture.fresh(derive_seed(card.seed, "model"))
-    origin = architecture.origin | user.origin(card, type(task))
+    origin = architecture.origin | user.origin(card, type(task)) | user.adopted
     hashes = [table.content_hash() for table, _ in sources.values()]
     claim(
         folder, hash_json([card.stored().to_dict(), hashes, origin, prepared.objective.identity()])
     )
     build = Build(**vars(prepared), folder=folder, options=options, model=model)
     history = []
-    if card.training or user.train_fn:
+    if user.gives_weights(card):
         if architecture.is_users:
             require_fixed_outputs(architecture.fresh(0), prepared.objective, data.pool)
         flags = _trainable(model)

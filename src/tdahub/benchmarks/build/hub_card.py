@@ -74,6 +74,8 @@ def _model(task: Task[Any], origin: dict[str, str]) -> str:
         text += f" at `{origin['pretrained']}`"
     if "model" in origin:
         text += ", its author's own class, which the `make_model` below must make"
+    if "checkpoints" in origin:
+        return f"{text}, from checkpoints that its author had trained already"
     if card.training:
         return f"{text}, trained by the recipe in `config.yaml`"
     return f"{text}, trained by its author's own function" if "train_fn" in origin else text

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tdahub._progress import notice
+from tdahub.benchmarks.build.adopting import adopt
 from tdahub.benchmarks.core.stages import Build
 from tdahub.config import settings
 from tdahub.errors import IntegrityError
@@ -62,6 +63,9 @@ def _trained(build: Build, checkpoints: Path) -> History:
     def keep(epoch: int, lr: float) -> None:
         save_checkpoint(checkpoints / f"epoch_{epoch:06}.safetensors", model, lr)
 
+    if build.user.checkpoints:
+        adopt(build, keep)
+        return []
     if build.user.train_fn:
         train_by(
             build.user.train_fn, model, data.train.plain(), card.seed, build.device, build.objective
@@ -93,11 +97,17 @@ def _finished(build: Build, checkpoints: Path) -> History | None:
 def _shared_record(build: Build) -> Path | None:
     """Return the note of where a fine-tuning of this card's ``explanations_group`` lies."""
     card, transformer, data = build.card, build.architecture.transformer, build.data
-    if not (card.explanations_group and transformer and card.training):
+    if not (card.explanations_group and transformer and card.training) or build.user.checkpoints:
         return None
+    own = build.user.origin(card) if build.user.model else {}
     recipe: list[Any] = [
         card.model_dump(mode="json", include={"explanations_group", "seed", "model", "training"}),
-        [build.architecture.origin, transformer.settings, build.device.type, torch.__version__],
+        [
+            build.architecture.origin | own,
+            transformer.settings,
+            build.device.type,
+            torch.__version__,
+        ],
         build.objective.identity(),
         [rows and rows.content_hash() for rows in (data.train, data.val)],
     ]

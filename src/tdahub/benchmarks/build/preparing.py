@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tdahub._progress import notice
+from tdahub.benchmarks.build.adopting import check_adoptable
 from tdahub.benchmarks.core.devices import usable_device
 from tdahub.benchmarks.core.planting import plant
 from tdahub.benchmarks.core.stages import Prepared
@@ -41,6 +42,8 @@ def prepare(
                 f"{architecture.tokenizer.model_max_length} tokens (model.args.max_length)."
             )
     prepared = Prepared(task.card, data, truth, architecture, objective, user, device)
+    if user.checkpoints:
+        check_adoptable(prepared)
     task.check(prepared)
     return prepared, sources
 
@@ -58,6 +61,8 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
             stacklevel=2,
         )
     changed = task.changed_files(bundle)
+    if user.gives_weights(task.card) and user.adopted.get("checkpoints") != then.get("checkpoints"):
+        changed.append("checkpoints=")
     for key, digest in now.items():
         name = key if key == "train_fn" else f"the {key.replace('_', ' ')}'s code"
         if not str(then.get(key)).startswith(HASHED):
@@ -93,7 +98,7 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
 
 def _read(task: Task[Any], specs: dict[str, DatasetSpec], user: UserObjects) -> Sources:
     labels = task.objective(user).labels
-    given = user.tables(task.kind, labels)
+    given = user.tables(task.card, task.kind, labels)
     named = read_sources(
         {role: specs[role] for role in specs if role not in given}, task.kind, labels=labels
     )

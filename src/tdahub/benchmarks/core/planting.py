@@ -13,6 +13,7 @@ from tdahub.benchmarks.core.task import Task
 from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.examples import Examples
+from tdahub.data.given.fields import examples_of
 from tdahub.data.table import Table
 from tdahub.data.text.tokenizing import tokenize
 from tdahub.data.transforms import prepare
@@ -52,7 +53,7 @@ def plant(
     def examples(role: str) -> Examples:
         table = tables[role]
         if table.texts is None:
-            return Examples(table.inputs, table.labels)
+            return examples_of(table)
         where, generation = str(specs.get(role, f"the {role} data")), task.kind == "generation"
         return tokenize(table, architecture.tokenizer, generation=generation, where=where)
 

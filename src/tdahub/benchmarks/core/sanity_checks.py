@@ -37,13 +37,15 @@ def require_fixed_outputs(spare: nn.Module, objective: FullObjective, rows: Exam
         for weight in spare.parameters():
             if weight.ndim > 1 and not weight.any():  # as in an adapter: it hides what is below
                 weight.normal_(0, 0.1)
-        few = torch.arange(min(len(rows), 6))
-        together, apart = (predict(spare, rows.subset(part), objective) for part in (few, few[:3]))
-    if together.isfinite().all() and not _agree(apart, together[:3]):
+        few = torch.arange(min(len(rows), 4))
+        together = predict(spare, rows.subset(few), objective)
+        apart = torch.cat([predict(spare, rows.subset(part), objective) for part in few.split(2)])
+    if together.isfinite().all() and not _agree(apart, together):
         raise ConfigError(
             "In eval mode, the model's output for an example is random or depends on the rest of "
             "its batch, so no attribution is defined. Look for F.dropout without "
-            "training=self.training, sampling, or BatchNorm without running statistics."
+            "training=self.training, sampling, BatchNorm without running statistics, or "
+            "padding that is not masked."
         )
 
 

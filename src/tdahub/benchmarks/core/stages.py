@@ -57,6 +57,11 @@ class Prepared:
         """Return the ``[N]`` classes that `model` predicts."""
         return self.objective.classes(predict(model, rows, self.objective))
 
+    @property
+    def adopted(self) -> bool:
+        """Whether the main model was given as checkpoints, and not trained by the build."""
+        return bool(self.user.checkpoints)
+
     def retraining(self) -> Retraining:
         return self._retraining(self.architecture)
 
@@ -67,7 +72,7 @@ class Prepared:
             origin["settings"] = hash_json(architecture.transformer.settings)
         return Retraining(
             *architecture.factory, self.card.training, data.train.plain(), data.pool, self.device,
-            self.user.train_fn, origin, self.objective,
+            self.user.train_fn, origin, self.objective, self.adopted,
         )  # fmt: skip
 
 
@@ -105,6 +110,10 @@ class Built(Prepared):
     offline: bool
     workers: Workers
     _made: dict[object, Any]
+
+    @property
+    def adopted(self) -> bool:
+        return "checkpoints" in self.bundle.read_json(EVIDENCE).get("origin", {})
 
     def model(self, checkpoint: Path | None = None) -> nn.Module:
         """Return a new model in eval mode, by default with the trained weights."""

@@ -173,9 +173,10 @@ class Task(Generic[_Args]):
             raise ConfigError(
                 f"{card.id} has a model of its own. evaluator= is for in-context tasks."
             )
-        if not (bundle or card.training or user.train_fn):
+        if not (bundle or user.gives_weights(card)):
             raise ConfigError(
-                f"The card {card.id} needs a training section, such as {{epochs: 5}}."
+                f"The card {card.id} needs a training section, such as {{epochs: 5}}. For a "
+                "model that is trained already, pass checkpoints= to Benchmark.train."
             )
         return architecture_for(card.model, user.model, bundle)
 

@@ -2,22 +2,30 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import nn
 
+from tdahub._progress import notice
 from tdahub.benchmarks.core.architecture import ModelFactory
-from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, load_card
+from tdahub.benchmarks.core.card_defaults import defaults_for
+from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, Kind, load_card
+from tdahub.data.given.containers import indexed
+from tdahub.data.given.reader import Reader
+from tdahub.data.given.rows import NO_PIL
 from tdahub.data.sources.torch_dataset import table_of
 from tdahub.data.table import Labels, Table
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, DataError
 from tdahub.models.isolation import isolated
-from tdahub.models.registry import is_registered, make_model, model_factory
+from tdahub.models.registry import build_model, is_registered, make_model, model_factory
 from tdahub.objectives.registry import OBJECTIVES
 from tdahub.objectives.resolving import ObjectiveLike, card_objective, resolve_objective
 from tdahub.store.code_hash import hash_code, read_code
+from tdahub.store.manifest import hash_file, hash_json
+from tdahub.training.checkpoint_files import checkpoint_paths, weight_files
 from tdahub.training.train_fn import TrainFn
 
 # Sets these hashes apart from those of tdahub 0.1.0, which cannot be computed again.
@@ -34,14 +42,30 @@ class UserObjects:
     evaluator: Any = None
     objective: ObjectiveLike | None = None
     copies_a_module: bool = False
+    checkpoints: tuple[Any, ...] = ()
 
     @classmethod
     def to_build(
-        cls, *, train_dataset: Any = None, eval_dataset: Any = None, **objects: Any
+        cls,
+        *,
+        model: nn.Module | ModelFactory | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        checkpoints: Any = None,
+        **objects: Any,
     ) -> "UserObjects":
         given = {"train": train_dataset, "eval": eval_dataset}
-        user = cls(datasets={k: rows for k, rows in given.items() if rows is not None}, **objects)
-        user.check_for_training()
+        datasets = {
+            k: indexed(rows, f"{k}_dataset") for k, rows in given.items() if rows is not None
+        }
+        if not (paths := checkpoint_paths(checkpoints)) and checkpoints is not None:
+            raise ConfigError("checkpoints is empty. Name at least the trained model's.")
+        user = cls.to_load(model, datasets=datasets, checkpoints=tuple(paths), **objects)
+        if user.copies_a_module and hasattr(model, "save_pretrained") and not paths:
+            notice("Each training starts from a copy of model=, which must not have seen the rows.")
+            user = replace(user, copies_a_module=False)
+        if user.train_fn or not user.copies_a_module or not paths:
+            user.check_for_training()
         return user
 
     @classmethod
@@ -55,6 +79,10 @@ class UserObjects:
         if model is not None and not callable(model):
             raise ConfigError(f"model= must be a module, or make one. It is {model!r:.60}.")
         return cls(model, **objects)
+
+    def gives_weights(self, card: Card) -> bool:
+        """Whether a build of `card` has a main model: one that it trains, or is given."""
+        return bool(card.training or self.train_fn or self.checkpoints)
 
     def check_for_training(self) -> None:
         if self.model is not None:
@@ -79,29 +107,38 @@ class UserObjects:
             replaced["objective"] = {"name": objective.name, "args": dict(objective.args)}
         if not (replaced or self.model):
             return load_card(config)
-        defaults = {}
-        if self.model:
-            defaults["model"] = {"name": type(make_model("model=", self.model, {}, 0)).__name__}
+        defaults = defaults_for(self._sample, self.datasets.get("train")) if self.model else {}
         card = load_card(config, defaults=defaults, replaced=replaced)
-        if self.model and card.model.name == TRANSFORMERS:
-            raise ConfigError(
-                "model= and the card's transformers model exclude each other. To fine-tune your "
-                "own transformer, save_pretrained it and give that folder as model.args.pretrained."
-            )
-        if self.model and is_registered(card.model.name):
+        if self.model and card.model.name != TRANSFORMERS and is_registered(card.model.name):
             # The name would promise another architecture than the one that was trained.
-            return load_card(config, replaced=replaced | defaults)
+            return load_card(
+                config, defaults=defaults, replaced=replaced | {"model": defaults["model"]}
+            )
         return card
 
-    def tables(self, kind: str, labels: Labels) -> dict[str, Table]:
-        if not self._tables:
-            self._tables.update(
-                {
-                    role: table_of(dataset, f"{role}_dataset", kind, labels=labels)
-                    for role, dataset in self.datasets.items()
-                }
-            )
+    def tables(self, card: Card, kind: Kind, labels: Labels) -> dict[str, Table]:
+        if self._tables or not self.datasets:
+            return self._tables
+        model = self._sample if self.model else None
+        if model is None and card.model.name != TRANSFORMERS and is_registered(card.model.name):
+            model = build_model(card.model.name, card.model.args, 0)
+        reader = Reader(model, kind)
+        for role, data in self.datasets.items():
+            table = self._tables[role] = table_of(data, f"{role}_dataset", reader, labels=labels)
+            if self.checkpoints and self.model and table.inputs.dtype == torch.uint8:
+                raise DataError(f"{role}_dataset {NO_PIL}")
         return self._tables
+
+    @cached_property
+    def _sample(self) -> nn.Module:
+        assert self.model
+        return make_model("model=", self.model, {}, 0)
+
+    @cached_property
+    def adopted(self) -> dict[str, str]:
+        """The part of a bundle's origin that says which checkpoints it was given."""
+        files = [file for path in self.checkpoints for file in weight_files(path)]
+        return {"checkpoints": hash_json([hash_file(file) for file in files])} if files else {}
 
     @cached_property
     def _tables(self) -> dict[str, Table]:
@@ -114,7 +151,9 @@ class UserObjects:
             named["registered_model"] = model_factory(card.model.name)
         if card.objective and (self.objective or card.objective.name in OBJECTIVES):
             named["objective"] = card_objective(card, self.objective).given
-        given = {"model": self.model, "train_fn": self.train_fn}
+        given: dict[str, Any] = {"model": self.model, "train_fn": self.train_fn}
+        if self.copies_a_module:  # Its layers count, and its weights do not.
+            given["model"] = partial(type(self._sample), repr(self._sample))
         return {key: code for key, code in given.items() if code is not None} | {
             key: code
             for key, code in named.items()
@@ -134,7 +173,10 @@ def _check_factory(model: Any) -> None:
     """Every retraining starts from a new module. One that is shared would go on learning."""
     advice = "Pass the class, or a function such as `lambda: Net(10)`."
     if isinstance(model, nn.Module) or not callable(model):
-        raise ConfigError(f"model= must make a new, untrained module at each call. {advice}")
+        raise ConfigError(
+            f"model= must make a new, untrained module at each call. {advice} A module that is "
+            "trained already comes with its checkpoints=, and cannot be trained again."
+        )
     first, second = (make_model("model=", model, {}, 0) for _ in range(2))
     if {weight for weight in first.parameters() if weight.requires_grad} & {*second.parameters()}:
         raise ConfigError(

@@ -133,6 +133,12 @@ def _as_seen(image: Image, _: _Shape) -> Image:
     return PIL.Image.alpha_composite(white, image.convert("RGBA"))
 
 
+def image_bytes(image: Image) -> Tensor:
+    """Return an image that is open already as bytes ``[C, H, W]``."""
+    shape = (1 if image.mode in _GREY_MODES else 3, image.height, image.width)
+    return torch.tensor(_pixels(image, shape))
+
+
 def _pixels(image: Image, shape: _Shape) -> np.ndarray:
     channels, height, width = shape
     if image.mode == "I;16":

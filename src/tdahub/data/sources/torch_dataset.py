@@ -1,69 +1,113 @@
-"""The rows of a user's torch data set, read once and for all."""
+"""The rows of a user's data set, read once and for all."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from tdahub._progress import progress
 from tdahub._randomness import seeded
+from tdahub.data.given.fields import packed, packed_tokens
+from tdahub.data.given.reader import Reader
+from tdahub.data.given.rows import given_rows
+from tdahub.data.images.decoding import image_bytes
 from tdahub.data.table import DTYPES, Labels, Table, allocate
+from tdahub.data.text.examples import ANSWER
+from tdahub.data.text.padding import IGNORE
 from tdahub.errors import DataError
 
 _PROBES = 16
+_PLAIN = [dtype for dtype in DTYPES.values() if dtype != torch.uint8]
 _MOST = np.finfo(np.float32).max
 
 
-def table_of(dataset: Any, name: str, kind: str, *, labels: Labels = "classes") -> Table:
-    """Return the ``(input, label)`` pairs of `dataset`, which errors call `name`."""
-    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if not indexed or isinstance(dataset, str | Mapping):
-        raise DataError(
-            f"{name} must be a data set with a length and (input, label) items, not a "
-            f"{type(dataset).__name__}. Of a DataLoader, pass its .dataset."
-        )
-    if not len(dataset):
-        raise DataError(f"{name} is empty.")
+def table_of(data: Any, name: str, reader: Reader, *, labels: Labels = "classes") -> Table:
+    """Return the examples in `data`, which errors call `name`."""
     with seeded(0):
-        if kind != "tensors":
-            return _texts(dataset, name, labels, generation=kind == "generation")
-        table = _tensors(dataset, name, labels)
-        for row in range(min(_PROBES, len(table))):
-            if not torch.equal(_input(dataset[row][0], f"{name}[{row}]"), table.inputs[row]):
+        if not len(dataset := given_rows(data, reader, name)):
+            raise DataError(f"{name} is empty.")
+        if reader.kind != "tensors":
+            return _texts(dataset, name, labels, generation=reader.kind == "generation")
+        for row in range(min(_PROBES, len(dataset))):
+            try:
+                reads = [_input(dataset[row][0], f"{name}[{row}]") for _ in range(2)]
+                torch.testing.assert_close(*reads, rtol=0, atol=0)
+            except AssertionError:
                 raise DataError(
                     f"{name}[{row}] differs from one read to the next, and a benchmark needs fixed "
                     "rows. Leave out the random transforms, and apply them in train_fn."
-                )
-    return table
+                ) from None
+        first = _input(dataset[0][0], f"{name}[0]")
+        if isinstance(first, Tensor):
+            return _tensors(dataset, name, labels, first)
+        if "input_ids" in first and reader.model.pad_id is not None:
+            return _tokens(dataset, name, labels, reader.model.pad_id)
+        rows = [(x, _label(label, where, labels)) for where, x, label in _read(dataset, name)]
+        return packed([x for x, _ in rows], _stacked([label for _, label in rows], name), name)
 
 
-def _tensors(dataset: Any, name: str, form: Labels) -> Table:
-    first = _input(_pair(dataset, 0, name)[0], f"{name}[0]")
-    inputs, labels = allocate([len(dataset), *first.shape], first.dtype), []
+def _read(dataset: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each row's name, its checked input and its label as it is."""
     with progress(f"Reading {name}", len(dataset)) as advance:
         for row in range(len(dataset)):
-            where = f"{name}[{row}]"
-            given, label = _pair(dataset, row, name)
-            tensor = _input(given, where)
-            if (tensor.shape, tensor.dtype) != (first.shape, first.dtype):
-                raise DataError(
-                    f"The input of {where} is {list(tensor.shape)} of {tensor.dtype}, and the "
-                    f"first is {list(first.shape)} of {first.dtype}. Resize or pad them alike."
-                )
-            inputs[row] = tensor
-            labels.append(_label(label, where, form))
+            (given, label), where = dataset[row], f"{name}[{row}]"
+            yield where, _input(given, where), label
             advance(1)
+
+
+def _tensors(dataset: Any, name: str, form: Labels, first: Tensor) -> Table:
+    inputs, labels = allocate([len(dataset), *first.shape], first.dtype), []
+    for row, (where, tensor, label) in enumerate(_read(dataset, name)):
+        if (tensor.shape, tensor.dtype) != (first.shape, first.dtype):
+            raise DataError(
+                f"The input of {where} is {list(tensor.shape)} of {tensor.dtype}, and the "
+                f"first is {list(first.shape)} of {first.dtype}. Resize or pad them alike."
+            )
+        inputs[row] = tensor
+        labels.append(_label(label, where, form))
     return Table(inputs, _stacked(labels, name))
+
+
+def _tokens(dataset: Any, name: str, form: Labels, pad_id: int) -> Table:
+    rows: list[dict[str, Tensor]] = []
+    labels = []
+    for where, row, label in _read(dataset, name):
+        if answered := has_answer(row, label):
+            row[ANSWER] = torch.as_tensor(label)
+        real = row.get("attention_mask", torch.ones_like(row["input_ids"])).bool()
+        odd = [k for k, x in row.items() if x.shape != real.shape or x.is_floating_point()]
+        if real.ndim != 1 or odd or row.keys() != (rows or [row])[0].keys():
+            raise DataError(
+                f"Like every other row, {where} must hold one whole number for each token in "
+                f"{', '.join(odd or row).replace(ANSWER, 'labels')}. For other kinds of row, give "
+                "strings and a card with `model: {name: transformers}`."
+            )
+        if not (real & (row.get(ANSWER, row["input_ids"]) != IGNORE))[int(answered) :].any():
+            raise DataError(
+                f"{where} has no token to {'predict' if answered else 'read'}. Remove it."
+            )
+        rows.append(row)
+        labels.append(np.array(0) if answered else _label(label, where, form))
+    return packed_tokens(rows, _stacked(labels, name), pad_id)
+
+
+def has_answer(inputs: Any, label: Any) -> bool:
+    """Whether an example is tokens with a label for each, as a language model's is."""
+    if not (isinstance(inputs, Mapping) and "input_ids" in inputs):
+        return False
+    labels = np.asarray(label)
+    return labels.ndim == 1 and labels.dtype.kind in "iu" and len(labels) > 1
 
 
 def _texts(dataset: Any, name: str, form: Labels, generation: bool) -> Table:
     rows: list[list[Any]] = []
     labels = []
     for row in range(len(dataset)):
-        given, label = _pair(dataset, row, name)
+        given, label = dataset[row]
         texts = [given, label] if generation else [given]
         if not generation and isinstance(given, list | tuple):
             texts = list(given)
@@ -72,28 +116,30 @@ def _texts(dataset: Any, name: str, form: Labels, generation: bool) -> Table:
             shape = (
                 "(prompt, completion)" if generation else "(text, label) or ((text, text), label)"
             )
-            raise DataError(f"{name}[{row}] must be {shape}, in strings and like every other row.")
-        rows.append(texts)
+            raise DataError(
+                f"{name}[{row}] must be {shape}, in strings and like every other row. For rows "
+                "that are tokenised already, pass model= and leave out the card's model."
+            )
+        rows.append([str(text) for text in texts])
         labels.append(np.array(0) if generation else _label(label, f"{name}[{row}]", form))
     return Table.of_texts(rows, _stacked(labels, name))
 
 
-def _pair(dataset: Any, row: int, name: str) -> Any:
-    item = dataset[row]
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise DataError(f"{name}[{row}] must be a pair (input, label), not {item!r:.60}.")
-    return item
-
-
-def _input(given: Any, where: str) -> Tensor:
-    if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
-        given = torch.tensor(given.copy())
-    if not isinstance(given, Tensor) or not given.ndim or not given.numel():
+def _input(given: Any, where: str, *, field: bool = False) -> Any:
+    """Return a tensor, or a dict of them. Images are bytes, as those of a file are."""
+    if isinstance(given, Mapping) and given and not field:
+        return {str(key): _input(value, where, field=True) for key, value in given.items()}
+    if isinstance(given, Image) and not field:
+        try:
+            return image_bytes(given)
+        except ValueError as error:
+            raise DataError(f"Cannot read {where}: {error}. Give it as a tensor.") from error
+    if not isinstance(given, Tensor) or not (given.ndim or field) or not given.numel():
         raise DataError(
-            f"The input of {where} must be one tensor or array, not {given!r:.60}. "
-            "Text needs `model: {name: transformers}` in the card."
+            f"The input of {where} must be a tensor, an array or a dict of them, not "
+            f"{given!r:.60}. Text needs `model: {{name: transformers}}` in the card."
         )
-    if given.dtype == torch.uint8 or given.dtype not in DTYPES.values():
+    if given.dtype not in ([*DTYPES.values(), torch.bool] if field else _PLAIN):
         raise DataError(
             f"The input of {where} is {given.dtype}. Give it as the model reads it: as float32, "
             "float64, int32 or int64."
@@ -112,8 +158,8 @@ def _label(given: Any, where: str, form: Labels) -> np.ndarray:
         if fits and label.size == 1 and 0 <= (number := label.item()) < 2**31 and not number % 1:
             return np.array(number, np.int64)
         raise DataError(
-            f"The label of {where} must be a class number from 0, not {given!r:.60}. Other "
-            "labels need an `objective`, such as regression."
+            f"The label of {where} must be a class number from 0, not {given!r:.60}. Number the "
+            "classes or, for other labels, name an `objective`, such as regression."
         )
     if not fits:
         raise DataError(f"The label of {where} must be finite numbers, not {given!r:.60}.")

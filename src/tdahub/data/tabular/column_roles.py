@@ -12,11 +12,11 @@ from tdahub.data.rows import Rows, check_width, plain_name
 from tdahub.data.tabular.number_columns import is_numeric
 from tdahub.data.tabular.text_columns import FEW_ROWS, is_mostly_distinct, is_nested, strings
 
-_ID_NAME = re.compile(
+ID_NAME = re.compile(
     r"(.* )?(id|uuid|guid)|id .*|idx|index( level \d+)?|unnamed: \d+|row( ?(names?|num(ber)?))?"
     r"|#|no\.?"
 )
-_TEXT_NAME = re.compile(
+TEXT_NAME = re.compile(
     r"(text|sentence|review|tweet|comment|message|content|question|premise|hypothesis) ?\d?"
 )
 _DATE = re.compile(
@@ -50,7 +50,7 @@ def survey(rows: Rows, label: str | None, names: Sequence[str]) -> Survey:
             found.left_out[name] = reason
         elif is_numeric(rows, name):
             found.features.append(name)
-        elif _TEXT_NAME.fullmatch(plain_name(name)) or _is_prose(rows, name):
+        elif TEXT_NAME.fullmatch(plain_name(name)) or _is_prose(rows, name):
             found.texts.append(name)
         elif is_mostly_distinct(len(strings(rows, name).unique()), len(rows)):
             found.distinct.append(name)
@@ -63,7 +63,7 @@ def survey(rows: Rows, label: str | None, names: Sequence[str]) -> Survey:
 
 def is_mainly_text(rows: Rows, name: str) -> bool:
     """Tell a sentence to classify from a person's name or an address beside the features."""
-    return bool(_TEXT_NAME.fullmatch(plain_name(name))) or _mean_words(rows, name) >= 8
+    return bool(TEXT_NAME.fullmatch(plain_name(name))) or _mean_words(rows, name) >= 8
 
 
 def doubts_about(rows: Rows, names: Sequence[str], label: str) -> dict[str, str]:
@@ -85,7 +85,7 @@ def _unfit(rows: Rows, name: str, classes: np.ndarray | None) -> str | None:
     if is_nested(rows, name):
         return None if is_numeric(rows, name) else "is neither numbers, text nor images"
     # Words in camel case count too: PassengerId, but not humid.
-    if _ID_NAME.fullmatch(plain_name(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))):
+    if ID_NAME.fullmatch(plain_name(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))):
         return "is named like an id"
     if _all_match(cells := strings(rows, name), _DATE):
         return "holds dates" if pc.max(pc.utf8_length(cells)).as_py() else "is empty"

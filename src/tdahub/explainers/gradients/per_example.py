@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
+from tdahub.data.given.reader import Reader
+from tdahub.data.given.rows import given_batch
 from tdahub.errors import ExplainerError
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import Budget, count, query_block_size
 from tdahub.explainers.gradients.blocks import Block, add_block_dots
 from tdahub.explainers.gradients.blocks import Gradients as Blocks
@@ -17,11 +20,13 @@ from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.sketch import Sketch
 from tdahub.explainers.gradients.sums import Sums
 from tdahub.explainers.gradients.training import TrainingGradients
+from tdahub.explainers.last_checkpoint import trained_model
 from tdahub.explainers.network import Layers, rows_of
 from tdahub.explainers.plain_run import full_precision
 from tdahub.explainers.rows import Collate, readable
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.training.checkpoint_files import checkpoint_paths
 
 
 class GradientBatch:
@@ -94,6 +99,8 @@ class Gradients:
     ----------
     model, train_dataset, objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
+    checkpoints, checkpoints_load_func
+        If given, the gradients are taken at the last checkpoint.
 
     Attributes
     ----------
@@ -111,6 +118,8 @@ class Gradients:
         model: nn.Module,
         train_dataset: Any,
         *,
+        checkpoints: Checkpoints = None,
+        checkpoints_load_func: LoadCheckpoint | None = None,
         objective: ObjectiveLike | None = None,
         loss_fn: PerExample | None = None,
         measurement: str = "margin",
@@ -120,7 +129,9 @@ class Gradients:
         collate_fn: Collate | None = None,
     ) -> None:
         self._budget = budget = Budget("Gradients", memory_gb)
-        self.dataset = readable(train_dataset, collate_fn)
+        model = trained_model(model, checkpoint_paths(checkpoints), checkpoints_load_func)
+        self._reader = Reader(model)
+        self.dataset = readable(train_dataset, self._reader, collate_fn)
         self._engine = engine = engine_for(
             model, self.dataset, objective, measurement, loss_fn, layers, batch_size, budget
         )
@@ -151,7 +162,9 @@ class Gradients:
         engine = self._engine
         extra = copies * engine.n_parameters * engine.itemsize
         self._budget.require(2 * extra, "one query's dense gradient", FEWER_LAYERS)
-        test_data, targets, places = engine.network.queries(test_data, targets)
+        test_data, targets, places = engine.network.queries(
+            *given_batch(test_data, targets, self._reader)
+        )
         size = len(engine.derivatives.targets(test_data, targets))
         order = torch.arange(size) if places is None else places.argsort()
         for rows in engine.query_blocks(test_data, targets, extra, self._spare):

@@ -22,14 +22,13 @@ from tdahub._randomness import seeded
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError, TdahubError
 from tdahub.evaluators.in_context import refuse_in_context
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.closed_forms import Softmax
 from tdahub.explainers.gradients.derivatives import Derivatives
 from tdahub.explainers.network import Layers, Network, agree
 from tdahub.explainers.plain_run import full_precision, plain_run
-from tdahub.explainers.rows import readable
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 
@@ -66,9 +65,9 @@ class Wrapper(Explainer):
         self._choice = objective, measurement, loss_fn
         self._seed = seed
         self._budget = Budget(self._name, memory_gb)
-        if len(train_dataset):
-            self._require_tensor(take(readable(train_dataset, None), torch.tensor([0]))[0])
-        self._network = Network(model, train_dataset)
+        if len(self.train_dataset):
+            self._require_tensor(take(self._read_rows(), torch.tensor([0]))[0])
+        self._network = Network(model, self._read_rows())
         if device is not None:
             self._network.device = torch.device(device)
         self._device = self._network.device
@@ -77,7 +76,7 @@ class Wrapper(Explainer):
         if self.checkpoints:
             # As in quanda, whose scripts may pass an untrained model beside its checkpoints.
             self._load(self._model, self.checkpoints[-1])
-        self._rows = torch.arange(len(train_dataset))
+        self._rows = torch.arange(len(self.train_dataset))
         self._probe = self._take(self._rows[:4])
 
     @cached_property
@@ -104,6 +103,7 @@ class Wrapper(Explainer):
     def _attribute(self, queries: Batch, rows: Tensor) -> Tensor:
         """Return the attributions ``[B, len(rows)]`` to a run of training rows."""
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         with self._calling():
             scores = self._attribute(self._prepared(test_data, targets), self._rows).detach().cpu()
@@ -165,7 +165,7 @@ class Wrapper(Explainer):
         return prepared, self._derivatives.targets(inputs, labels).clone()
 
     def _take(self, rows: Tensor) -> Batch:
-        return self._prepared(*take(self.train_dataset, rows))
+        return self._prepared(*take(self._read_rows(), rows))
 
     def _loader(self, rows: Tensor, size: int, source: Batch | None = None) -> DataLoader:
         """Return batches of `rows` of the training set, or of `source`, each read in one go."""
@@ -247,9 +247,7 @@ class Wrapper(Explainer):
         """Load a checkpoint and return its learning rate. None leaves the model as it is."""
         if checkpoint is None:
             return 1.0
-        if self.checkpoints_load_func is None:
-            raise ExplainerError(f"{self._name} needs checkpoints_load_func to read checkpoints.")
-        rate = self.checkpoints_load_func(model, checkpoint)
+        rate = self._read_checkpoint(model, checkpoint)
         model.to(self._device).eval()
         return rate
 

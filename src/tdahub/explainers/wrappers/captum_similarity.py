@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, LoadCheckpoint
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import count
 from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, Wrapper
@@ -83,6 +83,7 @@ class CaptumSimilarity(Wrapper):
                 f"Captum reads {self._folder} as a pattern. Give a cache_dir without [, * or ?."
             )
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         return super().explain(test_data, torch.empty(0))
 

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, checkpoint_list
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, Wrapper
 from tdahub.objectives.classification import margins
 from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.training.checkpoint_files import checkpoint_paths
 
 # dattri's regularisation defaults to 0, where a classifier's curvature is always singular.
 _ATTRIBUTORS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -97,7 +98,7 @@ class Dattri(Wrapper):
         self._kind = attributor
         self._keep_only(layers)
         self._size = self._gradients_that_fit(1024, copies=16)
-        paths = {"tracin": self.checkpoints, "trak": checkpoint_list(ensemble)}.get(attributor)
+        paths = {"tracin": self.checkpoints, "trak": checkpoint_paths(ensemble)}.get(attributor)
         self._paths: list[Any] = paths or [None]
         options = {**defaults, **attributor_kwargs, "device": str(self._device)}
         with self._calling():

@@ -106,7 +106,9 @@ class Kronfluence(Wrapper):
             )
             if task_module is None:
                 self._check(expected, library.FactorArguments(strategy="identity"))
-            self._analyzer.fit_all_factors(_NAME, train_dataset, self._size, factor_args=factors)
+            self._analyzer.fit_all_factors(
+                _NAME, self._read_rows(), self._size, factor_args=factors
+            )
 
     def _task(self, base: Any, tracked: list[str]) -> Any:
         derivatives, prepare = self._derivatives, self._network.prepared
@@ -152,7 +154,7 @@ class Kronfluence(Wrapper):
             _NAME,
             _NAME,
             TensorDataset(*queries),
-            self.train_dataset,
+            self._read_rows(),
             self._size,
             self._size,
             score_args=self._scores,
@@ -166,7 +168,7 @@ class Kronfluence(Wrapper):
             self._analyzer.compute_self_scores(
                 _NAME,
                 _NAME,
-                self.train_dataset,
+                self._read_rows(),
                 self._size,
                 score_args=self._scores,
                 overwrite_output_dir=True,

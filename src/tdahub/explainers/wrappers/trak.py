@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from tdahub._progress import progress
 from tdahub.config.names import suggest
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, LoadCheckpoint, checkpoint_list
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, Wrapper
 from tdahub.objectives.classification import margins
 from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.training.checkpoint_files import checkpoint_paths
 
 _PROJECTORS = {"basic": "BasicProjector", "cuda": "CudaProjector", "noop": "NoOpProjector"}
 
@@ -97,7 +98,7 @@ class TRAK(Wrapper):
         self._keep_parameters(layers, grad_wrt)
         width = self._gradient_size() if projector == "noop" else count("proj_dim", proj_dim)
         self._budget.require(4 * 4 * width**2, "XᵀX and its inverse", "lower proj_dim")
-        self._paths: list[Any] = checkpoint_list(ensemble) or [None]
+        self._paths: list[Any] = checkpoint_paths(ensemble) or [None]
         with self._calling():
             self._require_functional()
             self._traker = trak.TRAKer(

@@ -94,6 +94,11 @@ class RetrainingTask(Task[_Args]):
         return self.args.measurement or objective.measurement()
 
     def check(self, prepared: Prepared) -> None:
+        if not (self.card.training or prepared.user.train_fn or getattr(self.args, "truth", None)):
+            raise ConfigError(
+                f"{self.name} retrains the model, so beside checkpoints= it needs what trained "
+                "them: a training section in the card, or train_fn."
+            )
         if self.args.run == "fixed":
             prepared.retraining().require_replayable()
 

@@ -100,7 +100,7 @@ class InContextDatamodelingTask(Task[_Args]):
         return self.args.measurement
 
     def architecture(self, user: UserObjects, bundle: Bundle | None = None) -> Architecture:
-        if not bundle and (user.model or user.train_fn):
+        if not bundle and (user.model or user.train_fn or user.checkpoints):
             raise ConfigError(f"{self.name} trains nothing. Give its model as evaluator=.")
         _given(user)  # refused at once if it is no evaluator
         return _Prompted(self.card.model)

@@ -1,0 +1,212 @@
+"""Checkpoints as users keep them: safetensors, `torch.save` files, `Trainer` folders, adapters.
+
+No file runs code: `torch.save` files are read with ``weights_only``.
+"""
+
+import json
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from tdahub._progress import notice
+from tdahub.errors import ConfigError, IntegrityError
+from tdahub.store.tensors import load_checkpoint, load_tensors
+
+File = str | PathLike[str]
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "module", "weights")
+_OPTIMIZERS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
+_WEIGHTS = ("adapter_model.*", "model*.safetensors", "pytorch_model*.bin")
+_ADAPTER = "adapter_config.json"
+# What scales an adapter without showing in the shapes of its weights.
+_ADAPTER_SCALES = ("lora_alpha", "use_rslora", "alpha_pattern")
+_OWN_LOADER = "or, for an explainer, read it with your own checkpoints_load_func"
+
+
+def checkpoint_paths(given: File | Iterable[Any] | None) -> list[Any]:
+    """Return `given` as a list. A `Trainer`'s output folder stands for its checkpoints."""
+    listed = [given] if isinstance(given, str | PathLike) else list(given or ())
+    if not all(isinstance(path, str | PathLike) for path in listed):
+        return listed  # of whatever a checkpoints_load_func takes
+    if len(listed) == 1 and (steps := list(Path(listed[0]).glob("checkpoint-[0-9]*"))):
+        return sorted(steps, key=_numbers)
+    numbers, names = [_numbers(path) for path in listed], [str(path) for path in listed]
+    alike = len({re.sub(r"\d+", "", name) for name in names}) == 1
+    if alike and names == sorted(names) and numbers != sorted(numbers):
+        warnings.warn(
+            f"The checkpoints are in the order of the alphabet, so {names[-1]} counts as the "
+            "trained model. Sort them by their numbers.",
+            stacklevel=2,
+        )
+    return listed
+
+
+def weight_files(checkpoint: File) -> list[Path]:
+    """Return the files that hold the weights of a checkpoint, which is a file or a folder."""
+    if not isinstance(checkpoint, str | PathLike):
+        raise ConfigError(f"A checkpoint must be a path, not {checkpoint!r:.60}. Save it first.")
+    path = Path(checkpoint).expanduser()
+    if path.is_file():
+        return [path]
+    for pattern in _WEIGHTS:
+        if files := sorted(path.glob(pattern)):
+            return files
+    raise ConfigError(
+        f"The checkpoint {path} is neither a file nor a folder that save_pretrained wrote."
+    )
+
+
+def load_weights(model: nn.Module, checkpoint: File) -> None:
+    """Copy a checkpoint into `model`. It may leave out weights that are frozen or tied."""
+    files = weight_files(checkpoint)
+    if _stored_rate(files[0]) is not None:
+        load_checkpoint(model, files[0])
+        return
+    state = {name: tensor for file in files for name, tensor in _state(file).items()}
+    folder = files[0].parent
+    if files[0].stem == "adapter_model":
+        _load_adapter(model, state, folder)
+        return
+    if _misfit(model, state) and (folder / "config.json").is_file():
+        # transformers renames and fuses some weights as it saves them, and only it knows which.
+        with suppress(AttributeError, OSError, RuntimeError, ValueError):
+            state = _through_transformers(model, folder) or state
+    if fault := _misfit(model, state):
+        raise IntegrityError(
+            f"The checkpoint {checkpoint} does not fit the model: {fault}. Give the model that "
+            f"saved it {_OWN_LOADER}."
+        )
+    model.load_state_dict(_renamed(model, state), strict=False)
+
+
+def learning_rates(checkpoints: Sequence[File]) -> list[float]:
+    """Return the rate that each checkpoint was saved at, or 1 for all unless all record theirs."""
+    rates = [_rate(weight_files(checkpoint)[0]) for checkpoint in checkpoints]
+    if None not in rates and any(rates):
+        return [rate or 0.0 for rate in rates]
+    if len(rates) > 1:
+        notice("Not every checkpoint records its learning rate, so they are weighted equally.")
+    return [1.0] * len(rates)
+
+
+def _numbers(path: File) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", str(path))]
+
+
+def _saved(file: Path) -> Any:
+    try:
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # An unpickler raises errors of every kind.
+        raise IntegrityError(
+            f"Cannot read {file} as plain weights: it is damaged, or holds Python objects, which "
+            f"could run code. Save model.state_dict() alone {_OWN_LOADER}."
+        ) from error
+
+
+def _state(file: Path) -> Mapping[str, Tensor]:
+    saved = load_tensors(file) if file.suffix == ".safetensors" else _saved(file)
+    if isinstance(saved, Mapping):
+        for state in (*(saved.get(key) for key in _WRAPPERS), saved):
+            if isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values())):
+                return state
+    raise IntegrityError(
+        f"{file} holds no state dict, alone or under a key such as 'state_dict' or 'model'. "
+        f"Save model.state_dict() {_OWN_LOADER}."
+    )
+
+
+def _renamed(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return `state` under the model's names, whether either was compiled or inside a wrapper."""
+
+    def plain(names: Iterable[str]) -> dict[str, str]:
+        return {re.sub(r"^(module\.)+", "", name.replace("_orig_mod.", "")): name for name in names}
+
+    own, saved = plain(model.state_dict()), plain(state)
+    prefixes = dict.fromkeys(["", *(name.partition(".")[0] + "." for name in saved)])
+    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in saved for name in own))
+    inside = {name.removeprefix(prefix): saved[name] for name in saved if name.startswith(prefix)}
+    return {own.get(name, name): state[key] for name, key in inside.items()}
+
+
+def _misfit(model: nn.Module, state: Mapping[str, Tensor]) -> str | None:
+    own, state = model.state_dict(keep_vars=True), _renamed(model, state)
+    for name, tensor in state.items():
+        if name not in own:
+            return f"the model has no {name}"
+        if tensor.shape != own[name].shape:
+            return f"its {name} is {list(tensor.shape)}, and the model's {list(own[name].shape)}"
+    covered = {own[name] for name in state} | {p for p in model.parameters() if not p.requires_grad}
+    return next((f"it lacks {name}" for name in own if own[name] not in covered), None)
+
+
+def _through_transformers(model: Any, folder: Path) -> Mapping[str, Tensor] | None:
+    read, report = type(model).from_pretrained(
+        folder, config=model.config, local_files_only=True, output_loading_info=True
+    )
+    return None if any(report.values()) else read.state_dict()
+
+
+def _load_adapter(model: nn.Module, state: Mapping[str, Tensor], folder: Path) -> None:
+    model = getattr(model, "_orig_mod", model)
+    if not (configs := getattr(model, "peft_config", None)):
+        raise ConfigError(
+            f"{folder} holds an adapter, and the model has none. Give it one, as "
+            "PeftModel.from_pretrained(base, folder, is_trainable=True) does."
+        )
+    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+    name, config = next(iter(configs.items()))
+    saved = _json(folder / _ADAPTER)
+    faults = [
+        key for key in _ADAPTER_SCALES if key in saved and saved[key] != getattr(config, key, 0)
+    ]
+    own = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    shapes = {key.removeprefix("base_model.model."): x.shape for key, x in state.items()}
+    faults += [
+        k for k, x in own.items() if shapes.get(k.removeprefix("base_model.model.")) != x.shape
+    ]
+    if faults := faults or set_peft_model_state_dict(model, dict(state), name).unexpected_keys:
+        raise IntegrityError(
+            f"The adapter in {folder} differs from the model's in {faults[0]}. Give the model the "
+            f"adapter that its {_ADAPTER} describes."
+        )
+
+
+def _json(file: Path) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else {}
+    except ValueError as error:
+        raise IntegrityError(f"Cannot read {file}: {error}.") from error
+
+
+def _stored_rate(file: Path) -> float | None:
+    """Return the learning rate in a checkpoint of tdahub's own."""
+    unrecorded = suppress(OSError, SafetensorError, KeyError, TypeError, ValueError)
+    with unrecorded, safe_open(file, framework="pt") as opened:
+        return float(opened.metadata()["lr"])
+    return None
+
+
+def _rate(file: Path) -> float | None:
+    found: list[Any] = [_stored_rate(file)]
+    if (state := _json(file.with_name("trainer_state.json"))) and found == [None]:
+        if (scheduler := file.with_name("scheduler.pt")).is_file():
+            found += _saved(scheduler).get("_last_lr", [])
+        found += [entry.get("learning_rate") for entry in state.get("log_history", [])[::-1]]
+    elif file.suffix != ".safetensors" and isinstance(saved := _saved(file), Mapping):
+        found += [saved.get("lr"), saved.get("learning_rate")]
+        for optimizer in filter(None, map(saved.get, _OPTIMIZERS)):
+            with suppress(LookupError, TypeError):
+                first = optimizer[0] if isinstance(optimizer, list) else optimizer
+                found.append(first["param_groups"][0]["lr"])
+    return next((float(rate) for rate in found if isinstance(rate, Real)), None)

@@ -1,0 +1,141 @@
+import argparse
+import copy
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from tdahub.errors import ConfigError, IntegrityError
+from tdahub.explainers import EKFAC, DataInf, GradDot, RepresenterPoints, Similarity, TracIn
+from tdahub.training.checkpoint_files import checkpoint_paths, learning_rates, load_weights
+
+X = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
+Y = torch.arange(12) % 2
+
+
+def net(width=5):
+    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 2)).eval()
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def saved(path, value):
+    torch.save(value, path)
+    return path
+
+
+def with_rate(model, lr):
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    return {"epoch": 1, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {"model_state_dict": state, "epoch": 3},
+        lambda state: prefixed("module._orig_mod.", state),
+        lambda state: {"state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(2)}},
+    ],
+    ids=["plain", "in a dict", "parallel and compiled", "Lightning"],
+)
+def test_a_state_dict_is_found_inside_the_usual_wrappers(tmp_path, wrap):
+    trained, model = net(), net()
+    load_weights(model, saved(tmp_path / "last.pt", wrap(trained.state_dict())))
+    torch.testing.assert_close(model.state_dict(), trained.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (net(), "holds Python objects"),
+        ({"model": net().state_dict(), "args": argparse.Namespace()}, "holds Python objects"),
+        ([1, 2], "holds no state dict"),
+        (net(6).state_dict(), r"0.weight is \[6, 4\]"),
+        (net()[:2].state_dict(), "lacks 2.weight"),
+        (dict(net().named_parameters()), "lacks 1.running_mean"),
+        (net().state_dict() | {"0.scale": torch.ones(1)}, "has no 0.scale"),
+    ],
+)
+def test_a_file_that_would_not_give_the_trained_model_is_refused(tmp_path, value, message):
+    with pytest.raises(IntegrityError, match=f"{message}.*checkpoints_load_func"):
+        load_weights(net(), saved(tmp_path / "last.pt", value))
+
+
+def test_tracin_weights_each_file_by_its_optimizers_rate(tmp_path):
+    models, rates, data = [net(), net()], [0.5, 0.01], TensorDataset(X, Y)
+    pairs = list(zip(models, rates, strict=True))
+    paths = [saved(tmp_path / f"{k}.pt", with_rate(*pair)) for k, pair in enumerate(pairs)]
+    expected = sum(rate * GradDot(model, data).explain(X, Y) for model, rate in pairs)
+    torch.testing.assert_close(TracIn(net(), data, paths).explain(X, Y), expected)
+
+
+def test_a_rate_that_is_known_is_not_mixed_with_one_that_is_not(tmp_path):
+    save_file(net().state_dict(), tmp_path / "b.safetensors")
+    paths = [saved(tmp_path / "a.pt", with_rate(net(), 1e-5)), tmp_path / "b.safetensors"]
+    assert learning_rates(paths) == [1, 1]
+
+
+def test_checkpoints_in_the_order_of_the_alphabet_are_pointed_out():
+    with pytest.warns(UserWarning, match="step-500 counts as the trained model"):
+        checkpoint_paths(sorted(["step-500", "step-1000"]))
+
+
+@pytest.mark.parametrize("explainer", [GradDot, DataInf, EKFAC, Similarity, RepresenterPoints])
+def test_a_model_that_is_not_its_last_checkpoint_gives_way_to_it(tmp_path, explainer):
+    trained, fresh, data = net(), net(), TensorDataset(X, Y)
+    path, before = saved(tmp_path / "last.pt", trained.state_dict()), fresh(X)
+    with pytest.warns(UserWarning, match="not those of the last checkpoint"):
+        found = explainer(fresh, data, [path]).explain(X, Y)
+    torch.testing.assert_close(found, explainer(trained, data).explain(X, Y))
+    assert torch.equal(fresh(X), before)
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 8, "vocab_size": 9}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
+def vit():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return ViTForImageClassification(
+        ViTConfig(**sizes, intermediate_size=8, image_size=4, patch_size=2)
+    )
+
+
+@pytest.mark.parametrize("make", [gpt2, vit])
+def test_a_saved_transformer_loads_with_its_tied_renamed_and_sharded_weights(tmp_path, make):
+    trained, model = make(), make()
+    trained.save_pretrained(tmp_path, max_shard_size="2KB")
+    load_weights(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), trained.state_dict())
+
+
+def test_an_adapter_loads_only_into_a_model_with_the_same_one(tmp_path):
+    peft, base = pytest.importorskip("peft"), net()
+
+    def adapted(**changes):
+        config = {"target_modules": ["0"], "modules_to_save": ["2"], "init_lora_weights": False}
+        return peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**config | changes))
+
+    trained, model = adapted(), adapted()
+    trained.save_pretrained(tmp_path)
+    load_weights(model, tmp_path)
+    torch.testing.assert_close(model(X), trained(X))
+    for other in (
+        adapted(lora_alpha=1),
+        adapted(r=2),
+        adapted(target_modules=["2"], modules_to_save=None),
+    ):
+        with pytest.raises(IntegrityError, match="differs from the model's"):
+            load_weights(other, tmp_path)
+    with pytest.raises(ConfigError, match="is_trainable=True"):
+        load_weights(base, tmp_path)
