@@ -8,7 +8,11 @@ from tdahub.testing import check_explainer, parametrize_with_checks
 from tests.explainers.hard_models import make_case
 
 NOT_FOR_TENSORS = ("Explainer", "Gradients", "GradientBatch", "BM25", "LeaveOneOut")
-NATIVE = [getattr(explainers, name) for name in explainers.__all__ if name not in NOT_FOR_TENSORS]
+# These are checked beside their other tests, on shorter runs.
+REPLAYING = ("Unrolled", "SOURCE")
+NATIVE = [
+    getattr(explainers, n) for n in explainers.__all__ if n not in NOT_FOR_TENSORS + REPLAYING
+]
 
 
 @parametrize_with_checks(NATIVE)

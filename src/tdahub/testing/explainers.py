@@ -63,6 +63,8 @@ class _Trial:
         if self._problem.tokenizer is not None:
             text["tokenizer"] = self._problem.tokenizer
 
+        default = "generation" if self._kind == "generation" else "classification"
+
         def load(target: nn.Module, path: Any) -> float:
             target.load_state_dict(paths[str(path)])
             return 0.2
@@ -80,6 +82,7 @@ class _Trial:
                 "seed": 0,
                 "device": str(next(self.model.parameters(), torch.empty(0)).device),
                 "training": self._problem.training,
+                "trainer": self._problem.trainer(resolve_objective(default)),
                 **text,
             },
         )

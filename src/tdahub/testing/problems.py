@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ from tdahub.data.text.tokenizing import tokenize
 from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_log_probs
 from tdahub.models.mlp import MLP
+from tdahub.objectives.base import FullObjective
+from tdahub.training.plan import Workers
+from tdahub.training.retraining import Retraining
+from tdahub.training.trainer import Trainer
 
 # The recipe of the problem on tensors.
 TRAINING = Training.model_validate(
@@ -40,6 +44,15 @@ class Problem:
     states: list[dict[str, Any]]  # the checkpoints
     training: Training = TRAINING
     tokenizer: Any = None
+    untrained: nn.Module | None = None
+
+    def trainer(self, objective: FullObjective) -> Trainer | None:
+        """Return what replays the model's training, unless the model is the caller's own."""
+        if self.untrained is None:
+            return None
+        make, data, cpu = partial(copy.deepcopy, self.untrained), self.data, torch.device("cpu")
+        retraining = Retraining(make, {}, self.training, data, data, cpu, objective=objective)
+        return Trainer(lambda: retraining, 0, Workers(1))
 
 
 @cache
@@ -53,8 +66,9 @@ def _clusters() -> Problem:
     labels = torch.arange(60) % 3
     inputs = 0.6 * torch.randn(3, 10)[labels] + torch.randn(60, 10)
     model = MLP(10, [16], 3)
+    untrained = copy.deepcopy(model)
     states = _trained(model, TRAINING, lambda: nn.functional.cross_entropy(model(inputs), labels))
-    return Problem(model.eval(), Examples(inputs, labels), states)
+    return Problem(model.eval(), Examples(inputs, labels), states, untrained=untrained)
 
 
 def _sentences(generation: bool) -> Problem:
@@ -88,14 +102,18 @@ def _sentences(generation: bool) -> Problem:
     )
     head = "AutoModelForCausalLM" if generation else "AutoModelForSequenceClassification"
     model = getattr(transformers, head).from_config(config).eval()
-    inputs, targets = data.take(torch.arange(60))
+    for module in model.modules():  # so that a replay, in training mode, takes the same steps
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    untrained, (inputs, targets) = copy.deepcopy(model), data.take(torch.arange(60))
 
     def loss() -> Tensor:
         if generation:
             return -answer_log_probs(model, inputs, targets).mean()
         return nn.functional.cross_entropy(logits_of(model, inputs), targets)
 
-    return Problem(model, data, _trained(model, _TEXT_TRAINING, loss), _TEXT_TRAINING, tokenizer)
+    states = _trained(model, _TEXT_TRAINING, loss)
+    return Problem(model, data, states, _TEXT_TRAINING, tokenizer, untrained)
 
 
 def _trained(model: nn.Module, recipe: Training, loss: Callable[[], Tensor]) -> list[Any]:
