@@ -88,7 +88,7 @@ class Unrolled(Explainer):
         batch_size = None if batch_size is None else count("batch_size", batch_size)
         self._network = network_for(model, self._read_rows())
         self._derivatives = derivatives_for(self._network, objective, measurement)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), torch.enable_grad():
             self._pass = ReversePass(self._run(0)[1], budget, batch_size)
         self._nudged: dict[int, Weights] = {}
         self.query_block_size = query_block_size(len(self.train_dataset))

@@ -1,5 +1,6 @@
 """One optimizer step, differentiated for many queries at once."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -11,6 +12,8 @@ from tdahub.training.updates import UPDATES
 WEIGHT, _GRADIENT = "weight", "gradient"
 # The queries' derivatives ``[Q, ...]`` in a state: by parameter, then by WEIGHT or a moment's name.
 Adjoint = dict[str, dict[str, Tensor]]
+# An update's derivatives in one of its inputs, by output. None stands for 1.
+_Slopes = dict[str, Tensor | None]
 
 
 class OptimizerStep:
@@ -20,7 +23,6 @@ class OptimizerStep:
     and what is left for each query is a few products with those.
     """
 
-    @torch.enable_grad()
     def __init__(
         self, run: FixedRun, state: State, batch: Batch, grads: Mapping[str, Tensor]
     ) -> None:
@@ -29,49 +31,61 @@ class OptimizerStep:
         if run.recipe.max_grad_norm:
             leaves = {name: grad.detach().requires_grad_() for name, grad in grads.items()}
             if (factor := run.clipping(leaves)) < 1:
+                found = torch.autograd.grad(factor, list(leaves.values()))
+                self._factor_slopes = dict(zip(leaves, found, strict=True))
                 self._factor = factor.item()
-                self._factor_slopes = dict(
-                    zip(leaves, torch.autograd.grad(factor, list(leaves.values())), strict=True)
-                )
-        inputs, outputs = {}, {}
+        inputs, outputs = {}, defaultdict(list)
         for name, grad in self._grads.items():
-            given = {WEIGHT: state.weights[name], _GRADIENT: grad * self._factor}
-            old = {k: x.detach().requires_grad_() for k, x in (given | state.moments[name]).items()}
+            given = {_GRADIENT: grad * self._factor, **state.moments[name]}
+            given[WEIGHT] = state.weights[name]
+            old = {kind: x.detach().requires_grad_() for kind, x in given.items()}
             inputs |= {(name, kind): x for kind, x in old.items()}
             weight, moments = UPDATES[run.recipe.optimizer](
                 old.pop(WEIGHT), old.pop(_GRADIENT), old, state.steps + 1, batch.settings
             )
-            for kind, value in {WEIGHT: weight, **moments}.items():
-                outputs.setdefault(kind, []).append(value)
-        # By parameter and input, then by output.
-        self._slopes: dict[str, dict[str, dict[str, Tensor]]] = {name: {} for name in grads}
+            for kind, x in {WEIGHT: weight, **moments}.items():
+                outputs[kind].append(x)
+        self._slopes: dict[str, dict[str, _Slopes]] = {name: {} for name in grads}
         for output, values in outputs.items():
             ones = [torch.ones_like(value) for value in values]
+            seeds = set(map(id, ones))
             found = torch.autograd.grad(
-                values, list(inputs.values()), ones, retain_graph=True, allow_unused=True
+                values, list(inputs.values()), ones, True, allow_unused=True
             )
             for (name, kind), slope in zip(inputs, found, strict=True):
+                slopes = self._slopes[name].setdefault(kind, {})
                 if slope is not None:
-                    self._slopes[name].setdefault(kind, {})[output] = slope
+                    # A plain sum hands its seed on.
+                    slopes[output] = None if id(slope) in seeds else slope
 
     def pull(self, adjoint: Adjoint) -> dict[str, Tensor]:
         """Take `adjoint` back through the update, and return the derivatives in the gradients."""
         pulled = {}
         for name, slopes in self._slopes.items():
-            after = adjoint[name]
-            adjoint[name] = {kind: _combined(after, each) for kind, each in slopes.items()}
-            pulled[name] = adjoint[name].pop(_GRADIENT)
+            after, before, waiting = adjoint[name], {}, list(slopes.values())
+            for kind in slopes:
+                own = waiting.pop(0)
+                spent = not any(kind in others for others in waiting)
+                before[kind] = _combined(after, own, kind if spent else None)
+            pulled[name], adjoint[name] = before.pop(_GRADIENT), before
         if self._factor_slopes:
             along = sum(x.flatten(1) @ self._grads[name].flatten() for name, x in pulled.items())
             for name, x in pulled.items():
-                x.mul_(self._factor).add_(torch.tensordot(along, self._factor_slopes[name], 0))
+                x.mul_(self._factor).flatten(1).addr_(along, self._factor_slopes[name].flatten())
         return pulled
 
 
-def _combined(adjoints: Mapping[str, Tensor], slopes: Mapping[str, Tensor]) -> Tensor:
+def _combined(adjoints: Mapping[str, Tensor], slopes: _Slopes, spent: str | None) -> Tensor:
+    """Return the sum of each adjoint times its slope. It may overwrite the one that is `spent`."""
     # Nothing depends on the last step's moments, so they have no adjoint.
-    first, *others = ((adjoints[kind], x) for kind, x in slopes.items() if kind in adjoints)
-    total = torch.mul(*first)
-    for term in others:
-        total.addcmul_(*term)
-    return total
+    kinds = sorted(slopes.keys() & adjoints.keys(), key=lambda kind: (kind != spent, kind))
+    total, slope = adjoints[kinds[0]], slopes[kinds[0]]
+    out = total if kinds[0] == spent else torch.empty_like(total)
+    if slope is not None:
+        total = torch.mul(total, slope, out=out)
+    for kind in kinds[1:]:
+        if (slope := slopes[kind]) is None:
+            total = torch.add(total, adjoints[kind], out=out)
+        else:
+            total = torch.addcmul(total, adjoints[kind], slope, out=out)
+    return out if total is out else out.copy_(total)

@@ -11,13 +11,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from tdahub._progress import progress
+from tdahub._randomness import generator
 from tdahub.errors import ExplainerError
 from tdahub.explainers.budget import Budget
-from tdahub.explainers.network import even_spans
+from tdahub.explainers.network import agree, even_spans
+from tdahub.explainers.unrolling.chain import ChainHessian, may_be_chain
 from tdahub.explainers.unrolling.hessian import Hessian
 from tdahub.explainers.unrolling.history import backwards
 from tdahub.explainers.unrolling.optimizer import WEIGHT, OptimizerStep
-from tdahub.training.fixed_run import FixedRun
+from tdahub.training.fixed_run import Batch, FixedRun, State
 
 Weights = Mapping[str, Tensor]
 # On a CPU, a step is quickest while what it makes for its queries stays in the cache.
@@ -49,6 +51,7 @@ class ReversePass:
             state = run.step(run.start(), batch, ones)
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
                 Hessian(run, state, batch)
+            self._hessian = ChainHessian if _is_chain(run, state, batch) else Hessian
         for weight in chain(state.weights.values(), run.parameters()):
             saved.pop(weight.untyped_storage().data_ptr(), None)
         graph, adjoint = sum(saved.values()), _bytes([state.weights, state.moments])
@@ -71,6 +74,8 @@ class ReversePass:
 
         ``gradients(weights, queries)`` gives theirs in the final weights, ``[Q, ...]`` by name.
         """
+        # Once glibc has freed a block this large, it reuses smaller ones and maps no fresh pages.
+        torch.empty(2**25 - 2**12, dtype=torch.uint8)
         chunks, ones = even_spans(size, self._chunk), torch.ones(len(run.data), device=run.device)
         with twice_differentiable(), progress("Unrolling", run.steps) as advance:
             for state, batch in backwards(run, self._slots):
@@ -81,7 +86,7 @@ class ReversePass:
                         for chunk in chunks
                     ]
                     scores = next(iter(final.values())).new_zeros(len(run.data), size)
-                hessian = Hessian(run, state, batch)
+                hessian = self._hessian(run, state, batch)
                 update = OptimizerStep(run, state, batch, hessian.grads)
                 for chunk, adjoint in zip(chunks, adjoints, strict=True):
                     vectors = update.pull(adjoint)
@@ -91,6 +96,24 @@ class ReversePass:
                 del hessian, update  # before the next are made
                 advance(1)
         return scores.T.cpu()
+
+
+def _is_chain(run: FixedRun, state: State, batch: Batch) -> bool:
+    """Whether `ChainHessian` gives what autograd does, for one random vector."""
+    random = generator(0, "chain")
+    vectors = {
+        n: torch.randn(1, *w.shape, generator=random).to(w) for n, w in state.weights.items()
+    }
+
+    def pulled(hessian: Hessian | ChainHessian) -> list[Tensor]:
+        totals = {name: torch.zeros_like(vector) for name, vector in vectors.items()}
+        return [hessian.pull(vectors, totals), *totals.values()]
+
+    try:
+        found = pulled(ChainHessian(run, state, batch)) if may_be_chain(run.model) else None
+    except (RuntimeError, KeyError, TypeError, ValueError, AttributeError):
+        return False
+    return found is not None and all(map(agree, found, pulled(Hessian(run, state, batch))))
 
 
 @contextmanager
