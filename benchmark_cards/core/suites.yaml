@@ -3,11 +3,13 @@ digits_core:
   - digits_linear_datamodeling
   - digits_fixed_lds_99
   - digits_leave_one_out
-  - digits_counterfactual_removal
-  - digits_data_selection
+  - digits_removal_6
+  - digits_selection_40
+  - digits_multi_shortcut_detection
 mnist_core:
   - mnist_linear_datamodeling
   - mnist_fixed_lds_90
   - mnist_leave_one_out
-  - mnist_counterfactual_removal
-  - mnist_data_selection
+  - mnist_removal_10
+  - mnist_selection_40
+  - mnist_multi_shortcut_detection
