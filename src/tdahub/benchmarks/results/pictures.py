@@ -16,10 +16,10 @@ from tdahub.metrics import RelevanceTruth, SubsetTruth
 from tdahub.metrics.builtin.detection_auc import detection_curve
 from tdahub.metrics.subset_sums import subset_sums
 from tdahub.metrics.truth import Truth, left_out
+from tdahub.report.contents import Pictures, caption, extremes, prose
 from tdahub.report.records import Detection, Example, Scatter, Scores, Series, Strip
 
 _QUERIES, _EXTREMES = 4, 5
-_MAX_SIDE, _MAX_CHARACTERS = 128, 300
 _CURVE_POINTS = 501
 
 
@@ -109,14 +109,16 @@ def _strip(examples: "_Examples", sample: Sample, query: int) -> Strip:
     scored = _scored(sample)
     values = sample.rows[query, scored]
     mark, marked = sample.bench.task.marked(sample.bench, sample.queries[query : query + 1])
-    ends, tied = [], False
-    for descending in (True, False):
-        ordered, places = values.sort(descending=descending, stable=True)
-        tied |= len(values) > _EXTREMES and bool(ordered[_EXTREMES - 1] == ordered[_EXTREMES])
-        rows = zip(scored[places[:_EXTREMES]].tolist(), ordered.tolist(), strict=False)
-        ends.append([examples.train(row, value, row in marked) for row, value in rows])
+    *places, tied = extremes(values, _EXTREMES)
+    ends = [
+        [
+            examples.train(int(scored[at]), float(values[at]), int(scored[at]) in marked)
+            for at in end
+        ]
+        for end in places
+    ]
     asked = examples.query(sample.queries, query) if sample.has_queries else None
-    strip = Strip(asked, ends[0], ends[1][::-1], tied, isinstance(examples, _Texts), mark)
+    strip = Strip(asked, ends[0], ends[1], tied, isinstance(examples, _Texts), mark)
     if not isinstance(sample.truth, RelevanceTruth):
         return strip
     relevant = sample.truth.relevant[query]
@@ -134,13 +136,13 @@ class _Examples(ABC):
 
     def train(self, row: int, attribution: float, marked: bool) -> Example:
         label = self._sets["train"][row][1]
-        caption = _caption(self._classes["train"][row] if self._classes else label, label)
-        return Example(self._content("train", row), row, caption, attribution, marked)
+        shown = caption(self._classes["train"][row] if self._classes else label, label)
+        return Example(self._content("train", row), row, shown, attribution, marked)
 
     def query(self, queries: Queries, place: int) -> Example:
         row = int(queries.ids[place])
         original = self._classes["pool"][row] if self._classes else queries.labels[place]
-        return Example(self._content("pool", row), row, _caption(original, queries.targets[place]))
+        return Example(self._content("pool", row), row, caption(original, queries.targets[place]))
 
     @abstractmethod
     def _content(self, role: str, row: int) -> np.ndarray | str: ...
@@ -148,50 +150,18 @@ class _Examples(ABC):
 
 class _Texts(_Examples):
     @cached_property
-    def _texts(self) -> dict[str, tuple[list[tuple[str, ...]], str]]:
-        """For each role, the rows' strings and what goes between two of one row."""
-        return {
-            role: (rows.texts, " → " if rows.generates else " ‖ ")
-            for role, rows in self._sets.items()
-            if isinstance(rows, TextExamples)
-        }
+    def _texts(self) -> dict[str, list[tuple[str, ...]]]:
+        sets = self._sets.items()
+        return {role: rows.texts for role, rows in sets if isinstance(rows, TextExamples)}
 
     def _content(self, role: str, row: int) -> str:
-        texts, joint = self._texts[role]
-        return joint.join(_shortened(text) for text in texts[row] if text)
-
-
-def _shortened(text: str) -> str:
-    """Cut the middle out of a long text, as the end of a prompt is what the answer follows."""
-    half = _MAX_CHARACTERS // 2
-    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+        return prose(self._texts[role][row], self._sets[role].generates)
 
 
 class _Tensors(_Examples):
     def __init__(self, bench: LoadedBenchmark) -> None:
         super().__init__(bench)
-        train = bench.data.train
-        # One range for all images undoes their normalisation and keeps their contrast comparable.
-        some = train.take(torch.linspace(0, len(train) - 1, 256).long())[0]
-        channels = some.transpose(0, 1).reshape(some.shape[1], -1) if some.ndim == 4 else some
-        self._low, self._high = (end.reshape(-1, 1, 1) for end in channels.aminmax(dim=-1))
+        self._pictures = Pictures(bench.data.train)
 
     def _content(self, role: str, row: int) -> np.ndarray | str:
-        inputs = self._sets[role][row][0]
-        if inputs.ndim != 3 or len(inputs) not in (1, 3):
-            values = [f"{value:.3g}" for value in inputs.flatten()[:12].tolist()]
-            return ", ".join(values) + ", …" * (inputs.numel() > 12)
-        image = ((inputs - self._low) / (self._high - self._low).clamp_min(1e-12)).clamp(0, 1)
-        if (side := max(image.shape[1:])) > _MAX_SIDE:
-            size = [max(1, length * _MAX_SIDE // side) for length in image.shape[1:]]
-            image = torch.nn.functional.interpolate(image[None], size, mode="area")[0]
-        return (255 * image).round().byte().permute(1, 2, 0).squeeze(2).contiguous().numpy()
-
-
-def _caption(original: Tensor | float, used: Tensor | float) -> str:
-    original, used = torch.as_tensor(original), torch.as_tensor(used)
-    if used.ndim:
-        return ""  # such as the tokens of an answer, which the text shows
-    if used.is_floating_point():
-        return f"{used:.3g}"
-    return str(int(used)) if original == used else f"{int(original)}→{int(used)}"
+        return self._pictures(self._sets[role][row][0])
