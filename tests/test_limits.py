@@ -138,7 +138,7 @@ def test_a_deep_submission_is_refused_by_review(tmp_path):
     assert (verdict.status, "limit of 32 levels" in verdict.reason) == ("refused", True)
 
 
-@pytest.mark.filterwarnings("ignore:The source of")
+@pytest.mark.filterwarnings("ignore:The entry .* has format 1")
 def test_a_cached_block_larger_than_its_shape_is_not_read(bundle, tmp_path, monkeypatch):
     cache = shutil.copytree(V1 / "explanations", tmp_path / "cache")
     grow(next(cache.glob("grouped-*/*.safetensors")), 2**30)

@@ -211,7 +211,8 @@ def test_an_edited_global_never_gets_the_old_bundle(train, edit, named):
     new = train(scope, "new")
     assert new.sanity_check()["eval_accuracy"] < old.sanity_check()["eval_accuracy"]
     # As when a script that sweeps the value runs again, and trains nothing before this.
-    assert train(run_cell(TRAINING + edit), "new").fingerprint == new.fingerprint
+    with pytest.warns(UserWarning, match="after your code had changed its own values"):
+        assert train(run_cell(TRAINING + edit), "new").fingerprint == new.fingerprint
 
 
 def test_a_pinned_train_fn_keeps_its_bundle_until_its_version_changes(train):

@@ -49,10 +49,13 @@ def _cells(path: Path) -> tuple[list[str], np.ndarray]:
         # Spreadsheets write semicolons where the comma is the decimal mark.
         lines = (x.replace(",", ".") if separator == ";" else x for x in chain([line], lines))
         first = next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))
-        body = np.loadtxt(lines, delimiter=separator.strip(" ") or None, quotechar='"', ndmin=2)
-    if body.size and body.shape[1] != len(first):
+        if not (second := next(lines, "")):
+            return first, np.empty((0, len(first)))
+        rest = chain([second], lines)
+        body = np.loadtxt(rest, delimiter=separator.strip(" ") or None, quotechar='"', ndmin=2)
+    if body.shape[1] != len(first):
         raise ValueError(f"its first row has {len(first):,} cells, and the next {body.shape[1]:,}")
-    return first, body.reshape(-1, len(first))
+    return first, body
 
 
 def _is_header(row: np.ndarray, *, surplus: bool) -> bool:
