@@ -1,0 +1,91 @@
+# `mkdocs serve` shows the manual as a site, and `mkdocs build` writes it to site/.
+site_name: tdahub
+site_description: Benchmarks for training data attribution
+strict: true
+hooks: [scripts/docs_site.py]
+watch: [README.md, CONTRIBUTING.md, src]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # The site then asks no other server for anything.
+  features: [navigation.sections, navigation.tabs, navigation.footer, toc.integrate, content.code.copy]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate}
+
+extra_css: [site.css]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_signature_annotations: true
+            show_labels: false
+            line_length: 80
+            show_if_no_docstring: true
+            show_attribute_values: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Guides:
+      - guides/evaluate_a_method.md
+      - guides/write_a_gradient_method.md
+      - guides/make_a_table.md
+      - guides/bring_your_model.md
+      - guides/publish_a_benchmark.md
+      - guides/run_a_board.md
+      - guides/debug_a_prediction.md
+      - guides/choosing.md
+      - tutorial.md
+  - Reference:
+      - Benchmarks:
+          - reference/glossary.md
+          - reference/tasks.md
+          - reference/retraining.md
+          - reference/evaluators.md
+      - Methods:
+          - reference/explainers.md
+          - reference/wrappers.md
+          - reference/caching.md
+      - Scores:
+          - reference/scores.md
+          - reference/metrics.md
+      - Recipes:
+          - reference/cards.md
+          - reference/data.md
+          - reference/models.md
+          - reference/objectives.md
+          - reference/extending.md
+      - Sharing:
+          - reference/hub.md
+          - reference/boards.md
+          - reference/formats.md
+      - The rest:
+          - reference/limits.md
+          - reference/quanda.md
+  - API: [] # The hook fills this in.
+  - results.md
+  - Contributing:
+      - CONTRIBUTING.md
+      - architecture.md
