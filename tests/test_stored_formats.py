@@ -76,7 +76,18 @@ def test_a_cache_entry_is_found_under_its_key_and_gives_the_stored_result(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["shortcut", "subclasses", "mixed", "mislabeling", "reviews", "completions", "table"]
+    "name",
+    [
+        "shortcut",
+        "subclasses",
+        "mixed",
+        "mislabeling",
+        "reviews",
+        "completions",
+        "table",
+        "chat",
+        "vision",
+    ],
 )
 def test_grad_dot_computes_today_what_the_cache_holds(name):
     bench = bench_of(*FIXTURES.glob(f"*/results/{name}.grad_dot.json"))

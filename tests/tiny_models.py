@@ -40,6 +40,72 @@ def tiny_gpt2(folder, texts=(), **config):
     return _saved(GPT2LMHeadModel, GPT2Config(**sizes | config), folder)
 
 
+CHAT_TEMPLATE = (
+    "{% for m in messages %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
+    "{% endfor %}"
+)
+DECODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
+DECODER |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
+
+
+def word_tokenizer(folder, ending="$A"):
+    """A token for each word of the reviews and each letter, with a chat template."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    words = {word for text, _ in reviews(50) for word in text.split()} | {"user", "assistant"}
+    symbols = sorted({*string.ascii_lowercase, *"<|_>"} | words)
+    special = ["<pad>", "<|im_end|>", "<|im_start|>", "<unk>"]
+    pieces = [*special, *symbols, *(f"##{letter}" for letter in string.ascii_lowercase + "_")]
+    tokenizer = Tokenizer(models.WordPiece({x: k for k, x in enumerate(pieces)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=ending, special_tokens=[("<|im_end|>", 1)]
+    )
+    roles = dict(zip(("pad_token", "eos_token", "bos_token", "unk_token"), special, strict=True))
+    fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **roles)
+    fast.save_pretrained(folder)
+    return {"vocab_size": len(pieces), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+
+
+def tiny_llama(folder):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(**DECODER, **word_tokenizer(folder), tie_word_embeddings=True)
+    return _saved(LlamaForCausalLM, config, folder)
+
+
+def tiny_t5(folder):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+    config = T5Config(**sizes, **word_tokenizer(folder, "$A <|im_end|>"), decoder_start_token_id=0)
+    return _saved(T5ForConditionalGeneration, config, folder)
+
+
+def tiny_vision(folder, kind="dinov2"):
+    """A backbone without a head, for images of 16 pixels a side, and its processor."""
+    from transformers import AutoConfig, AutoModel, BitImageProcessorPil
+
+    crop = {"height": 16, "width": 16}
+    BitImageProcessorPil(size={"shortest_edge": 20}, crop_size=crop).save_pretrained(folder)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
+    sizes |= {"image_size": 16, "intermediate_size": 8, "initializer_range": 0.2}
+    if kind == "resnet":
+        sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1], "layer_type": "basic"}
+    return _saved(AutoModel.from_config, AutoConfig.for_model(kind, **sizes), folder)
+
+
+def chats(count, seed=0):
+    """Return the reviews as conversations, in which the assistant gives the last two words."""
+    parts = (text.rsplit(" ", 2) for text, _ in reviews(count, seed))
+    return [
+        [{"role": "user", "content": start}, {"role": "assistant", "content": " ".join(end)}]
+        for start, *end in parts
+    ]
+
+
 def reviews(count, seed=0):
     """Return `count` pairs of a short review and its label, which one word decides."""
     rng = torch.Generator().manual_seed(seed)

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from functools import partial
@@ -301,7 +302,7 @@ def test_a_text_build_can_be_estimated(card, tmp_path):
 
 
 def rows_of(generator, *pairs, max_length=128):
-    tokenizer = generator._loaded.architecture.transformer.new_tokenizer()
+    tokenizer = copy.deepcopy(generator.tokenizer)
     tokenizer.model_max_length = max_length
     table = Table.of_texts(pairs, torch.zeros(len(pairs)))
     return [

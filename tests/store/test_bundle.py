@@ -6,7 +6,7 @@ import torch
 
 from tdahub import Benchmark
 from tdahub.errors import IntegrityError
-from tdahub.store.tensors import hash_tensors, load_checkpoint, save_checkpoint
+from tdahub.store.tensors import hash_tensors, load_checkpoint, load_tensors, save_checkpoint
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_damage_to_any_file_is_found_and_named(folder, damage, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2, files=None), "format_version 2.*Upgrade"),
+        (lambda m: m.update(format_version=3, files=None), "format_version 3.*Upgrade"),
         (lambda m: m.update(format_version="1"), "damaged"),
         (lambda m: m.pop("files"), "damaged"),
         (lambda m: m.update(fingerprint="0" * 64), "does not match the fingerprint"),
@@ -93,3 +93,28 @@ def test_a_checkpoint_is_as_readable_as_any_new_file(tmp_path):
     save_checkpoint(tmp_path / "c.safetensors", torch.nn.Linear(1, 1), 0.1)
     (tmp_path / "other").touch()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def partly_frozen(value):
+    model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(3)))
+    model[1].weight = model[0].weight
+    model[0].weight.data.fill_(value)
+    model[:2].requires_grad_(False)
+    return model
+
+
+def test_checkpoints_share_their_frozen_weights_and_lose_no_bit(tmp_path):
+    saved, other, blank = map(partly_frozen, (0.5, 0.1, 2))
+    paths = [tmp_path / "checkpoints" / f"{name}.safetensors" for name in "ab"]
+    for path, model in zip(paths, (saved, other), strict=True):
+        save_checkpoint(path, model, 0.1, frozen_once=True)
+        assert load_checkpoint(blank, path) == 0.1
+        assert hash_tensors(blank.state_dict()) == hash_tensors(model.state_dict())
+    assert [len(load_tensors(path)) for path in paths] == [2, 6]
+    frozen = load_tensors(tmp_path / "frozen.safetensors")
+    assert [weight.itemsize for _, weight in sorted(frozen.items())] == [4, 2, 4]
+
+    (tmp_path / "frozen.safetensors").unlink()
+    save_checkpoint(paths[1], other, 0.1, frozen_once=True)
+    with pytest.raises(IntegrityError, match="holds the trained weights only"):
+        load_checkpoint(blank, paths[0])

@@ -15,7 +15,7 @@ def _columns(name: str, help_text: str) -> object:
 def init(
     context: typer.Context,
     data: Annotated[
-        Path, typer.Argument(help="A table, such as a CSV or Excel file, or a folder of images.")
+        Path, typer.Argument(help="A table, a JSON Lines file of chats, or a folder of images.")
     ],
     eval_data: Annotated[
         Path | None,
@@ -47,10 +47,10 @@ def init(
         typer.Option(metavar="NAME", help="Such as regression or binary. By default a guess."),
     ] = None,
     task: Annotated[
-        str, typer.Option(help="For regression, linear_datamodeling by default.")
+        str, typer.Option(help="Without classes, linear_datamodeling by default.")
     ] = "class_detection",
     pretrained: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="For text: an encoder in place of MiniLM.")
+        str | None, typer.Option(metavar="MODEL", help="For text, chats or images: where to start.")
     ] = None,
     card_id: Annotated[
         str | None, typer.Option("--id", help="By default the data's name and the task.")

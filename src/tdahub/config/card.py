@@ -29,8 +29,16 @@ PLACEMENT_KEYS = frozenset({"bench_save_dir", "repo_id", "auto_build"})
 _USERS_OWN = "the user's own card"
 TRANSFORMERS = "transformers"
 
-# What a row holds: numbers or an image and a class, text and a class, or a prompt and its answer.
-Kind = Literal["tensors", "text", "generation"]
+# What a row holds: numbers or an image and a class, text and a class, a prompt and its answer,
+# a question with its choices, or words and their tags.
+Kind = Literal["tensors", "text", "generation", "choices", "words"]
+_KINDS: dict[str, Kind] = {
+    "causal_lm": "generation",
+    "seq2seq_lm": "generation",
+    "multiple_choice": "choices",
+    "token_classification": "words",
+    "image_classification": "tensors",
+}
 
 
 class _Registered(Strict):
@@ -54,6 +62,12 @@ class ObjectiveSpec(_Registered):
 
 
 class ModelSpec(_Registered):
+    @property
+    def head(self) -> str | None:
+        """What a transformers model predicts."""
+        named = str(self.args.get("head", "classification")).strip().lower()
+        return named if self.name == TRANSFORMERS else None
+
     @property
     def folder(self) -> Path | None:
         """The local folder of a pretrained model, if the card names one."""
@@ -143,10 +157,7 @@ class Card(Strict):
 
     @property
     def kind(self) -> Kind:
-        if self.model.name != TRANSFORMERS:
-            return "tensors"
-        head = str(self.model.args.get("head")).strip().lower()
-        return "generation" if head == "causal_lm" else "text"
+        return _KINDS.get(self.model.head, "text") if self.model.head else "tensors"
 
     def stored(self) -> "Card":
         """Return the card as its bundle holds it, with no local path."""

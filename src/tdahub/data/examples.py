@@ -24,6 +24,8 @@ class Examples(Dataset[tuple[Any, Any]]):
 
     # Whether a target is an answer's tokens, and not a class.
     generates = False
+    # Whether `take` gives a target for each token, which `labels` do not hold.
+    per_token = False
 
     def __init__(self, inputs: Tensor, labels: Tensor) -> None:
         self._inputs = inputs

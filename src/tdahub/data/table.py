@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tdahub.errors import IntegrityError
 from tdahub.store import room
@@ -20,6 +21,7 @@ from tdahub.store.atomic import atomic_path
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 
+IGNORE = -100  # a position that has no target
 RESIDENT_BYTES = 2 * 1024**3
 DTYPES = {name: getattr(torch, name) for name in ("uint8", "float32", "float64", "int32", "int64")}
 MAX_ROWS = 50_000_000
@@ -27,7 +29,9 @@ MAX_TEXT_BYTES = 4 * 1024**3
 _GROUP_BYTES = 16 * 1024**2
 _GROUP_TEXTS = 4096
 # How labels are read: as int64 class numbers, as float32, or as whichever the data holds.
-Labels = Literal["classes", "numbers", "any"]
+# Sets of classes are float32 zeros and ones.
+Labels = Literal["classes", "numbers", "any", "sets"]
+MAX_TEXTS = 65  # a question and its choices
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Table:
         texts = [table.texts for table in tables if table.texts is not None]
         return Table(
             torch.cat([table.inputs for table in tables]),
-            torch.cat([table.labels for table in tables]),
+            joined_labels([table.labels for table in tables]),
             np.concatenate(texts) if texts else None,
         )
 
@@ -87,6 +91,14 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     with tempfile.TemporaryFile() as file:
         mapped = np.memmap(file, dtype=np.uint8, mode="w+", shape=size)
     return torch.from_numpy(mapped).view(dtype).view(tuple(shape))
+
+
+def joined_labels(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenate labels. Words' tags are as wide as the longest row, and padded with −100."""
+    if all(part.ndim == 2 and not part.is_floating_point() for part in parts):
+        width = max(part.shape[1] for part in parts)
+        parts = [pad(part, (0, width - part.shape[1]), value=IGNORE) for part in parts]
+    return torch.cat(list(parts))
 
 
 def are_classes(labels: Tensor) -> bool:
@@ -129,7 +141,7 @@ def read_table(path: Path) -> Table:
                 labels = torch.tensor(file.read(["label"])["label"].to_numpy())
             if "texts" not in layout:
                 return Table(_unpacked(file, "input", layout), labels, fields=layout.get("fields"))
-            names = [f"text_{k}" for k in range(min(layout["texts"], 2))]
+            names = [f"text_{k}" for k in range(min(layout["texts"], MAX_TEXTS))]
             texts = [column.to_pylist() for column in file.read(names).columns]
             return Table.of_texts(list(zip(*texts, strict=True)), labels)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
@@ -166,7 +178,7 @@ def _check_size(file: pq.ParquetFile, layout: dict[str, Any]) -> None:
     chunks = [group.column(k) for group in groups for k in range(group.num_columns)]
     label = _width(layout["label"]) if "label" in layout else 0
     if "texts" in layout:
-        kinds, most = [pa.string()] * min(layout["texts"], 2), MAX_TEXT_BYTES
+        kinds, most = [pa.string()] * min(layout["texts"], MAX_TEXTS), MAX_TEXT_BYTES
         size = sum(chunk.total_uncompressed_size for chunk in chunks)
     else:
         kinds, most = [pa.binary(min(_width(layout), 2**31 - 1))], room.MAX_BYTES

@@ -12,7 +12,10 @@ from tdahub.hub.repo import BY_HAND, check_download
 from tdahub.hub.transport import Unreachable, call
 
 # Settings, vocabularies and weights: no code, and no pickle.
-_FILES = ["*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors"]
+_FILES = [
+    *("*.json", "*.txt", "*.model", "chat_template.jinja", "adapter_model.safetensors"),
+    *("model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"),
+]
 
 
 def download_model(repo_id: str, revision: str | None, *, offline: bool = False) -> Path:
@@ -25,7 +28,10 @@ def download_model(repo_id: str, revision: str | None, *, offline: bool = False)
         if offline:
             return Path(download(local_files_only=True))
         # One that the cache holds was checked before, and must load with no network.
-        cached = isinstance(try_to_load_from_cache(repo_id, "config.json", revision=revision), str)
+        cached = any(
+            isinstance(try_to_load_from_cache(repo_id, name, revision=revision), str)
+            for name in ("config.json", "adapter_config.json")
+        )
         if not cached:
             planned: Any = call(action, lambda: download(dry_run=True))
             check_download(repo_id, sum(file.file_size or 0 for file in planned), BY_HAND)

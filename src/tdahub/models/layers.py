@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,6 +22,13 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return list(lists[0]) if lists else []
 
 
+def is_new(model: nn.Module, name: str) -> bool:
+    """Say whether a weight or layer is part of the head, which pretraining may not have had."""
+    body = getattr(model, "base_model_prefix", "")
+    outside = hasattr(model, body) and not name.startswith(f"{body}.")
+    return outside or "pooler" in name
+
+
 def embedding_layers(model: nn.Module) -> list[nn.Module]:
     """Return the modules that run before the first block."""
     finished: list[nn.Module] = []
@@ -30,13 +38,18 @@ def embedding_layers(model: nn.Module) -> list[nn.Module]:
 
     device = next(model.parameters()).device
     tokens = torch.ones(1, 2, dtype=torch.long, device=device)
+    inputs = {"input_ids": tokens, "attention_mask": tokens}
+    if getattr(model, "main_input_name", None) == "pixel_values":
+        config: Any = model.config
+        shape = (1, config.num_channels, config.image_size, config.image_size)
+        inputs = {"pixel_values": torch.zeros(shape, device=device)}
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as hooks, torch.no_grad(), suppress(_Reached):
         for module, mode in modes.items():
             hooks.enter_context(module.register_forward_hook(lambda m, *_: finished.append(m)))
             hooks.callback(setattr, module, "training", mode)
         hooks.enter_context(blocks_of(model)[0].register_forward_pre_hook(stop))
-        model.eval()(input_ids=tokens, attention_mask=tokens)
+        model.eval()(**inputs)
     return finished
 
 

@@ -11,6 +11,7 @@ from tdahub._randomness import seeded
 from tdahub.config.card import TRANSFORMERS
 from tdahub.config.registry import Factory, Registry
 from tdahub.errors import ConfigError, IntegrityError
+from tdahub.store.tensors import checkpoint_bytes
 
 MAX_PARAMETERS = 2**30
 # Tables that a model computes and no checkpoint holds, such as positions and masks.
@@ -71,7 +72,7 @@ def require_size(
         if name != TRANSFORMERS:
             return
         raise
-    stored = checkpoint.stat().st_size
+    stored = checkpoint_bytes(checkpoint)
     if weights > stored or buffers > stored + MAX_BUFFER_VALUES:
         raise IntegrityError(
             f"The card makes a model {name!r} of {weights + buffers:,} values, which its "

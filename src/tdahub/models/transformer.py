@@ -1,47 +1,33 @@
-"""A transformers architecture and its tokenizer, as plain data that can name no code."""
+"""A transformers architecture and what it reads with, as plain data that can name no code."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Self, get_args
 
 import torch
-from pydantic import Field, NonNegativeInt, field_validator
 from torch import nn
 
-from tdahub.config.strict import Strict
-from tdahub.errors import ConfigError
+from tdahub.data.examples import Examples
+from tdahub.data.table import Table
+from tdahub.data.text.examples import TextExamples
+from tdahub.errors import ConfigError, DataError
+from tdahub.models import readers
 from tdahub.models.layers import freeze
+from tdahub.models.lora import add_adapters
+from tdahub.models.readers import ImageReader, TextReader
+from tdahub.models.transformer_args import MAX_CLASSES, Head, TransformerArgs
 from tdahub.store.atomic import write_text
+from tdahub.store.bundle import MODEL, Bundle
 
-CONFIG, TOKENIZER, TOKENIZER_CONFIG = "config.json", "tokenizer.json", "tokenizer_config.json"
-SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+CONFIG = "config.json"
 MAX_BLOCKS = 256
-MAX_CLASSES = 100_000
-MAX_LENGTH = 2**17
-MAX_TOKENIZER_BYTES = 64 * 1024**2
 # Keys that choose code to run, or that tell of the machine that wrote the file.
 _DROPPED = ("auto_map", "custom_pipelines", "quantization_config", "dtype", "torch_dtype")
 _DROPPED_ENDINGS = ("implementation", "transformers_version", "transformers_weights")
-
-
-class TransformerArgs(Strict):
-    """The ``model.args`` of ``transformers``."""
-
-    pretrained: str = Field(description="a model on the Hub (org/name), or a local folder")
-    revision: str | None = None
-    head: Literal["classification", "causal_lm"] = "classification"
-    num_outputs: int | None = Field(None, ge=1, le=MAX_CLASSES)
-    freeze: NonNegativeInt | list[str] | None = None
-    max_length: Annotated[int, Field(ge=4, le=MAX_LENGTH)] | None = None
-    dropout: float | None = Field(None, ge=0, lt=1)
-
-    @field_validator("head", mode="before")
-    @classmethod
-    def _in_lower_case(cls, name: Any) -> Any:
-        return name.strip().lower() if isinstance(name, str) else name
+_COUNTS = ("layer", "layers", "groups", "experts", "labels", "depth", "depths", "blocks")
+# transformers' own names for the heads, where they differ.
+_TASKS = {"classification": "sequence_classification", "seq2seq_lm": "seq_to_seq_causal_lm"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,69 +36,44 @@ class Transformer:
 
     args: TransformerArgs
     settings: Mapping[str, Any]
-    vocabulary: str
-    tokenizer_settings: Mapping[str, Any]
+    reader: TextReader | ImageReader
+
+    @classmethod
+    def stored(cls, args: TransformerArgs, bundle: Bundle) -> Self:
+        reader: TextReader | ImageReader
+        if args.reads_images:
+            reader = ImageReader(bundle.read_json(f"{MODEL}/{readers.PREPROCESSOR}"))
+            _ = reader.processor
+        else:
+            reader = TextReader(
+                bundle.read_text(f"{MODEL}/{readers.TOKENIZER}", readers.MAX_TOKENIZER_BYTES),
+                bundle.read_json(f"{MODEL}/{readers.TOKENIZER_CONFIG}"),
+            )
+            _ = reader.tokenizer
+        return cls(args, bundle.read_json(f"{MODEL}/{CONFIG}"), reader)
 
     def save(self, folder: Path) -> None:
-        write_text(folder / TOKENIZER, self.vocabulary)
-        for name, document in (
-            (CONFIG, self.settings),
-            (TOKENIZER_CONFIG, self.tokenizer_settings),
-        ):
-            write_text(folder / name, json.dumps(document, indent=1, sort_keys=True) + "\n")
+        for name, text in (self.reader.files() | {CONFIG: readers.as_json(self.settings)}).items():
+            write_text(folder / name, text)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
-        return self.new_tokenizer()
+        return self.reader.tokenizer
 
-    def new_tokenizer(self) -> Any:
-        from tokenizers import Tokenizer
-        from transformers import PreTrainedTokenizerFast
-
-        keys = [*(f"{role}_token" for role in SPECIAL_TOKENS), "model_input_names"]
-        given = {
-            key: self.tokenizer_settings[key] for key in keys if key in self.tokenizer_settings
-        }
-        return PreTrainedTokenizerFast(
-            tokenizer_object=Tokenizer.from_str(self.vocabulary),
-            model_max_length=min(int(self.tokenizer_settings["model_max_length"]), MAX_LENGTH),
-            **given,
-        )
+    def examples(self, table: Table, where: str) -> Examples:
+        rows = self.reader.examples(table, self.args, where)
+        if isinstance(rows, TextExamples) and rows.last_token >= self.settings.get(
+            "vocab_size", 2**62
+        ):
+            token = self.tokenizer.convert_ids_to_tokens(rows.last_token)
+            raise DataError(f"{where} has the token {token}, which the model has no weights for.")
+        return rows
 
     def model_class(self) -> Any:
-        """Return the class that transformers itself has for these settings and this head."""
-        import transformers
-
-        kind, head = self.settings.get("model_type"), self.args.head
-        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-            raise ConfigError(
-                f"transformers {transformers.__version__} has no model type {kind!r:.60}, and "
-                "tdahub never runs a model's own code. Upgrade transformers, or choose another."
-            )
-        config_class = transformers.CONFIG_MAPPING[kind]
-        classes = {
-            "classification": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-            "causal_lm": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-        }[head]
-        # A model made of other models could name them, and have them downloaded.
-        if config_class not in classes or config_class.sub_configs:
-            raise ConfigError(f"A model of type {kind} cannot be used with head: {head}.")
-        return classes[config_class]
+        return class_of(self.settings, self.args.head)
 
     def config(self) -> Any:
-        config_class = self.model_class().config_class
-        settings = {
-            key: value
-            for key, value in self.settings.items()
-            if not (key.startswith("_") or key in _DROPPED or key.endswith(_DROPPED_ENDINGS))
-        }
-        for key, value in settings.items():
-            # These size Python lists, which no check of the weights would stop in time.
-            most = MAX_CLASSES if key == "num_labels" else MAX_BLOCKS
-            counts = key.endswith(("layer", "layers", "groups", "experts", "labels"))
-            if counts and isinstance(value, int) and value > most:
-                raise ConfigError(f"The model's {key}, {value:,}, is over the limit of {most:,}.")
-        return config_class(**settings)
+        return config_of(self.settings, self.args.head)
 
     def model(self, *, initialised: bool = True) -> nn.Module:
         """Return a model with random weights or, for a checkpoint to fill, with arbitrary ones."""
@@ -120,13 +81,72 @@ class Transformer:
 
         kind, config = self.model_class(), self.config()
         if initialised:
-            return self.prepared(kind(config))
+            return self.adapted(self.prepared(kind(config)), random=True)
         with no_init_weights():
             model = kind(config)
         model.tie_weights()
-        return self.prepared(model)
+        return self.adapted(self.prepared(model))
 
     def prepared(self, model: nn.Module) -> nn.Module:
         if self.args.freeze is not None and not next(model.parameters()).is_meta:
             freeze(model, self.args.freeze)
         return model.to(torch.float32).eval()
+
+    def adapted(self, model: nn.Module, *, random: bool = False) -> nn.Module:
+        """Give a `prepared` model the card's adapters, which are drawn anew."""
+        if self.args.lora and not next(model.parameters()).is_meta:
+            add_adapters(model, self.args.lora, head=not self.args.generates, random=random)
+        return model
+
+
+def class_of(settings: Mapping[str, Any], head: Head) -> Any:
+    """Return the class that transformers itself has for these settings and this head."""
+    import transformers
+
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise ConfigError(
+            f"transformers {transformers.__version__} has no model type {kind!r:.60}, and "
+            "tdahub never runs a model's own code. Upgrade transformers, or choose another."
+        )
+    config_class = transformers.CONFIG_MAPPING[kind]
+
+    def classes(name: str) -> Any:
+        return getattr(transformers, f"MODEL_FOR_{_TASKS.get(name, name).upper()}_MAPPING")
+
+    # A model made of any other models could name them, and have them downloaded. timm's does so.
+    closed = kind != "timm_wrapper" and all(
+        issubclass(part, transformers.PreTrainedConfig)
+        and part is not transformers.PreTrainedConfig
+        and not part.sub_configs
+        for part in config_class.sub_configs.values()
+    )
+    if not closed or config_class not in classes(head):
+        able = [name for name in get_args(Head) if closed and config_class in classes(name)]
+        advice = f"Its heads are {', '.join(able)}." if able else "Choose another model."
+        raise ConfigError(f"A model of type {kind} cannot be used with head: {head}. {advice}")
+    found = classes(head)[config_class]
+    return found[0] if isinstance(found, tuple) else found
+
+
+def config_of(settings: Mapping[str, Any], head: Head) -> Any:
+    return class_of(settings, head).config_class(**_plain("", dict(settings)))
+
+
+def _plain(key: str, value: Any) -> Any:
+    """Return a setting without what may not be read, at any depth."""
+    if isinstance(value, dict) and value.keys() == {"__float__"}:  # JSON has no infinity
+        return float(value["__float__"])
+    if isinstance(value, dict):
+        return {
+            name: _plain(name, item)
+            for name, item in value.items()
+            if not (name.startswith("_") or name in _DROPPED or name.endswith(_DROPPED_ENDINGS))
+        }
+    if isinstance(value, list):
+        return [_plain(key, item) for item in value]
+    # These size Python lists, which no check of the weights would stop in time.
+    most = MAX_CLASSES if key == "num_labels" else MAX_BLOCKS
+    if key.endswith(_COUNTS) and isinstance(value, int) and value > most:
+        raise ConfigError(f"The model's {key}, {value:,}, is over the limit of {most:,}.")
+    return value

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
-from tdahub.data.table import are_classes
+from tdahub.data.table import Labels, are_classes
 from tdahub.errors import ConfigError
 from tdahub.models.calling import logits_of
 
@@ -56,6 +56,7 @@ class FullObjective(Objective):
     """
 
     name: str
+    labels: Labels  # type: ignore[assignment]
     summarises = False
     args: Mapping[str, Any] = {}
     measurements: tuple[str, ...]

@@ -15,7 +15,7 @@ class MultiLabel(FullObjective):
     """The logistic loss, summed over the classes."""
 
     name = "multi_label"
-    labels = "numbers"
+    labels = "sets"
     measurements = ("log_prob",)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:

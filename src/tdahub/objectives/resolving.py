@@ -13,6 +13,7 @@ from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
 from tdahub.objectives.own import Own
 from tdahub.objectives.registry import OBJECTIVES
+from tdahub.objectives.tagging import Tagging
 
 ObjectiveLike = Objective | ObjectiveSpec | Mapping[str, Any] | str
 
@@ -46,10 +47,17 @@ def card_objective(card: Card, given: ObjectiveLike | None = None) -> FullObject
     if (named := card.objective if given is None else given) is None:
         if generates:
             return Generation()
+        if card.kind == "words":
+            return Tagging()
         return Binary() if card.model.args.get("num_outputs") == 1 else Classification()
     objective = resolve_objective(named)
     if card.kind != "tensors":  # Only the rows show whether a user's numbers are tokens.
         require_suited(objective, generates)
+    if card.model.head and (card.kind == "words") != isinstance(objective, Tagging):
+        raise ConfigError(
+            "The objective tagging and head: token_classification go together, and this card has "
+            f"{objective.name} and head: {card.model.head}."
+        )
     return objective
 
 

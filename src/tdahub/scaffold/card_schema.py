@@ -8,7 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from tdahub.benchmarks.core.registry import task_class, task_names
 from tdahub.config.card import TRANSFORMERS, Card
 from tdahub.config.training import CHOICES
-from tdahub.models.transformer import TransformerArgs
+from tdahub.models.transformer_args import TransformerArgs
 
 Schema = dict[str, Any]
 

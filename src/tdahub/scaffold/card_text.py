@@ -43,7 +43,12 @@ class Draft:
             f"{len(self.train):,} training rows and {self.held_out:,} held out.",
             f"Classes, from {label}: {_some(classes, numbered=True)}.",
         ]
-        if coding.targets:
+        if self.found.form == "chat":
+            lines[1] = (
+                "Each conversation is written in the model's chat template, and the assistant's "
+                "turns are the answer."
+            )
+        elif coding.targets:
             lines[1] = f"The objective is {self.objective}, and the target is {label}."
             if (target := coding.targets[0]).std:
                 lines[1] += (
@@ -78,7 +83,7 @@ def card_text(draft: Draft) -> str:
     able = tasks_for(resolve_objective(draft.objective or "classification"))
     others = ", ".join(task for task in able if task != draft.task)
     plain = {"part": "This stretch of a shuffle. Rows with equal inputs stay together."}
-    notes = _NOTES | plain if draft.train.coding.targets else _NOTES
+    notes = _NOTES | plain if not draft.train.coding.classes else _NOTES
     model, training = draft.recipe.model, draft.recipe.training
     lines = [
         "# A tdahub card: the recipe of a benchmark. `tdahub build` on this file builds it.",
@@ -98,7 +103,7 @@ def card_text(draft: Draft) -> str:
         "# Queries come from these rows. They are read and coded as the training rows are.",
         *_block("eval_dataset", draft.sections["eval"]),
         "",
-        "# A starting point, not tuned: `tdahub info` on the bundle shows its accuracy.",
+        "# A starting point, not tuned: `tdahub info` on the bundle shows how well it learnt.",
         *_block("model", model),
         *_block("training", training),
         "",

@@ -9,7 +9,7 @@ from typing import Any
 
 from tdahub._progress import notice
 from tdahub.benchmarks.core.registry import task_for
-from tdahub.config.card import Card, load_card
+from tdahub.config.card import Card, Kind, load_card
 from tdahub.config.dataset import DatasetSpec
 from tdahub.config.documents import parse_yaml
 from tdahub.config.local_paths import split_folder
@@ -23,12 +23,18 @@ from tdahub.errors import ConfigError, DataError
 from tdahub.objectives.resolving import require_suited, resolve_objective
 from tdahub.scaffold.card_text import Draft, card_text
 from tdahub.scaffold.guessing import Columns, Guess, guess
-from tdahub.scaffold.starting_points import image_transforms, recipe_for, task_named
+from tdahub.scaffold.starting_points import (
+    PRETRAINED_TRANSFORMS,
+    image_transforms,
+    recipe_for,
+    task_named,
+)
 
 _HELD_OUT = 0.2
 _HELD_OUT_FOLDERS = ("test", "val", "valid", "validation")
 # More would not be read, and could pass the limit on a card's size.
 _MAX_LISTED = 200
+_KINDS: dict[str, Kind] = {"text": "text", "chat": "generation"}
 
 
 @dataclass(frozen=True)
@@ -73,23 +79,32 @@ def _draft(wishes: Wishes, folder: Path) -> Draft:
     if rows.doubt:
         raise DataError(rows.doubt)
     found = guess(rows, wishes, regression=asked is not None and asked.labels == "numbers")
-    objective = asked or resolve_objective("regression" if found.measured else "classification")
-    require_suited(objective, generates=False)
+    is_chat = found.form == "chat"
+    usual = "generation" if is_chat else "regression" if found.measured else "classification"
+    objective = asked or resolve_objective(usual)
+    require_suited(objective, generates=is_chat)
+    if objective.name == "tagging":
+        raise ConfigError(
+            "tdahub init writes no card for tagging. Write one whose model has "
+            "head: token_classification, and whose data names its words and tags."
+        )
     if found.measured and not asked:
         notice(
             "The labels are fractional or seldom repeat, so this is regression. If they are "
             "classes, list their column with --categorical."
         )
     task = task_named(wishes.task, objective)
-    if wishes.pretrained and found.form != "text":
-        raise ConfigError(f"--pretrained is for text. Name the text of {train} with --input.")
+    if wishes.pretrained and found.form == "table":
+        raise ConfigError(
+            f"--pretrained is for text and images. Name the text of {train} with --input."
+        )
     sections = _sections(wishes, found, train, held)
     try:
         tables = _read(sections, found, objective.labels)
     except MissingValues:
         sections["train"].setdefault("missing", "fill")
         tables = _read(sections, found, objective.labels)
-    if found.form == "images" and is_grey(tables["train"].inputs):
+    if found.form == "images" and not wishes.pretrained and is_grey(tables["train"].inputs):
         for section in sections.values():
             section["transforms"] = image_transforms(grey=True)
         tables = _read(sections, found, objective.labels)
@@ -104,7 +119,7 @@ def _draft(wishes: Wishes, folder: Path) -> Draft:
     recipe = recipe_for(task, objective, tables["train"], pretrained)
     stem = Path(_absolute(wishes.data).name.removesuffix(".gz")).stem
     card_id = wishes.card_id or f"{_slug(stem)}_{task}"
-    name = objective.name if asked or found.measured else None
+    name = objective.name if asked or usual != "classification" else None
     return Draft(card_id, task, name, recipe, sections, found, tables["train"], len(tables["eval"]))
 
 
@@ -128,7 +143,8 @@ def _sections(
     first: dict[str, Any] = {"source": str(train)}
     second: dict[str, Any] = {"source": str(held or train)}
     if not train.is_dir():
-        first["label"] = found.label
+        if found.label:
+            first["label"] = found.label
         if wishes.inputs or len(found.inputs) <= _MAX_LISTED:
             first["input"] = found.inputs
         elif ignore := wishes.ignore + list(found.left_out)[:_MAX_LISTED]:
@@ -147,13 +163,14 @@ def _sections(
         cut = round(1 - share, 9)
         first["part"], second["part"] = {"stop": cut}, {"start": cut}
     if found.form == "images":
-        first["transforms"] = second["transforms"] = image_transforms(grey=False)
+        steps = PRETRAINED_TRANSFORMS if wishes.pretrained else image_transforms(grey=False)
+        first["transforms"] = second["transforms"] = steps
     return {"train": first, "eval": second}
 
 
 def _read(sections: dict[str, dict[str, Any]], found: Guess, labels: Labels) -> dict[str, Decoded]:
     specs = {role: DatasetSpec.parse(section, "An option") for role, section in sections.items()}
-    sources = read_sources(specs, "text" if found.form == "text" else "tensors", labels=labels)
+    sources = read_sources(specs, _KINDS.get(found.form, "tensors"), labels=labels)
     return {role: table for role, (table, _) in sources.items() if isinstance(table, Decoded)}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tdahub._progress import notice
 from tdahub.data.rows import Rows
+from tdahub.data.sources.listed import MESSAGES, holds_messages
 from tdahub.data.tabular.coding import MAX_CATEGORIES
 from tdahub.data.tabular.column_roles import doubts_about, is_mainly_text, survey
 from tdahub.data.tabular.number_columns import is_numeric, read_numbers
@@ -40,10 +41,10 @@ class Columns:
 class Guess:
     """`left_out` and `doubts` say of a column why it is no input, or perhaps should be none.
 
-    The label is `measured` if it holds measurements and no classes.
+    The label is `measured` if it holds measurements and no classes. A chat has none.
     """
 
-    form: Literal["table", "text", "images"]
+    form: Literal["table", "text", "images", "chat"]
     label: str
     measured: bool
     inputs: list[str]
@@ -55,6 +56,12 @@ def guess(rows: Rows, said: Columns, *, regression: bool) -> Guess:
     """Fill in what the user has not said."""
     lists = (said.inputs, said.ignore, said.categorical)
     given, ignored, asked = ([*map(rows.column, names)] for names in lists)
+    chats = [name for name in given or rows.names if holds_messages(rows, name)]
+    if chats and not said.label:
+        if len(chats) > 1 and not given and rows.find(MESSAGES):
+            chats = [rows.column(MESSAGES)]
+        others = {name: _other_kind("conversation") for name in rows.names if name not in chats}
+        return Guess("chat", "", False, chats, others, {})
     label = rows.column(said.label or _label(rows, {*given, *ignored}, said, regression))
     names = [name for name in given or rows.names if name != label and name not in ignored]
     found = survey(rows, label, names)

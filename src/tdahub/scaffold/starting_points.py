@@ -26,7 +26,14 @@ _ENCODER = {
     "head": "classification",
     "freeze": 4,
 }
+_CHAT = {
+    "pretrained": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "freeze": 26,
+}
 _LENET_SIDE, _RESNET_SIDE = 28, 32
+# Images of one size, for a pretrained model's own preprocessing to start from.
+PRETRAINED_TRANSFORMS = [{"channels": 3}, {"resize": [256, 256]}]
 
 
 class Recipe(NamedTuple):
@@ -70,7 +77,14 @@ def recipe_for(task: str, objective: FullObjective, train: Table, pretrained: st
     merged = task == TaskType.SUBCLASS_DETECTION
     outputs = {"num_outputs": 2 if merged else objective.num_outputs(train.labels)}
     args: dict[str, Any]
-    if train.texts is not None:
+    if objective.name == "generation":
+        name, args = "transformers", {"pretrained": pretrained} if pretrained else _CHAT
+        args = args | {"head": "causal_lm", "lora": {"r": 8}, "max_length": 256}
+        training = _training("adamw", 1e-3, rows, steps=30, most=3) | {"batch_size": 16}
+    elif pretrained and train.texts is None:
+        name, args = "transformers", {"pretrained": pretrained, "head": "image_classification"}
+        training = _training("adamw", 3e-5, rows, steps=200, most=10)
+    elif train.texts is not None:
         own = {"pretrained": pretrained, "head": "classification"}
         name, args = "transformers", own if pretrained else _ENCODER
         training = _training("adamw", 3e-5 if pretrained else 3e-4, rows, steps=200, most=10)

@@ -13,7 +13,9 @@ from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.atomic import write_bytes
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+# The weights that a bundle's checkpoints share. Only a bundle with this file needs format 2.
+FROZEN = "frozen.safetensors"
+FORMAT_VERSION = 2
 MAX_BYTES = 4 * 1024**2
 _DOCUMENT_BYTES = {
     ".yaml": documents.MAX_BYTES,
@@ -35,7 +37,7 @@ class Manifest:
     files: dict[str, FileEntry]
 
     def to_bytes(self) -> bytes:
-        document = {"format_version": FORMAT_VERSION, **asdict(self)}
+        document = {"format_version": 2 if FROZEN in self.files else 1, **asdict(self)}
         return json.dumps(document, indent=1).encode() + b"\n"
 
 

@@ -1,6 +1,7 @@
 """Tensors and checkpoints as safetensors files, and hashes of their content."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +14,10 @@ from torch import Tensor, nn
 
 from tdahub.errors import IntegrityError
 from tdahub.store.atomic import atomic_path
+from tdahub.store.manifest import FROZEN
+
+# The metadata of a checkpoint that leaves out the frozen weights: its rate, and their hash.
+_TRAINED_ONLY = "trained_only"
 
 
 def save_tensors(
@@ -50,18 +55,70 @@ def load_tensors(path: str | Path) -> dict[str, Tensor]:
     return _read(path)[0]
 
 
-def save_checkpoint(path: Path, model: nn.Module, lr: float) -> None:
-    save_tensors(path, model.state_dict(), {"lr": repr(float(lr))})
+def save_checkpoint(path: Path, model: nn.Module, lr: float, *, frozen_once: bool = False) -> None:
+    """Write the model's state, with the learning rate that it was reached at.
+
+    With `frozen_once`, the frozen weights go to `FROZEN` beside the checkpoint's folder, for all
+    checkpoints to share. A model with other frozen weights than that file's is written whole.
+    """
+    frozen = {name: w for name, w in model.named_parameters() if not w.requires_grad}
+    if not (frozen_once and frozen and (digest := _shared(_frozen_file(path), frozen))):
+        save_tensors(path, model.state_dict(), {"lr": repr(float(lr))})
+        return
+    left_out, state = set(frozen.values()), model.state_dict(keep_vars=True)
+    trained = {name: tensor for name, tensor in state.items() if tensor not in left_out}
+    save_tensors(path, trained, {_TRAINED_ONLY: json.dumps([float(lr), digest])})
+
+
+def _shared(path: Path, frozen: Mapping[str, Tensor]) -> str | None:
+    """Store `frozen` unless `path` is taken, and return their hash if that file now holds them."""
+    digest = hash_tensors(frozen)
+    if not path.exists():
+        save_tensors(path, {name: _narrowed(w) for name, w in frozen.items()}, {"sha256": digest})
+    return digest if _read(path)[1] == {"sha256": digest} else None
+
+
+def _narrowed(weight: Tensor) -> Tensor:
+    """Return `weight` in 16 bits where that loses nothing, as for a model that was published so."""
+    halves = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    exact = (half for half in halves if torch.equal(half.to(weight.dtype), weight))
+    return next(exact, weight) if weight.is_floating_point() else weight
+
+
+def _frozen_file(checkpoint: str | Path) -> Path:
+    return Path(os.path.abspath(checkpoint)).parent.parent / FROZEN
+
+
+def checkpoint_bytes(path: Path) -> int:
+    """Return the size of all that a checkpoint may load."""
+    return sum(file.stat().st_size for file in (path, _frozen_file(path)) if file.is_file())
 
 
 def load_checkpoint(model: nn.Module, path: str | Path) -> float:
-    """Load a checkpoint into `model`, in place, and return its learning rate."""
+    """Load a checkpoint into `model`, in place and whole, and return its learning rate."""
     state, metadata = _read(path)
     try:
+        if _TRAINED_ONLY in (metadata or {}):
+            lr, digest = json.loads(metadata[_TRAINED_ONLY])
+            state, metadata = _frozen_state(model, path, digest) | state, {"lr": lr}
         model.load_state_dict(state)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError, TypeError) as error:
         raise IntegrityError(f"{Path(path).name} does not fit the model: {error}") from error
     return float(metadata["lr"])
+
+
+def _frozen_state(model: nn.Module, checkpoint: str | Path, digest: str) -> dict[str, Tensor]:
+    """Return a checkpoint's frozen weights, a tied one under each of its names in `model`."""
+    path = _frozen_file(checkpoint)
+    state, metadata = _read(path) if path.is_file() else ({}, {})
+    if metadata != {"sha256": digest}:
+        raise IntegrityError(
+            f"{Path(checkpoint).name} holds the trained weights only, and its frozen ones are not "
+            f"in {path}. Load it from its bundle, or copy that bundle's {FROZEN} there."
+        )
+    stored = {weight: state[name] for name, weight in model.named_parameters() if name in state}
+    names = model.named_parameters(remove_duplicate=False)
+    return state | {name: stored[weight] for name, weight in names if weight in stored}
 
 
 def hash_tensors(tensors: Mapping[str, Tensor]) -> str:

@@ -42,7 +42,7 @@ class FrozenLayers:
 
     def run_once(self, data: Examples, *, same_bits: bool = True) -> Examples:
         """Return `data` with these layers' output in it, unless that is too large or no use."""
-        if not self._blocks or not isinstance(data, TextExamples):
+        if not self._blocks or not (isinstance(data, TextExamples) and data.is_one_sequence):
             return data
         sample = data.subset(data.lengths.argsort()[[0, -1]])
         if _OUTPUT in sample[0][0]:

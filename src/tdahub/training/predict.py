@@ -53,8 +53,10 @@ def accuracy(model: nn.Module, data: Examples, objective: FullObjective | None =
 def quality(model: nn.Module, data: Examples, objective: FullObjective) -> dict[str, float]:
     """Return the objective's figures, such as ``accuracy``, ``perplexity``, ``r2`` or ``loss``."""
     targets = data.labels.cpu()
-    if data.generates:  # A vocabulary head is slow, so evenly spaced rows stand for all.
-        rows = torch.arange(0, len(data), math.ceil(len(data) / _PERPLEXITY_ROWS))
+    if data.per_token:
+        # A vocabulary head is slow, so evenly spaced rows stand for all.
+        step = math.ceil(len(data) / _PERPLEXITY_ROWS) if data.generates else 1
+        rows = torch.arange(0, len(data), step)
         data, targets = data.subset(rows), data.take(rows)[1]
     return objective.quality(predict(model, data, objective), targets)
 

@@ -124,9 +124,24 @@ class Retraining:
         flags = self._train(models, job)
         with seeded(seed, device):
             logits = predict_each(models, self.queries, objective)
-        weights = [model.cpu().state_dict() for model in models if job.keep_weights]
+        weights = [self._own_weights(model.cpu()) for model in models if job.keep_weights]
         converged = torch.tensor(flags) & logits.isfinite().flatten(1).all(1)
         return Outcome(logits, converged, weights, processor(device) if job.fixed else "")
+
+    def _own_weights(self, model: nn.Module) -> dict[str, Tensor]:
+        """Return the state of `model`, without the frozen weights that `with_weights` puts back."""
+        state, named = model.state_dict(), model.named_parameters(remove_duplicate=False)
+        if frozen := [name for name, weight in named if not weight.requires_grad]:
+            first = self.fresh_model(0).state_dict()
+            same = {name for name in frozen if name in first and first[name].equal(state[name])}
+            return {name: tensor for name, tensor in state.items() if name not in same}
+        return state
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """Return the model of one of an outcome's `weights`."""
+        model = self.fresh_model(0)
+        model.load_state_dict({**model.state_dict(), **weights})
+        return model
 
     def _train(self, models: list[nn.Module], job: Job) -> list[bool]:
         """Train `models` in place, and return for each whether it converged."""

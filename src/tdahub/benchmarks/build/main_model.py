@@ -15,7 +15,7 @@ from tdahub.config import settings
 from tdahub.errors import IntegrityError
 from tdahub.store.atomic import atomic_path
 from tdahub.store.bundle import CHECKPOINTS, write_json
-from tdahub.store.manifest import hash_json, list_files
+from tdahub.store.manifest import FROZEN, hash_json, list_files
 from tdahub.store.tensors import load_checkpoint, save_checkpoint
 from tdahub.training.single import train_model
 from tdahub.training.train_fn import train_by
@@ -61,7 +61,8 @@ def _trained(build: Build, checkpoints: Path) -> History:
     card, model, data = build.card, build.model, build.data
 
     def keep(epoch: int, lr: float) -> None:
-        save_checkpoint(checkpoints / f"epoch_{epoch:06}.safetensors", model, lr)
+        path = checkpoints / f"epoch_{epoch:06}.safetensors"
+        save_checkpoint(path, model, lr, frozen_once=build.architecture.frozen_once)
 
     if build.user.checkpoints:
         adopt(build, keep)
@@ -123,7 +124,9 @@ def _copied(shared: Path, checkpoints: Path) -> History | None:
     except _UNREADABLE:
         return None
     notice(f"Using the model that was trained for {folder.parent.name}")
-    for name in record["checkpoints"]:
-        with atomic_path(checkpoints / name) as part:
-            shutil.copyfile(folder / name, part)
+    copies = {folder / name: checkpoints / name for name in record["checkpoints"]}
+    copies |= dict.fromkeys(folder.parent.glob(FROZEN), checkpoints.parent / FROZEN)
+    for source, target in copies.items():
+        with atomic_path(target) as part:
+            shutil.copyfile(source, part)
     return record["history"]

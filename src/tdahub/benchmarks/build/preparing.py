@@ -19,7 +19,7 @@ from tdahub.data.sources.reading import read_sources
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
-from tdahub.models.pretrained import folder_hash
+from tdahub.models.model_files import folder_hash
 from tdahub.store.bundle import DATA, EVIDENCE, Bundle
 
 # By role: the decoded rows, and the Hub commit that holds them.

@@ -9,14 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from tdahub._progress import notice
 from tdahub._randomness import seeded
 from tdahub.benchmarks.core.task_data import TaskData
-from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, ModelSpec
+from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, Kind, ModelSpec
+from tdahub.data.examples import Examples
+from tdahub.data.given.fields import examples_of
+from tdahub.data.table import Table
+from tdahub.data.text.examples import TextExamples
+from tdahub.data.text.tokenizing import spelt_special_token, tokenize
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
-from tdahub.models import transformer as files
 from tdahub.models.pretrained import Pretrained, Source
 from tdahub.models.registry import make_model, model_factory, require_size
-from tdahub.models.transformer import Transformer, TransformerArgs
+from tdahub.models.transformer import Transformer
+from tdahub.models.transformer_args import TransformerArgs
 from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import EVIDENCE, MODEL, Bundle
 from tdahub.training.predict import check_fit
@@ -55,6 +61,19 @@ class Architecture:
         """What the card names only loosely, exactly."""
         return {}
 
+    @property
+    def frozen_once(self) -> bool:
+        """Whether checkpoints leave out the frozen weights, which the bundle then stores once."""
+        return bool(self.transformer and self.transformer.args.stores_frozen_once)
+
+    def examples(self, table: Table, kind: Kind, where: str) -> Examples:
+        """Return `table` as the model reads it."""
+        if self.transformer:
+            return self.transformer.examples(table, where)
+        if table.texts is None:
+            return examples_of(table)
+        return tokenize(table, self.tokenizer, generation=kind == "generation", where=where)
+
     def fitted(
         self, card: Card, data: TaskData, objective: FullObjective
     ) -> tuple["Architecture", FullObjective]:
@@ -62,7 +81,10 @@ class Architecture:
 
         Where the card names no objective, the model's outputs decide it.
         """
-        model, named = self.fresh(card.seed), objective if card.objective else None
+        model, named = (
+            self.fresh(card.seed),
+            objective if card.objective or objective.summarises else None,
+        )
         objective = check_fit(model, data.train, card.training, objective=named)
         check_fit(model, data.pool, what="evaluation", objective=objective)
         return self, objective
@@ -116,12 +138,15 @@ class _FineTuned(Architecture):
 
     @property
     def origin(self) -> dict[str, str]:
-        return {"pretrained": self.source.version}
+        return self.source.files.versions
 
     def fitted(
         self, card: Card, data: TaskData, objective: FullObjective
     ) -> tuple[Architecture, FullObjective]:
-        source = self.source.with_classes(objective.num_outputs(data.train.labels))
+        is_chat = isinstance(data.train, TextExamples) and data.train.is_chat
+        source = self.source.for_data(objective.num_outputs(data.train.labels), chat=is_chat)
+        if self.transformer.args.special_tokens is None and not is_chat:
+            _notice_special_tokens(data, self.tokenizer)
         return Architecture.fitted(_FineTuned(self.spec, source=source), card, data, objective)
 
     @cached_property
@@ -137,28 +162,16 @@ class _Stored(Architecture):
 
     @cached_property
     def transformer(self) -> Transformer:
-        def make() -> Transformer:
-            described = Transformer(
-                TransformerArgs.parse(self.spec.args, "model.args"),
-                self.bundle.read_json(f"{MODEL}/{files.CONFIG}"),
-                self.bundle.read_text(f"{MODEL}/{files.TOKENIZER}", files.MAX_TOKENIZER_BYTES),
-                self.bundle.read_json(f"{MODEL}/{files.TOKENIZER_CONFIG}"),
-            )
-            _ = described.tokenizer
-            return described
-
-        return self._readable(make)
+        args = TransformerArgs.parse(self.spec.args, "model.args")
+        return self._readable(lambda: Transformer.stored(args, self.bundle))
 
     def to_retrain(self, spec: ModelSpec, offline: bool) -> Architecture:
-        version = self.bundle.read_json(EVIDENCE)["origin"]["pretrained"]
         if str(spec.args["pretrained"]).startswith(LOCAL_PREFIX):
             raise ConfigError(
                 f"{self.bundle.card.id} cannot retrain, as it began with a local pretrained model. "
                 "Load it with Benchmark.from_config and the card that names that folder."
             )
-        if not spec.folder:
-            spec = spec.model_copy(update={"args": spec.args | {"revision": version}})
-        source = Source.of(spec, offline=offline)
+        source = Source.of(spec, offline=offline, pins=self.bundle.read_json(EVIDENCE)["origin"])
         return _FineTuned(self.spec, source=replace(source, transformer=self.transformer))
 
     def blank(self, checkpoint: Path) -> nn.Module:
@@ -180,6 +193,16 @@ class _Stored(Architecture):
             raise IntegrityError(
                 f"Cannot make the model that {self.bundle.card.id} describes in {MODEL}/: {error}"
             ) from error
+
+
+def _notice_special_tokens(data: TaskData, tokenizer: Any) -> None:
+    sets = [rows.texts for rows in (data.train, data.pool) if isinstance(rows, TextExamples)]
+    if sets and (token := spelt_special_token(sets[0] + sets[1], tokenizer)):
+        notice(
+            f"The rows spell the special token {token}, which is read as plain text, in pieces. "
+            "If it is meant, as in a chat template applied by hand, set model.args.special_tokens "
+            "to true. If not, set it to false."
+        )
 
 
 def _undrawn(model: nn.Module, other: nn.Module) -> list[str]:

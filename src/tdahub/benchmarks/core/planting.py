@@ -13,9 +13,7 @@ from tdahub.benchmarks.core.task import Task
 from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.examples import Examples
-from tdahub.data.given.fields import examples_of
-from tdahub.data.table import Table
-from tdahub.data.text.tokenizing import tokenize
+from tdahub.data.table import Table, joined_labels
 from tdahub.data.transforms import prepare
 from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.store.manifest import hash_json
@@ -51,11 +49,8 @@ def plant(
         )
 
     def examples(role: str) -> Examples:
-        table = tables[role]
-        if table.texts is None:
-            return examples_of(table)
-        where, generation = str(specs.get(role, f"the {role} data")), task.kind == "generation"
-        return tokenize(table, architecture.tokenizer, generation=generation, where=where)
+        where = str(specs.get(role, f"the {role} data"))
+        return architecture.examples(tables[role], task.kind, where)
 
     parts = [role for role in ("eval", "tune") if role in tables]
     if "tune" in tables:
@@ -69,7 +64,7 @@ def plant(
         val=examples("val") if "val" in tables else None,
         classes={
             "train": decoded["train"].labels,
-            "pool": torch.cat([as_read[role].labels for role in parts]),
+            "pool": joined_labels([as_read[role].labels for role in parts]),
         },
     )
     if task.kind != "tensors":

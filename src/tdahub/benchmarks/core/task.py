@@ -228,7 +228,7 @@ class Task(Generic[_Args]):
                 "rows."
             )
         inputs, answers = pool.take(ids)
-        targets = answers if pool.generates else built.truth["targets"][ids]
+        targets = answers if pool.per_token else built.truth["targets"][ids]
         return Queries(ids, inputs, targets, pool.labels[ids], draw)
 
     def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:

@@ -86,7 +86,7 @@ def _builtin(
         raise ConfigError(f"{name} takes too long to build unasked. Run {command} first.")
     if device is None:
         raise ConfigError(f"{name} is not built yet. Run {command}.")
-    if offline and card.kind != "tensors":
+    if offline and card.model.head:
         raise ConfigError(
             f"{name} is not built yet, and its pretrained model is on the Hub. Run {command}."
         )

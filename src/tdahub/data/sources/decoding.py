@@ -11,6 +11,7 @@ from tdahub.config.card import Kind
 from tdahub.config.dataset import ROLES, DatasetSpec
 from tdahub.data.images.decoding import decode_images, image_keys
 from tdahub.data.rows import Rows, notice_once
+from tdahub.data.sources.listed import Listed, class_sets, listed
 from tdahub.data.sources.parts import held_apart, run_of, shuffled_part
 from tdahub.data.table import Labels, Table
 from tdahub.data.tabular import coding as code
@@ -38,6 +39,8 @@ def decode(
 
     The labels of a task's further data sets are of no use, and need not be the model's classes.
     """
+    if columns := listed(rows, spec, kind, trained):
+        return _decode_listed(rows, spec, columns, trained)
     known, labelled = trained or Coding(), role in ROLES
     chosen = select(rows, spec, kind, form, trained, labelled)
     policy = spec.missing or known.missing
@@ -67,7 +70,10 @@ def decode(
         values = {name: column[kept] for name, column in values.items()}
 
     coding = trained or _fit(rows, spec, form, chosen, values, labels, whole)
-    if chosen.targets:
+    if form == "sets" and labelled and not chosen.targets:
+        numbers, classes = class_sets(rows, chosen.labels[0], trained)
+        coding = trained or coding.model_copy(update={"classes": classes})
+    elif chosen.targets:
         numbers = code.code_targets(rows, {k: values.pop(k) for k in chosen.targets}, coding)
     else:
         numbers = code.code_labels(rows, label, labels, coding.classes if labelled else None)
@@ -81,6 +87,25 @@ def decode(
         prompts = [np.full(len(rows), "", dtype=object)] * (kind == "generation")
         texts = np.stack([*prompts, *values.values()][-2:], axis=1)
     return Decoded(inputs, numbers, texts, coding, rows.places)
+
+
+def _decode_listed(
+    rows: Rows, spec: DatasetSpec, columns: Listed, trained: Coding | None
+) -> Decoded:
+    for key in ("missing", "min_words"):
+        if getattr(spec, key):
+            raise DataError(f"{key} does not apply to rows of lists, as in {spec}. Remove it.")
+    rows = rows.take(run_of(spec, len(rows)))
+    texts = columns.texts(rows)
+    if spec.is_local and spec.part:
+        kept = held_apart(spec, map(tuple, texts), np.zeros(len(rows)))
+    else:
+        kept = shuffled_part(spec, len(rows))
+    rows, texts = rows.take(kept), texts[kept]
+    labels, classes = columns.labels(rows, texts, trained)
+    named = [ColumnCoding(name=name) for name in columns.inputs]
+    coding = trained or Coding(label=columns.label, classes=classes, columns=named)
+    return Decoded(torch.empty(len(rows), 0), labels, texts, coding, rows.places)
 
 
 def _fit(

@@ -163,7 +163,9 @@ def _label(given: Any, where: str, form: Labels) -> np.ndarray:
         )
     if not fits:
         raise DataError(f"The label of {where} must be finite numbers, not {given!r:.60}.")
-    return label.astype(np.float32 if form == "numbers" or label.dtype.kind == "f" else np.int64)
+    return label.astype(
+        np.float32 if form in ("numbers", "sets") or label.dtype.kind == "f" else np.int64
+    )
 
 
 def _stacked(labels: list[np.ndarray], name: str) -> Tensor:

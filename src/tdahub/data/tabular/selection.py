@@ -40,18 +40,18 @@ def select(
     verbatim |= {found for name in known.verbatim if (found := rows.find(name))}
     image = names[0] if rows.is_image(names[0]) else None
     texts = names * (kind != "tensors") + labels * (kind == "generation")
-    numeric = form == "numbers"
+    numeric = form == "numbers" or (form == "sets" and len(labels) > 1)
     if form == "any" and trained:
         numeric = bool(trained.targets)
     elif form == "any":
         numeric = all(name not in verbatim and is_numeric(rows, name) for name in labels)
     if len(labels) > 1 and labelled and not numeric:
-        raise DataError(f"Several labels, {labels}, need `objective: regression`.")
+        raise DataError(f"Several labels, {labels}, need `objective: regression` or `multi_label`.")
     classes, targets = ([], labels) if numeric and labelled else (labels[:1], [])
     unused = (
         classes and not labelled and (spec.is_local or numeric or not is_typed(rows, labels[0]))
     )
-    if kind == "generation" or unused:
+    if kind == "generation" or unused or (form == "sets" and not targets):
         classes, targets = [], []
     features = [] if image or texts else names
     return Selection(names, labels, image, features, texts, classes, targets, verbatim)

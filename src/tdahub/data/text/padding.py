@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
-IGNORE = -100  # a position that is no part of the answer
+from tdahub.data.table import IGNORE as IGNORE
 
 
 def collate(items: Sequence[tuple[Any, Any]], pad_id: int = 0) -> tuple[Any, Tensor]:

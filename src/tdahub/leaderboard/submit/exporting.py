@@ -22,7 +22,7 @@ from tdahub.leaderboard.storage.formats import BOARD, FORMAT_VERSION, Pin
 from tdahub.leaderboard.storage.hub import HubPlace
 from tdahub.store.atomic import atomic_path, write_text
 from tdahub.store.bundle import MODEL, write_json
-from tdahub.store.manifest import MANIFEST
+from tdahub.store.manifest import FROZEN, MANIFEST
 
 
 def export_benchmark(source: str, draw: Draw, out: Path) -> Path:
@@ -54,7 +54,8 @@ def export(pin: Pin, bench: LoadedBenchmark, queries: Queries, out: Path) -> Pat
         "ensemble": bench.task.offered(bench).get("ensemble", []),
         "random": RandomizedPass().checkpoints(bench.bundle),
     }
-    for role, paths in (weights | {MODEL: bench.bundle.files_in(MODEL)}).items():
+    frozen = [bench.bundle.file(FROZEN)] if FROZEN in bench.bundle.manifest.files else []
+    for role, paths in (weights | {MODEL: bench.bundle.files_in(MODEL), "": frozen}).items():
         for path in paths:
             with atomic_path(folder / role / path.name) as part:
                 shutil.copyfile(path, part)
@@ -65,6 +66,7 @@ def export(pin: Pin, bench: LoadedBenchmark, queries: Queries, out: Path) -> Pat
         "measurement": bench.task.measurement(bench.objective),
         **bench.card.model_dump(mode="json", include={"model", "training"}),
         **bench.card.model_dump(mode="json", include={"objective"}, exclude_none=True),
+        **({"frozen": FROZEN} if frozen else {}),
         # Without weights, it is the prompt that makes the model.
         **({} if weights["checkpoints"] else {"task_args": bench.card.task_args}),
         **{role: [f"{role}/{path.name}" for path in paths] for role, paths in weights.items()},

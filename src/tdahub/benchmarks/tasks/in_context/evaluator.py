@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdahub._progress import notice
-from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card
+from tdahub.config.card import LOCAL_PREFIX, Card
 from tdahub.errors import CacheError, ConfigError
 from tdahub.evaluators.base import BatchEvaluator, Case, ModelEvaluator, scores
 from tdahub.evaluators.generative import GenerativeEvaluator
@@ -35,7 +35,7 @@ def as_evaluator(given: Any) -> ModelEvaluator:
 def names_a_model(card: Card) -> bool:
     """Return whether the card says where a language model is to be had."""
     stored = str(card.model.args.get("pretrained")).startswith(LOCAL_PREFIX)
-    return card.model.name == TRANSFORMERS and card.kind == "generation" and not stored
+    return card.model.head == "causal_lm" and not stored
 
 
 def card_evaluator(card: Card, device: torch.device, *, offline: bool = False) -> ModelEvaluator:

@@ -23,6 +23,7 @@ from tdahub.benchmarks.tasks.in_context.outcomes import all_scores
 from tdahub.config.card import Card, Kind
 from tdahub.data.sources.decoding import Decoded
 from tdahub.data.table import Table
+from tdahub.data.text.chat import holds_chat
 from tdahub.errors import ConfigError, DataError, ExplainerError, IntegrityError
 from tdahub.evaluators import ModelEvaluator, mean_by_group, mean_score, worst_cases
 from tdahub.evaluators.in_context import InContextModel, Prompts, measured
@@ -218,6 +219,8 @@ class InContextDatamodelingTask(Task[_Args]):
         labels, texts, where = self.args.labels, table.texts, f"{role}_dataset"
         if texts is None:
             raise DataError(f"The rows of {where} must be text, to go in a prompt.")
+        if holds_chat(texts, not labels):
+            raise DataError(f"The rows of {where} are conversations. Give prompts and completions.")
         columns = texts.shape[1] if labels else 1
         if columns != self.args.columns:
             advice = "Add {text_pair}." if columns > 1 else "Remove {text_pair}."

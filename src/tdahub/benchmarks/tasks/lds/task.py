@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared
+from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.tasks.causal.stored_subsets import PUBLIC, SEALED, StoredSubsets
 from tdahub.benchmarks.tasks.lds.imported import ImportableArgs
 from tdahub.config.card import Card
@@ -14,7 +15,7 @@ from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.objectives.resolving import card_objective
 from tdahub.store.bundle import CHECKPOINTS, Bundle
-from tdahub.store.tensors import load_checkpoint, save_tensors
+from tdahub.store.tensors import load_checkpoint, save_checkpoint
 from tdahub.training.plan import Plan
 from tdahub.training.retraining import Subsets
 
@@ -102,12 +103,18 @@ class LinearDatamodelingTask(StoredSubsets[_Args]):
         # These are last checkpoints, so they have the rate of the main model's last.
         last = max((build.folder / CHECKPOINTS).glob("*.safetensors"))
         lr = load_checkpoint(plan.retraining.fresh_model(0), last)
+
+        def keep(name: str, weights: Tensors) -> None:
+            model, path = (
+                plan.retraining.with_weights(weights),
+                build.folder / f"{name}.safetensors",
+            )
+            save_checkpoint(path, model, lr, frozen_once=build.architecture.frozen_once)
+
         for subset, repeat, weights in plan.weights(PUBLIC):
-            name = f"{SUBSET_CHECKPOINTS}/subset_{subset:05}_seed_{repeat}.safetensors"
-            save_tensors(build.folder / name, weights, {"lr": repr(lr)})
+            keep(f"{SUBSET_CHECKPOINTS}/subset_{subset:05}_seed_{repeat}", weights)
         for member, _, weights in plan.weights(_ENSEMBLE):
-            name = f"{ENSEMBLE}/model_{member:05}.safetensors"
-            save_tensors(build.folder / name, weights, {"lr": repr(lr)})
+            keep(f"{ENSEMBLE}/model_{member:05}", weights)
 
     def offered(self, built: Built) -> dict[str, Any]:
         return {"ensemble": built.bundle.files_in(ENSEMBLE)} if self.args.ensemble else {}
