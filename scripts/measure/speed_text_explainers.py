@@ -6,7 +6,7 @@
 Times and memory are taken as in speed_explainers.py; memory includes the explainer's own copy of
 the model. Error is the largest difference from the loop, as a share of the row's largest score.
 The texts are SST-2's. A language model predicts every token of a training row, and the last word
-of a query. Downloads all-MiniLM-L6-v2, distilgpt2 and SmolLM2-135M.
+of a query. Downloads all-MiniLM-L6-v2, distilgpt2 and SmolLM2-135M-Instruct.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import transformers
 from speed_explainers import run
@@ -30,14 +31,15 @@ from tdahub.models.layers import blocks_of, embedding_layers
 
 MINILM = ("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41")
 GPT2 = ("distilbert/distilgpt2", "2290a62682d06624634c1f46a6ad5be0f47f38aa")
-SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2")
-# The model, how many of its top blocks are trainable (None: everything), rows and queries.
+INSTRUCT = ("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
+# The model, what is trainable (a number of top blocks, or None for everything), rows and queries.
 CASES = {
     "minilm_top_1": (MINILM, 1, 500, 100),
     "minilm_top_2": (MINILM, 2, 500, 100),
     "gpt2_top_1": (GPT2, 1, 150, 50),
     "gpt2_all": (GPT2, None, 64, 8),
-    "smollm2_all": (SMOLLM2, None, 12, 4),
+    "smollm2_all": (INSTRUCT, None, 12, 4),
+    "smollm2_lora": (INSTRUCT, "lora", 128, 32),
 }
 
 
@@ -100,7 +102,14 @@ def prepare(case: str, rows: int | None, queries: int | None) -> Work:
     model = kind.from_pretrained(name, revision=revision, dtype=torch.float32).eval()
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # mapped from the file, it would count as a rise
-    if top is not None:
+    if top == "lora":
+        # Random adapters on both sides, as a trained one has. By default they are on q and v.
+        config = peft.LoraConfig(r=8, task_type="CAUSAL_LM", init_lora_weights="gaussian")
+        model = peft.get_peft_model(model, config).eval()
+        for key, parameter in model.named_parameters():
+            if "lora_B" in key:
+                nn.init.normal_(parameter, std=0.002)
+    elif top is not None:
         for module in (*embedding_layers(model), *blocks_of(model)[:-top]):
             module.requires_grad_(False)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
