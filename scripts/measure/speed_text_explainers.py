@@ -6,11 +6,13 @@
 Times and memory are taken as in speed_explainers.py; memory includes the explainer's own copy of
 the model. Error is the largest difference from the loop, as a share of the row's largest score.
 The texts are SST-2's. A language model predicts every token of a training row, and the last word
-of a query. Downloads all-MiniLM-L6-v2, distilgpt2 and SmolLM2-135M-Instruct.
+of a query. `-e Kronfluence` is for the LoRA case.
+Downloads all-MiniLM-L6-v2, distilgpt2 and SmolLM2-135M-Instruct.
 """
 
 import argparse
 import copy
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +20,7 @@ import numpy as np
 import peft
 import torch
 import transformers
-from speed_explainers import run
+from speed_explainers import agreement, run
 from torch import Tensor, nn
 
 from tdahub import explainers
@@ -64,6 +66,51 @@ class Loop(explainers.Explainer):
         return torch.cat([queries @ self._gradients(model, chunk).T for chunk in chunks], 1)
 
 
+class Kronfluence(explainers.Explainer):
+    """kronfluence's own EK-FAC on a language model's adapters, with its defaults."""
+
+    size = 8
+
+    def explain(self, test_data: Any, targets: Any = None) -> Tensor:
+        import kronfluence
+        from kronfluence.utils.dataset import DataLoaderKwargs
+
+        model = copy.deepcopy(self.model)
+        linears = (x for x in model.named_modules() if isinstance(x[1], nn.Linear))
+        tracked = [name for name, module in linears if module.weight.requires_grad]
+
+        class Task(kronfluence.Task):
+            def compute_train_loss(self, batch: Any, model: Any, sample: bool = False) -> Tensor:
+                inputs, labels = batch[0], batch[1][:, 1:]
+                logits, tokens = model(**inputs).logits[:, :-1][labels >= 0], labels[labels >= 0]
+                if sample:
+                    tokens = torch.multinomial(logits.detach().softmax(1), 1)[:, 0]
+                return nn.functional.cross_entropy(logits, tokens, reduction="sum")
+
+            def compute_measurement(self, batch: Any, model: Any) -> Tensor:
+                return self.compute_train_loss(batch, model)
+
+            def get_influence_tracked_modules(self) -> list[str]:
+                return tracked
+
+            def get_attention_mask(self, batch: Any) -> Tensor:
+                return batch[0]["attention_mask"]
+
+        # It gets the rows by length too, so that it pads as little.
+        task, order = Task(), self.train_dataset.lengths.argsort()
+        train = self.train_dataset.subset(order)
+        with tempfile.TemporaryDirectory() as folder:
+            model = kronfluence.prepare_model(model, task)
+            analyzer = kronfluence.Analyzer("a", model, task, cpu=True, output_dir=folder)
+            analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=train.collate))
+            analyzer.fit_all_factors("f", train, self.size)
+            analyzer.compute_pairwise_scores("s", "f", test_data, train, len(test_data), self.size)
+            return analyzer.load_pairwise_scores("s")["all_modules"][:, order.argsort()]
+
+
+PEERS = {"Loop": Loop, "Kronfluence": Kronfluence}
+
+
 @dataclass(frozen=True)
 class Work:
     model: nn.Module
@@ -71,8 +118,8 @@ class Work:
     queries: TextExamples
 
     def scores(self, cls: type, options: dict[str, Any]) -> list[Tensor]:
-        if cls is Loop:
-            return [Loop(self.model, self.train).explain(self.queries)]
+        if cls in PEERS.values():
+            return [cls(self.model, self.train).explain(self.queries)]
         if cls is not explainers.Similarity:
             options = {"measurement": "log_prob", **options}
         queries = self.queries.take(torch.arange(len(self.queries)))
@@ -137,13 +184,15 @@ def main() -> None:
         print(f"{case}: {len(work.train)} rows, {len(work.queries)} queries", flush=True)
         runs = {}
         for name in arguments.explainer or ["GradDot", "Loop"]:
-            cls = Loop if name == "Loop" else getattr(explainers, name)
+            cls = PEERS.get(name) or getattr(explainers, name)
             runs[name] = found = run(work, cls, {"memory_gb": arguments.memory_gb})
             print(f"  {name}: {found.seconds:.1f} s, {found.megabytes:.0f} MB", flush=True)
         if {"GradDot", "Loop"} <= runs.keys():
             ours, loop = runs["GradDot"], runs["Loop"]
             error = (abs(ours.rows - loop.rows).max(1) / abs(loop.rows).max(1)).max()
             print(f"  ratio {loop.seconds / ours.seconds:.1f}, error {error:.0e}", flush=True)
+        if {"EKFAC", "Kronfluence"} <= runs.keys():
+            print(f"  rank correlation {agreement(runs['EKFAC'], runs['Kronfluence']):.2f}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,10 @@ from torch.autograd.function import once_differentiable
 from tdahub.data.text.padding import collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers import DataInf, Gradients, Influence, influence
+from tdahub.explainers.gradients.engine import Engine
 from tdahub.explainers.gradients.sums import Sums
+from tdahub.explainers.gradients.text_engine import TextEngine
+from tdahub.explainers.network import even_spans
 from tdahub.testing import check_explainer
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import Naive, assert_close
@@ -54,9 +57,13 @@ def test_rows_norms_and_products_equal_autograd(name):
         gathered(gradients.training(), lambda x: x.dense()), torch.cat([*layers.values()], 1)
     )
     assert_close(gathered(gradients.training(), lambda x: x.norms()), train.norm(dim=1))
+    mixture = torch.linspace(-1, 2, 2 * len(train)).double().view(2, -1)
+    sums = gradients.sums(lambda _, rows, __: mixture[:, rows])
+    assert_close(sums.norms(), (mixture @ train).norm(dim=1))
     last = list(layers)[-1]
     assert_close(gathered(gradients.training(), lambda x: x[last].dense()), layers[last])
     ((rows, batch),) = gradients.queries(*queries)
+    assert_close(sums.dot(batch), mixture @ train @ asked[rows].T)
     for form in (batch, gradients.from_dense(batch.dense())):
         found = gathered(gradients.training(), lambda x, form=form: x.dot(form))
         assert_close(found, train @ asked[rows].T)
@@ -71,6 +78,10 @@ def test_rows_norms_and_products_equal_autograd(name):
 @pytest.mark.parametrize("as_terms", [False, True])
 def test_data_inf_equals_the_mean_of_its_inverses(name, as_terms, monkeypatch):
     monkeypatch.setattr(Sums, "cheaper_as_terms", lambda *_: as_terms)
+    for engine in (Engine, TextEngine):
+        monkeypatch.setattr(
+            engine, "training_chunks", lambda e, _: even_spans(len(e.network.rows), 5)
+        )
     model, data, queries, train, asked = problem(name)
     layers, expected = Gradients(model, data).layers, 0
     for g, q in zip(by_layer(model, layers, train), by_layer(model, layers, asked), strict=True):

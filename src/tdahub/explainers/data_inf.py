@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.explainers.base import Explainer
+from tdahub.explainers.base import Explainer, reads_queries
 from tdahub.explainers.budget import positive
 from tdahub.explainers.gradients.per_example import GradientBatch, Gradients
 
@@ -66,6 +66,7 @@ class DataInf(Explainer):
         self._shifts = dict(zip(gradients.layers, shifts, strict=True))
         self._squares = dict(zip(gradients.layers, squares, strict=True))
 
+    @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         gradients, n = self._gradients, len(self.train_dataset)
         scores = gradients.new_scores(len(targets))

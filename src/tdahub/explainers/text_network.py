@@ -123,12 +123,19 @@ class TextNetwork(Network):
 
     def batches(self, most: int, inputs: Inputs | None = None) -> list[slice]:
         found = self.rows.sizes if inputs is None else sizes(*tidy(inputs, None))
-        return spans(found, (0, 1, 0), self.pass_tokens, most)
+        return spans(found, (0, 1, 0), self.pass_tokens, most, self.pass_padding)
 
     @property
     def pass_tokens(self) -> int:
         # On a CPU, larger passes are no quicker, and pad more.
         return 2**10 if self.device.type == "cpu" else 2**14
+
+    @cached_property
+    def pass_padding(self) -> float:
+        """The tokens of padding that cost as much as one more pass would."""
+        size = sum(parameter.numel() for parameter in self.model.parameters())
+        # Reading the weights takes as long as about 24 tokens, and Python takes a fixed time.
+        return 24 + 2**28 / max(size, 1) if self.device.type == "cpu" else torch.inf
 
     def row(self, inputs: Any, index: int) -> Inputs:
         row: Any = rows_of(inputs, slice(index, index + 1))

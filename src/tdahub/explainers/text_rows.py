@@ -166,15 +166,24 @@ def text_rows(model: nn.Module, dataset: Any, objective: str | None) -> TextRows
     return TextRows(dataset, form) if text else None
 
 
-def spans(sizes: Tensor, costs: tuple[float, float, float], limit: float, most: int) -> list[slice]:
+def spans(
+    sizes: Tensor,
+    costs: tuple[float, float, float],
+    limit: float,
+    most: int,
+    padding: float = torch.inf,
+) -> list[slice]:
     """Cut rows into runs of at most `most` that cost `limit` or less, unless one row costs more.
 
-    `costs` are those of a row, of a token and of an answer's token.
+    `costs` are those of a row, of a token and of an answer's token. No run needs more tokens of
+    `padding` than that.
     """
     totals = (costs[0] + sizes.double() @ torch.tensor(costs[1:]).double()).cumsum(0)
     edges = [0]
     while (start := edges[-1]) < len(sizes):
         reach = limit + (float(totals[start - 1]) if start else 0)
         end = int(torch.searchsorted(totals, reach, right=True))
-        edges.append(min(max(end, start + 1), start + most))
+        lengths = sizes[start : min(end, start + most), 0]
+        wasted = lengths.cummax(0).values * torch.arange(1, len(lengths) + 1) - lengths.cumsum(0)
+        edges.append(start + max(1, int((wasted <= padding).sum())))
     return [slice(start, end) for start, end in pairwise(edges)]

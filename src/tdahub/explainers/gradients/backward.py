@@ -83,7 +83,11 @@ class Pass:
             grads = torch.autograd.grad(
                 self._output, targets, cotangents, retain_graph=True, allow_unused=True
             )
-        reached = {use: g for use, g in zip(self.uses, grads, strict=False) if g is not None}
+        reached: dict[str, dict[Use, Tensor]] = {name: {} for name in self._parameters}
+        for use, grad in zip(self.uses, grads, strict=False):
+            if grad is not None:
+                for name in use.roles:
+                    reached[name][use] = grad
         # What autograd still reaches has a use that no rule covers.
         loose = {
             name: parameter
@@ -94,13 +98,15 @@ class Pass:
         }
         with torch.enable_grad():
             exact = self._exact(loose, self._inputs, cotangents, self.outputs) if loose else {}
-        blocks = [self._layer(layer, reached, exact, factored) for layer in layers]
+        blocks = [
+            self._layer(layer, [reached[name] for name in layer], exact, factored)
+            for layer in layers
+        ]
         return Gradients(blocks if factored else [compact(block) for block in blocks])
 
     def _layer(
-        self, layer: Layer, reached: Mapping[Use, Tensor], exact: dict[str, Tensor], factored: bool
+        self, layer: Layer, uses: list[dict[Use, Tensor]], exact: dict[str, Tensor], factored: bool
     ) -> Block:
-        uses = [{u: g for u, g in reached.items() if name in u.roles} for name in layer]
         weight = self._parameter(layer[0], uses[0], exact, factored)
         if len(layer) == 1:
             return weight

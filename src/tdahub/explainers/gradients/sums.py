@@ -1,7 +1,10 @@
 """Weighted sums of one layer's gradients: as matrices, or left as their terms."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import combinations_with_replacement
 
+import torch
 from torch import Tensor
 
 from tdahub.explainers.gradients.blocks import Block, add_block_dots, dense_parts
@@ -23,10 +26,22 @@ class Sums:
         return examples * (pair + len(weights)) < 2 * len(weights) * height * width
 
     def add_dots(self, scores: Tensor, other: Block) -> None:
+        if any(other is block for _, block in self.terms):
+            scores += self._own_dots[id(other)]
+            return
         for weights, block in self.terms:
-            products = scores.new_zeros(len(block), len(other))
-            add_block_dots(products, block, other)
-            scores.addmm_(weights, products)
+            scores.addmm_(weights, _dots(block, other, scores))
+
+    @cached_property
+    def _own_dots(self) -> dict[int, Tensor]:
+        """The inner products with each term's own block. Their kernel is symmetric."""
+        found = {id(block): torch.zeros_like(weights) for weights, block in self.terms}
+        for (ours, a), (theirs, b) in combinations_with_replacement(self.terms, 2):
+            products = _dots(a, b, ours)
+            found[id(b)].addmm_(ours, products)
+            if a is not b:
+                found[id(a)].addmm_(theirs, products.T)
+        return found
 
     def dense(self, total: Tensor | None = None) -> Tensor:
         """Return ``[Q, O, I]``, added to `total` in place if there is one."""
@@ -42,3 +57,9 @@ class Sums:
                 for rows, matrices in dense_parts(block):
                     total.flatten(1).addmm_(weights[:, rows], matrices.flatten(1))
         return total
+
+
+def _dots(a: Block, b: Block, like: Tensor) -> Tensor:
+    products = like.new_zeros(len(a), len(b))
+    add_block_dots(products, a, b)
+    return products

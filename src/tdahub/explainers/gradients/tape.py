@@ -20,6 +20,7 @@ class Use:
     arguments: Arguments
     output: GradientEdge  # still the layer's own output after an in-place activation
     roles: Mapping[str, str]  # parameter name -> "weight" or "bias"
+    output_bytes: int
 
 
 class Tape(TorchFunctionMode):
@@ -61,7 +62,7 @@ class Tape(TorchFunctionMode):
         # Changing a view in place reroutes its history around the edge that is taken here.
         if output._base is not None:
             output = output.clone()
-        self.uses.append(Use(rule, arguments, get_gradient_edge(output), roles))
+        self.uses.append(Use(rule, arguments, get_gradient_edge(output), roles, output.nbytes))
         return output
 
     def _suited(self, func: Callable[..., Any], rule: Rule, arguments: Arguments) -> Rule | None:

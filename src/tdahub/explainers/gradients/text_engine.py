@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from tdahub._randomness import generator
 from tdahub.data.batches import Inputs
@@ -48,11 +49,14 @@ class TextEngine(Engine):
                     costs[max(term.counts) > 1] += size
         self._costs = costs
         self.row_bytes = int(costs[0] + network.rows.sizes.double().mean(0) @ _vector(costs[1:]))
-        inputs = sum(use.arguments["input"].nbytes for use in run.uses) / tokens
-        # The graph, and the logits, their probabilities and the gradient that reaches the head.
+        # The head runs on one row of all the answers' tokens, and is counted with those.
+        outputs = sum(use.output_bytes for use in run.uses if use.arguments["input"].shape[0] > 1)
+        # The graph with room to work in, and the gradients at the layers' outputs, then packed.
+        graph = (1.5 * self._saved_bytes + outputs) / tokens
+        # An answer's token has its logits, their probabilities and the gradient at the head.
         self._pass_costs = (
             2 * costs[0],
-            7 * inputs + costs[1],
+            graph + costs[1],
             3 * item * self.derivatives.width * network.by_token,
         )
         self._require(network.rows.sizes)
@@ -69,7 +73,7 @@ class TextEngine(Engine):
         row, token, answer = self._pass_costs
         limit = self._budget.bytes / 4
         costs = (row, max(token, limit / self.network.pass_tokens), answer)
-        return spans(found, costs, limit, min(most, self.batch_size))
+        return spans(found, costs, limit, min(most, self.batch_size), self.network.pass_padding)
 
     def _held_spans(self, found: Tensor, limit: float, extra: int) -> list[slice]:
         row, token, answer = self._costs
@@ -144,7 +148,7 @@ class TextEngine(Engine):
         ]
         self.network.model.zero_grad()
         shares = torch.cat([w.expand(n) for w, n in zip(mixture, run.outputs, strict=True)])
-        self.network.logits(self.network.sample).backward(cotangents * shares[:, None])
+        self._weighed_pass().backward(cotangents * shares[:, None])
         for hook in hooks:
             hook.remove()
         return lambda name, found: (
@@ -152,6 +156,22 @@ class TextEngine(Engine):
             and bool(truth[name].any())
             and agree(_mixed(found, mixture, probes[name]), truth[name])
         )
+
+    def _weighed_pass(self) -> Tensor:
+        """Return the sample's logits, and note how much autograd keeps, frozen layers included."""
+        saved = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if not tensor.is_sparse:
+                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with saved_tensors_hooks(note, lambda tensor: tensor):
+            logits = self.network.logits(self.network.sample)
+        for weight in self.network.model.parameters():
+            saved.pop(weight.untyped_storage().data_ptr(), None)
+        self._saved_bytes = sum(saved.values())
+        return logits
 
     def _traced(self, parameters: Mapping[str, Tensor], cotangents: Tensor) -> dict[str, Tensor]:
         return {}  # vmap cannot follow rows of different lengths
