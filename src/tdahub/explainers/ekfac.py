@@ -6,22 +6,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from tdahub.config.names import suggest
-from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
 from tdahub.explainers.gradients.blocks import Gradients
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.kronecker import KroneckerCurvature
-from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit
+from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit, check_curvature
 from tdahub.explainers.gradients.training import Queries
 from tdahub.explainers.network import Layers
 from tdahub.explainers.rows import Collate
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
-
-_CURVATURES = ("sampled", "exact", "empirical")
 
 
 class EKFAC(GradientExplainer):
@@ -83,19 +79,10 @@ class EKFAC(GradientExplainer):
             memory_gb=memory_gb,
             collate_fn=collate_fn,
         )
-        if curvature not in _CURVATURES:
-            raise ExplainerError(
-                f"Unknown curvature {curvature!r}. {suggest(curvature, _CURVATURES)}"
-            )
         self._engine.set_temperature(temperature)
         self._damping = positive("damping", damping)
         rank = None if rank is None else count("rank", rank)
-        if curvature == "exact" and self._engine.network.by_token:
-            raise ExplainerError(
-                f"For {self._derivatives.objective.name}, curvature='exact' would take "
-                f"{self._derivatives.width - 1:,} backward passes for each predicted token. "
-                "Use 'sampled' or 'empirical'."
-            )
+        check_curvature(self._engine, curvature)
         self._fit = fit = KroneckerFit(self._engine, curvature, seed, rank, self._budget)
         self._reserve(fit.held, fit.per_query, EIGENBASES, FEWER_LAYERS)
         self._expect_several_passes()

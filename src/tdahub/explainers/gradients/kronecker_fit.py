@@ -1,12 +1,14 @@
 """Fitting every layer's `KroneckerCurvature`, in two passes over the training set."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tdahub._randomness import generator
+from tdahub.config.names import suggest
+from tdahub.errors import ExplainerError
 from tdahub.explainers.budget import Budget
 from tdahub.explainers.gradients.backward import Pass
 from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
@@ -15,8 +17,21 @@ from tdahub.explainers.gradients.kronecker import KroneckerCurvature, has_factor
 from tdahub.explainers.gradients.tokens import Tokens
 from tdahub.explainers.gradients.training import training_passes
 
+_CURVATURES = ("sampled", "exact", "empirical")
 _MOST_CLASSES = 2**14  # up to which all rows' random bits are drawn at once
 EIGENBASES = "the layers' eigenbases"
+
+
+def check_curvature(engine: Engine, curvature: str) -> None:
+    """Refuse a user's `curvature` that is unknown, or would take too long."""
+    if curvature not in _CURVATURES:
+        raise ExplainerError(f"Unknown curvature {curvature!r}. {suggest(curvature, _CURVATURES)}")
+    if curvature == "exact" and engine.network.by_token:
+        raise ExplainerError(
+            f"For {engine.derivatives.objective.name}, curvature='exact' would take "
+            f"{engine.derivatives.width - 1:,} backward passes for each predicted token. "
+            "Use 'sampled' or 'empirical'."
+        )
 
 
 class KroneckerFit:
@@ -42,7 +57,7 @@ class KroneckerFit:
         blocks = run.gradients(run.logits, engine.layers, factored=True).blocks
         text = any(isinstance(block, Tokens) for block in blocks)
         scored = run.gradients(run.logits, engine.layers).blocks if text else blocks
-        self._factored: list[bool] = []
+        self.factored: list[bool] = []
         self.ranks: list[int | None] = []
         held = per_query = largest = 0
         for block, used, (height, width) in zip(blocks, scored, engine.shapes, strict=True):
@@ -54,7 +69,7 @@ class KroneckerFit:
                 else is_rank_one(used)
             )
             cut = rank and single and 4 * rank * (height + width) < height * width
-            self._factored.append(factored)
+            self.factored.append(factored)
             self.ranks.append(rank if cut else None)
             if rank and cut:
                 per_query += rank * (height + width)
@@ -79,21 +94,31 @@ class KroneckerFit:
         like = torch.empty(0, dtype=engine.network.dtype, device=engine.network.device)
         layers = [
             KroneckerCurvature(shape, factored, like)
-            for shape, factored in zip(engine.shapes, self._factored, strict=True)
+            for shape, factored in zip(engine.shapes, self.factored, strict=True)
         ]
-        for gradients in self._roots("Covariances", factored=True):
-            for layer, block in zip(layers, gradients.blocks, strict=True):
-                layer.add_covariances(block)
-        for layer in layers:
-            layer.diagonalise()
-        for gradients in self._roots("Eigenvalues", factored=False):
-            for layer, block in zip(layers, gradients.blocks, strict=True):
-                layer.add_eigenvalues(block)
+        self.fit(layers)
         mean = sum(float(layer.eigenvalues.sum()) for layer in layers) / engine.n_parameters
         shift = damping * mean or 1.0
         for layer, rank in zip(layers, self.ranks, strict=True):
             layer.invert(shift, rank)
         return layers, shift
+
+    def fit(
+        self,
+        layers: Sequence[KroneckerCurvature],
+        visit: Callable[[], Iterable[None]] = lambda: [None],
+    ) -> None:
+        """Fit `layers` to the sum of the curvatures at all the weights that `visit` loads."""
+        for _ in visit():
+            for gradients in self._roots("Covariances", factored=True):
+                for layer, block in zip(layers, gradients.blocks, strict=True):
+                    layer.add_covariances(block)
+        for layer in layers:
+            layer.diagonalise()
+        for _ in visit():
+            for gradients in self._roots("Eigenvalues", factored=False):
+                for layer, block in zip(layers, gradients.blocks, strict=True):
+                    layer.add_eigenvalues(block)
 
     def _roots(self, description: str, factored: bool) -> Iterator[Gradients]:
         """Yield gradients whose outer products sum to the curvature."""
