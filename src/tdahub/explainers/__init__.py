@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tdahub.explainers.representer import RepresenterPoints as RepresenterPoints
     from tdahub.explainers.similarity import InputSimilarity as InputSimilarity
     from tdahub.explainers.similarity import Similarity as Similarity
+    from tdahub.explainers.source import SOURCE as SOURCE
     from tdahub.explainers.tracin import TracIn as TracIn
     from tdahub.explainers.unrolled import Unrolled as Unrolled
 
@@ -39,6 +40,7 @@ _EXPORTS = {
     "Gradients": ".gradients.per_example",
     "GradientBatch": ".gradients.per_example",
     "KernelTRAK": ".kernel_trak",
+    "SOURCE": ".source",
     "Unrolled": ".unrolled",
     "RepresenterPoints": ".representer",
     "BM25": ".bm25",

@@ -22,6 +22,7 @@ _BUILT_IN = {
     "ekfac": "tdahub.explainers:EKFAC",
     "data_inf": "tdahub.explainers:DataInf",
     "kernel_trak": "tdahub.explainers:KernelTRAK",
+    "source": "tdahub.explainers:SOURCE",
     "unrolled": "tdahub.explainers:Unrolled",
     "representer_points": "tdahub.explainers:RepresenterPoints",
     "bm25": "tdahub.explainers:BM25",

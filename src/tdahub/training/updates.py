@@ -59,6 +59,19 @@ def _rmsprop(
     return weight.add(step, alpha=-s["lr"]), new
 
 
+def divisor(moments: Moments, steps: int, s: Settings) -> Tensor | float:
+    """Return the rate over how far a step would go, along a gradient that has long been 1."""
+    inertia = (1 - s.get("momentum", 0)) / (1 - s.get("dampening", 0))
+    if "square" not in moments:
+        return inertia
+    square = moments.get("largest", moments["square"])
+    if "betas" in s:
+        square = square / (1 - s["betas"][1] ** steps) + s.get("eps_root", 0)
+    elif s["centered"]:
+        square = square - moments["mean"] ** 2
+    return (_root(square) + s["eps"]) * inertia
+
+
 def _decayed(grad: Tensor, weight: Tensor, s: Settings) -> Tensor:
     return grad.add(weight, alpha=s["weight_decay"]) if s["weight_decay"] else grad
 
