@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tdahub.benchmarks.audit.auditing import METHODS
 from tdahub.benchmarks.suites import load_columns
+from tdahub.config import settings
 from tdahub.config.builtin import expand_suites
 from tdahub.store.locks import exclusive
 
@@ -14,7 +15,7 @@ RECORD = Path(__file__).parents[2] / "benchmark_cards" / "core" / "audits.json"
 
 
 def record(name: str, verdict: dict) -> None:
-    with exclusive(RECORD.with_name(".audits.lock"), "recording a verdict"):
+    with exclusive(settings.home() / "audits.lock", "recording a verdict"):
         verdicts = json.loads(RECORD.read_text()) | {name: verdict}
         RECORD.write_text(json.dumps(dict(sorted(verdicts.items())), indent=1) + "\n")
 
