@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tdahub import Benchmark, BenchmarkResult, Comparison
+from tdahub.benchmarks import SuiteComparison
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config.documents import read_yaml
@@ -137,3 +138,15 @@ def test_a_board_of_retrained_benchmarks_keeps_its_scores_through_a_review(tmp_p
     for bench_id, rows in board.show(baselines=True).items():
         before = {row["name"]: row["score"] for row in stored[bench_id]}
         assert {row["name"]: row["score"] for row in rows} == close(before)
+
+
+def test_a_saved_audit_and_a_pooled_table_still_open():
+    folder = FIXTURES / "v3_audited"
+    verdict = json.loads((folder / "bundles/audited/audit.json").read_text())
+    result = Benchmark.load_pretrained(folder / "bundles/audited").evaluate(*RUNS["grad_dot"])
+    assert result.to_dict()["audit"] == verdict
+    stored = json.loads((folder / "suite.json").read_text())["scores"]["audited"]
+    suite = SuiteComparison.from_json(folder / "suite.json")
+    for name, scores in stored.items():
+        expected = scores["values"]["score"], *scores["ci"]["score"]
+        assert suite.score("audited", name) == close(expected)

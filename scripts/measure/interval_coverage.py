@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import numpy as np
 from scipy.stats import norm
@@ -10,6 +11,7 @@ from tdahub.metrics import MetricSuite, RelevanceTruth, SubsetTruth, TaskType
 from tdahub.metrics.intervals import Interval, mean_interval, paired_interval
 from tdahub.metrics.noise import Noise
 from tdahub.metrics.outputs import Output
+from tdahub.metrics.pooling import SeedScore, pool
 
 Rng = np.random.Generator
 Draw = Callable[[Rng, int], np.ndarray]
@@ -155,6 +157,24 @@ def two_methods(runs: list[list[Output]]) -> Iterator[tuple[str, float]]:
     yield "paired", coverage([interval(a, b) for a, b in runs], good - poor)
 
 
+def pooled(trials: int, seeds: int, rows: int = 125) -> Iterator[tuple[str, float]]:
+    """Each seed has its own test split of the same rows. A paired difference has the same form."""
+    rng = np.random.default_rng(6)
+    for between, shared in product((0, 0.03, 0.1, 0.3, 1), (0, 1, 3)):
+        found = []
+        for _ in range(trials):
+            difficulty, scores = rng.normal(0, shared, rows), []
+            for _ in range(seeds):
+                ids = rng.permutation(rows)[: rows * 4 // 5]
+                values = rng.normal(0, between) + difficulty[ids] + rng.normal(size=len(ids))
+                half = 1.96 * values.std(ddof=1) / np.sqrt(len(ids))
+                ends = values.mean() - half, values.mean() + half
+                by_query = dict(zip(ids.tolist(), values.tolist(), strict=True))
+                scores.append(SeedScore(float(values.mean()), ends, by_query))
+            found.append(pool(scores)[1])
+        yield f"seeds {between}, queries {shared}", coverage(found, 0)
+
+
 def ceiling(trials: int, seeds: int, noise: float) -> tuple[float, float]:
     """Return the mean estimated ceiling, and the mean score of the true effects."""
     rng, found = np.random.default_rng(2), []
@@ -169,7 +189,8 @@ def ceiling(trials: int, seeds: int, noise: float) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000, help="LDS gets half as many")
-    trials = parser.parse_args().trials
+    parser.add_argument("--only", default="", help="the first word of the sections to run")
+    trials, only = (args := parser.parse_args()).trials, args.only
     sections = {
         "200 queries": over_queries(trials, 200),
         "1,000 queries": over_queries(trials, 1000),
@@ -179,11 +200,14 @@ def main() -> None:
         "Leave-one-out, 100 queries, 300 rows": leave_one_out(trials // 2),
         "Removal, 100 queries, 3 fresh seeds": removal(trials),
         "Selection, 240 held-out rows, 5 seeds": selection(trials),
+        **{f"Pooled, {seeds} card seeds": pooled(trials, seeds) for seeds in (2, 3, 5)},
     }
-    for title, rows in sections.items():
+    for title in (title for title in sections if title.startswith(only)):
         print(title)
-        for name, share in rows:
+        for name, share in sections[title]:
             print(f"  {name:32} {share:.1%}", flush=True)
+    if only:
+        return
     print("Noise ceiling, 50 subsets: estimate, and score of the true effects")
     for noise in (0.5, 1.0, 2.0):
         for seeds in (2, 4):

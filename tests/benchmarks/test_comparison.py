@@ -27,10 +27,10 @@ class Blend(Explainer):
 def test_methods_are_ranked_beside_the_baselines_and_a_refusal_keeps_its_reason(digits):
     methods = {"good": (Blend, {}), "unfit": (Blend, {"noise": -1}), "chance": Random}
     comparison = digits("class_detection").compare(methods, max_eval_n=200)
-    assert list(comparison.results) == ["good", "chance", "same_label", "input_similarity"]
-    assert comparison.baselines == ("chance", "same_label", "input_similarity")
+    assert list(comparison.results) == ["good", *comparison.baselines]
+    assert comparison.baselines == ("chance", "same_label", "input_similarity", "query_blind")
     assert comparison.refusals == {"unfit": "noise is negative"}
-    assert [comparison.ranks[name] for name in ("good", "same_label", "chance")] == [1, 1, 4]
+    assert [comparison.ranks[name] for name in ("good", "same_label", "chance")] == [1, 1, 5]
     gap, low, high = comparison.difference("good", "chance")
     assert 0 < low < gap < high < 1
     assert gap == pytest.approx(1 - comparison.results["chance"]["score"])
@@ -49,6 +49,26 @@ def test_pairing_separates_what_overlapping_intervals_do_not(digits):
     comparison = Comparison({name: right_on(torch.arange(*span)) for name, span in spans.items()})
     assert comparison.results["more"].ci["score"][0] < comparison.results["fewer"]["score"]
     assert comparison.ranks == {"more": 1, "elsewhere": 1, "fewer": 3}
+
+
+def test_a_rank_that_the_first_does_not_explain_names_who_does(digits):
+    bench = digits("class_detection")
+    relevant = bench.ground_truth(bench.queries(400)).relevant
+    spans = {"first": (186, 400), "more": (0, 212), "fewer": (0, 200)}
+    right = {name: torch.isin(torch.arange(400), torch.arange(*at)) for name, at in spans.items()}
+    found = Comparison(
+        {k: bench.score(relevant == rows[:, None], 400) for k, rows in right.items()}
+    )
+    assert found.ranks == {"first": 1, "more": 1, "fewer": 3}
+    assert "fewer is within noise of the first, but more beats it" in found.to_markdown()
+
+
+def test_scores_that_differ_by_rounding_share_a_rank(digits):
+    bench = digits("shortcut_detection")
+    relevant = bench.ground_truth(bench.queries(20)).relevant.double()
+    untied = relevant + torch.rand(relevant.shape[1]) / 2
+    found = Comparison({"tied": bench.score(relevant, 20), "untied": bench.score(untied, 20)})
+    assert found.ranks == {"tied": 1, "untied": 1}
 
 
 @pytest.mark.parametrize(

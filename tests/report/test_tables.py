@@ -47,14 +47,17 @@ def test_a_table_of_refusals_alone_still_gives_the_reasons():
 
 def test_the_overview_rounds_intervals_outwards_and_marks_diagnostics_and_refusals():
     alone = [Entry("grad_dot", {"score": Estimate(1, (0.998, 1))})]
-    text = to_text(overview_table([scores(), scores(label="top-k", ranked=False, entries=alone)]))
+    table = overview_table([scores(), scores(label="top-k", ranked=False, entries=alone)])
+    text = to_text(table)
     assert re.search(r"explainer +class +top-k\*\n", text)
     assert re.search(r"grad_dot +0.912 #1 +1.000\n +\[.86,.95\] +\[.99,1\]\n", text)
     assert re.search(r"random † +-0.002 #3\n +\[-.03,.02\]\n", text)
     assert re.search(r"ekfac +n/a \(1\)\n", text)
     assert "(1) ekfac refused: no layer in tracin" in text
     assert "* A diagnostic, never ranked." in text
-    assert "Built locally, with fingerprints: digits (abababab, 200 test queries)" in text
+    assert (
+        "Built locally, with fingerprints: digits (abababab, 200 test queries)" in table.notes[-1]
+    )
 
 
 def test_benchmarks_of_one_task_are_told_apart_by_id():

@@ -1,0 +1,132 @@
+import json
+import shutil
+from itertools import permutations
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tdahub import Benchmark, Comparison
+from tdahub.benchmarks.audit.blind import best_blind_ranking
+from tdahub.benchmarks.core.verdict import shipped_verdict
+from tdahub.cli import app
+from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites
+from tdahub.config.card import load_card
+from tdahub.errors import ConfigError
+from tdahub.explainers import GradDot
+from tdahub.metrics import RelevanceTruth
+from tdahub.metrics.builtin.average_precision import AveragePrecision
+from tdahub.metrics.builtin.reciprocal_rank import ReciprocalRank
+from tdahub.metrics.builtin.top_k_precision import TopKPrecision
+from tdahub.metrics.builtin.top_k_recall import TopKRecall
+from tdahub.testing import local_hub
+
+
+@pytest.mark.parametrize(
+    "metric", [AveragePrecision(), ReciprocalRank(), TopKPrecision(2), TopKRecall(2)]
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_no_order_of_the_rows_beats_the_best_blind_ranking(metric, seed):
+    draw = torch.Generator().manual_seed(seed)
+    owners = torch.cat([torch.arange(3), torch.randint(4, (3,), generator=draw)])
+    relevant = torch.randint(3, (7, 1), generator=draw) == owners
+
+    def scores(rankings):
+        truth = RelevanceTruth(relevant.repeat(len(rankings), 1))
+        values = metric.compute(rankings.repeat_interleave(7, 0), truth)[metric.name]
+        return values.view(-1, 7).mean(1)
+
+    best = scores(torch.tensor(list(permutations(range(6)))).double()).max()
+    assert scores(best_blind_ranking(metric, relevant)[None]).item() == pytest.approx(best.item())
+
+
+def test_sets_that_overlap_in_part_have_no_known_best_ranking():
+    relevant = torch.tensor([[True, True, False], [False, True, True]])
+    assert best_blind_ranking(AveragePrecision(), relevant) is None
+
+
+def test_class_detection_fails_since_the_label_alone_wins_it(digits):
+    audit = digits("class_detection").audit(["grad_cos"], max_eval_n=30)
+    assert not audit.passed
+    assert audit.reasons[0].startswith("The trivial same_label scores 1.000")
+    assert audit.figures["headroom"] == 0
+
+
+def test_one_shortcut_fails_since_one_ranking_serves_all_queries_though_it_is_causal(digits):
+    audit = digits("shortcut_detection").audit(["grad_cos"], max_eval_n=30)
+    (reason,) = audit.reasons
+    assert reason.startswith("One ranking for all queries scores 1.000")
+    assert audit.scores["query_blind"]["score"] > 0.95
+    assert audit.figures["effect_without_own_rows"] < 0.2
+    assert audit.figures["effect_without_other_rows"] > 0.8
+
+
+def test_several_shortcuts_pass_but_only_if_their_cause_is_checked(digits):
+    bench = digits("multi_shortcut_detection")
+    audit = bench.audit(["ekfac"], max_eval_n=24)
+    assert audit.passed
+    assert audit.scores["best_query_blind"]["score"] < 0.6 < audit.scores["ekfac"]["score"]
+    assert "The truth is causal" in repr(audit)
+    unchecked = bench.audit(["grad_cos"], max_eval_n=24, retrain=False)
+    assert not unchecked.passed
+    assert unchecked.reasons[-1].endswith("was not checked.")
+
+
+def test_truth_that_names_the_wrong_rows_is_not_causal(digits):
+    class Misled(type(digits("shortcut_detection"))):
+        def ground_truth(self, queries):
+            return RelevanceTruth(super().ground_truth(queries).relevant.roll(1, 1))
+
+    bench = Misled.load_pretrained(digits("shortcut_detection").path)
+    assert "The truth is not causal" in bench.audit(["grad_cos"], max_eval_n=30).reasons[-1]
+
+
+def test_on_mislabeling_a_rows_loss_is_the_score_to_beat(digits):
+    audit = digits("mislabeling_detection").audit(["grad_cos"])
+    assert audit.reasons[0].startswith("The trivial query_blind scores 0.8")
+    assert audit.figures["ceiling"] == pytest.approx(1 - 0.1 / 2, abs=0.002)
+
+
+def test_a_diagnostic_has_nothing_to_win(digits):
+    audit = digits("top_k_cardinality").audit()
+    assert (audit.passed, audit.scores) == (False, {})
+    assert "diagnostic" in repr(audit)
+
+
+@pytest.mark.parametrize("names", [[], [GradDot], ["random"], ["tests.fixtures.runs:Pinned"]])
+def test_only_built_in_methods_can_earn_a_verdict(digits, names):
+    with pytest.raises(ConfigError, match=r"built-in explainers|trivial score"):
+        digits("class_detection").audit(names)
+
+
+def test_a_saved_verdict_keeps_the_fingerprint_and_shows_everywhere(make_card, tmp_path):
+    bench = Benchmark.train(make_card())
+    assert "audit" not in bench.compare({"dot": GradDot}, baselines=False).to_markdown()
+    command = ["audit", str(bench.path), "-e", "grad_dot", "--max-eval-n", "20", "--save"]
+    assert CliRunner().invoke(app, command).exit_code == 1
+    info = json.loads(CliRunner().invoke(app, ["info", str(bench.path), "--json"]).stdout)
+    assert (info["fingerprint"], info["audit"]["passed"]) == (bench.fingerprint, False)
+    bench.compare({"dot": GradDot}, baselines=False).to_json(tmp_path / "table.json")
+    note = "FAILS its audit. The trivial same_label"
+    assert note in Comparison.from_json(tmp_path / "table.json").to_latex().replace(r"\_", "_")
+    with local_hub():
+        bench.push_to_hub("alice/audited")
+        loaded = Benchmark.load_pretrained("alice/audited", tmp_path / "cache")
+        with pytest.raises(ConfigError, match="cannot be saved"):
+            loaded.audit(save=True)
+        again = Benchmark.load_pretrained(shutil.copytree(loaded.path, tmp_path / "copy"))
+        again.audit(["grad_cos"], max_eval_n=20, retrain=False, save=True)
+        again.push_to_hub("alice/audited")
+        card = (
+            Benchmark.load_pretrained("alice/audited", tmp_path / "cache").path / "README.md"
+        ).read_text()
+    assert loaded.fingerprint == bench.fingerprint
+    assert card.count("This benchmark fails its audit.") == 1
+    assert "was not checked" in card
+
+
+def test_every_core_benchmark_has_passed_and_a_changed_card_has_no_verdict():
+    for name in expand_suites(builtin_suites()):
+        card = load_card(builtin_cards()[name])
+        assert shipped_verdict(card).passed, name
+    assert shipped_verdict(card.model_copy(update={"seed": 1})) is None
