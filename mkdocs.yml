@@ -63,6 +63,7 @@ nav:
       - Benchmarks:
           - reference/glossary.md
           - reference/tasks.md
+          - reference/audits.md
           - reference/retraining.md
           - reference/evaluators.md
       - Methods:

@@ -110,13 +110,13 @@ def test_a_saved_verdict_keeps_the_fingerprint_and_shows_everywhere(make_card, t
     note = "FAILS its audit. The trivial same_label"
     assert note in Comparison.from_json(tmp_path / "table.json").to_latex().replace(r"\_", "_")
     with local_hub():
-        bench.push_to_hub("alice/audited")
+        bench.push_to_hub("alice/audited", token="alice")
         loaded = Benchmark.load_pretrained("alice/audited", tmp_path / "cache")
         with pytest.raises(ConfigError, match="cannot be saved"):
             loaded.audit(save=True)
         again = Benchmark.load_pretrained(shutil.copytree(loaded.path, tmp_path / "copy"))
         again.audit(["grad_cos"], max_eval_n=20, retrain=False, save=True)
-        again.push_to_hub("alice/audited")
+        again.push_to_hub("alice/audited", token="alice")
         card = (
             Benchmark.load_pretrained("alice/audited", tmp_path / "cache").path / "README.md"
         ).read_text()

@@ -61,11 +61,11 @@ class Peaked(Explainer):
     grid = {"x": [1, 2, 3, 4], "y": [0, 1]}
 
     def __init__(self, model, train_dataset, x=1, y=0, peak=3):
-        self.same, self.noise = SameLabel(model, train_dataset), 0.9 + abs(x - peak)
+        self.same, self.noise = SameLabel(model, train_dataset), 1000 * abs(x - peak)
 
     def explain(self, test_data, targets):
         same = self.same.explain(test_data, targets)
-        return same + self.noise**4 * torch.rand(same.shape)
+        return same + self.noise * torch.rand(same.shape)
 
 
 def test_tuning_adds_a_row_beside_the_default_and_warns_at_the_grids_edge(digits):

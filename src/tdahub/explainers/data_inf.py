@@ -23,7 +23,7 @@ class DataInf(Explainer):
         As for `GradDot`.
     """
 
-    grid: ClassVar = {"damping": (0.1, 100.0, 1e5)}
+    grid: ClassVar = {"damping": tuple(float(f"1e{power}") for power in range(-3, 9))}
 
     def __init__(
         self,
