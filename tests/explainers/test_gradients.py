@@ -148,7 +148,7 @@ def test_conjugate_gradients_equal_the_exact_solve_for_each_objective(name):
 def test_with_a_large_vocabulary_only_the_damping_is_estimated(monkeypatch):
     c = kind_case("lora")
     exact = Influence(c.model, c.data)
-    monkeypatch.setattr(influence, "_MOST_ROOTS", 1)
+    monkeypatch.setattr(influence, "_MOST_TRACED", 1)
     iterated = Influence(c.model, c.data, solver="cg")
     ratio = iterated._preconditioner[1] / exact._ridge.shift
     assert 0.5 < ratio < 2

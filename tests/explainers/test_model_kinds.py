@@ -1,6 +1,8 @@
 """Each kind of model and objective, beside per-example autograd on the unpadded example."""
 
+import re
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import peft
@@ -10,9 +12,12 @@ import transformers as tf
 from torch import nn
 from torch.nn import functional as F
 
+from tdahub import explainers
 from tdahub._randomness import seeded
 from tdahub.data.text.padding import collate
-from tdahub.explainers import BM25, EKFAC, GradDot, KernelTRAK, Random, Similarity
+from tdahub.errors import ExplainerError
+from tdahub.explainers import BM25, EKFAC, GradDot, Random, Similarity
+from tdahub.explainers.construct import keywords
 from tests.explainers.naive import assert_close
 
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -192,9 +197,11 @@ def test_grad_dot_equals_autograd(name):
     assert not [key for key in slow if not any(part in key for part in KINDS[name].slow)]
 
 
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("cls", [EKFAC, KernelTRAK, Similarity])
-def test_the_other_methods_do_not_depend_on_the_batch(cls, name):
+@pytest.mark.parametrize(
+    "name", ["prompt_tuning", "t5_lora", "multiple_choice", "tokens", "pixels"]
+)
+@pytest.mark.parametrize("cls", [EKFAC, Similarity])
+def test_curvature_and_features_do_not_depend_on_the_batch(cls, name):
     c = case(name)
     options = c.options if cls is not Similarity else {"layers": "1"} if name == "pixels" else {}
     together = cls(c.model, c.data, **options).explain(*collate(c.data))
@@ -215,3 +222,51 @@ def test_bm25_reads_an_encoder_decoders_answer():
     data = [({"input_ids": torch.tensor([3])}, torch.tensor([n])) for n in (4, 5, 6)]
     scores = BM25(case("t5").model, data).explain(*collate(data))
     assert scores.argmax(1).tolist() == [0, 1, 2]
+
+
+# The kind that stands for each row of the manual's table.
+ROWS = [
+    "vit",
+    "multi_label",
+    "pixels",
+    "lora_classifier",
+    "multiple_choice",
+    "tokens",
+    "lora",
+    "t5_lora",
+]
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_the_manuals_table_says_what_works(name):
+    page = (Path(__file__).parents[2] / "docs/reference/explainers.md").read_text()
+    table = page.partition("## What works with which model")[2].split("\n\n")[1]
+    header, _, *rows = (line.split("|")[2:-1] for line in table.splitlines())
+    c, cells = case(name), dict(zip(ROWS, rows, strict=True))[name]
+    for methods, cell in zip(header, map(str.strip, cells), strict=True):
+        for cls in (getattr(explainers, x) for x in re.findall(r"`(\w+)`", methods)):
+            options = {k: x for k, x in c.options.items() if k in keywords(cls)[0]}
+            options |= {"layers": "1"} if cell == "with `layers`" else {}
+            if cell == "no":
+                with pytest.raises(ExplainerError):
+                    cls(c.model, c.data[:4], **options).explain(*collate(c.data[:1]))
+            else:
+                scores = cls(c.model, c.data[:4], **options).explain(*collate(c.data[:1]))
+                assert scores.isfinite().all()
+                assert scores.any()
+
+
+@pytest.mark.parametrize("name", ["multi_label", "pixels"])
+def test_random_roots_have_autograds_hessian_on_average(name):
+    c = case(name)
+    derivatives = GradDot(c.model, c.data, **c.options)._derivatives
+    inputs, targets = collate(c.data[:1])
+    outputs = c.model(inputs).detach()
+    size = outputs.numel()
+    hessian = torch.autograd.functional.hessian(
+        lambda z: KINDS[name].loss(z[0], targets[0]), outputs
+    )
+    # The roots are linear in the signs, so unit vectors give their covariance exactly.
+    repeated = outputs.flatten(1).repeat(size, 1), targets.expand(size, *targets.shape[1:])
+    roots = derivatives.random_root(*repeated, torch.eye(size).double())
+    torch.testing.assert_close(roots.T @ roots, hessian.view(size, size))

@@ -27,6 +27,7 @@ from tdahub.objectives.resolving import ObjectiveLike
 
 # Backward passes a batch. A real vocabulary would need millions.
 _MOST_ROOTS = 10_000
+_MOST_TRACED = 1_000  # up to which conjugate gradients take the trace exactly
 _SOLVERS = ("exact", "cg")
 _VECTORS = 8  # that conjugate gradients hold for each query
 
@@ -50,7 +51,7 @@ class Influence(GradientExplainer):
     tolerance, max_iterations : float, int
         A query's iterations stop at this relative residual or, with a warning, at this number.
     seed : int
-        Where ``"exact"`` would take over 10,000 backward passes a batch, as for a real vocabulary,
+        Where ``"exact"`` would take over 1,000 backward passes a batch, as for a real vocabulary,
         ``"cg"`` estimates the mean eigenvalue from one random direction a token.
     objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
         As for `GradDot`.
@@ -100,7 +101,7 @@ class Influence(GradientExplainer):
             raise ExplainerError(f"Unknown solver {solver!r}. {suggest(solver, _SOLVERS)}")
         self._iterates, self._in_kernel = solver == "cg", False
         if self._iterates:
-            curvature = "exact" if roots <= _MOST_ROOTS else "sampled"
+            curvature = "exact" if roots <= _MOST_TRACED else "sampled"
             self._fit = KroneckerFit(engine, curvature, seed, None, self._budget)
             vectors = _VECTORS * engine.n_parameters
             self._budget.require(
