@@ -74,3 +74,11 @@ def freeze(model: nn.Module, which: int | Sequence[str]) -> None:
         modules = [known[name] for name in which]
     for module in modules:
         module.requires_grad_(False)
+
+
+def initialise_anew(module: Any) -> None:
+    """Draw the weights of a transformers model as it does before pretraining; skip any other."""
+    if hasattr(module, "_init_weights") and hasattr(module, "config"):
+        for part in (*module.modules(), *module.parameters(), *module.buffers()):
+            vars(part).pop("_is_hf_initialized", None)  # which marks what it must leave alone
+        module.initialize_weights()

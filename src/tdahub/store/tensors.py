@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -92,6 +93,15 @@ def _frozen_file(checkpoint: str | Path) -> Path:
 def checkpoint_bytes(path: Path) -> int:
     """Return the size of all that a checkpoint may load."""
     return sum(file.stat().st_size for file in (path, _frozen_file(path)) if file.is_file())
+
+
+def stored_rate(path: Path) -> float | None:
+    """Return the learning rate in a file that `save_checkpoint` wrote; None for any other."""
+    foreign = suppress(OSError, SafetensorError, LookupError, TypeError, ValueError)
+    with foreign, safe_open(path, framework="pt") as file:
+        metadata = file.metadata()
+        return float(metadata["lr"] if "lr" in metadata else json.loads(metadata[_TRAINED_ONLY])[0])
+    return None
 
 
 def load_checkpoint(model: nn.Module, path: str | Path) -> float:

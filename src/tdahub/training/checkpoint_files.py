@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from tdahub._progress import notice
 from tdahub.errors import ConfigError, IntegrityError
-from tdahub.store.tensors import load_checkpoint, load_tensors
+from tdahub.store.tensors import load_checkpoint, load_tensors, stored_rate
 
 File = str | PathLike[str]
 
@@ -69,7 +68,7 @@ def weight_files(checkpoint: File) -> list[Path]:
 def load_weights(model: nn.Module, checkpoint: File) -> None:
     """Copy a checkpoint into `model`. It may leave out weights that are frozen or tied."""
     files = weight_files(checkpoint)
-    if _stored_rate(files[0]) is not None:
+    if stored_rate(files[0]) is not None:
         load_checkpoint(model, files[0])
         return
     state = {name: tensor for file in files for name, tensor in _state(file).items()}
@@ -189,16 +188,8 @@ def _json(file: Path) -> dict[str, Any]:
         raise IntegrityError(f"Cannot read {file}: {error}.") from error
 
 
-def _stored_rate(file: Path) -> float | None:
-    """Return the learning rate in a checkpoint of tdahub's own."""
-    unrecorded = suppress(OSError, SafetensorError, KeyError, TypeError, ValueError)
-    with unrecorded, safe_open(file, framework="pt") as opened:
-        return float(opened.metadata()["lr"])
-    return None
-
-
 def _rate(file: Path) -> float | None:
-    found: list[Any] = [_stored_rate(file)]
+    found: list[Any] = [stored_rate(file)]
     if (state := _json(file.with_name("trainer_state.json"))) and found == [None]:
         if (scheduler := file.with_name("scheduler.pt")).is_file():
             found += _saved(scheduler).get("_last_lr", [])

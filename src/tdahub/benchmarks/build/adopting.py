@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from tdahub.benchmarks.core.stages import Build, Prepared
+from tdahub.data.table import are_classes
 from tdahub.errors import ConfigError
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.checkpoint_files import learning_rates, load_weights
@@ -18,7 +19,9 @@ _CHECKED_ROWS = 256
 def check_adoptable(prepared: Prepared) -> None:
     """Refuse a task that changes the training rows, as the given model never saw the changes."""
     card, data = prepared.card, prepared.data
-    if data.train.transform_indices or not torch.equal(data.train.labels, data.classes["train"]):
+    as_read = data.classes["train"]
+    relabelled = are_classes(as_read) and not torch.equal(data.train.labels, as_read)
+    if data.train.transform_indices or relabelled:
         raise ConfigError(
             f"{card.task} changes the training rows, and a model from checkpoints= never saw those "
             "changes. Leave out checkpoints=, or choose a task that plants nothing, such as "

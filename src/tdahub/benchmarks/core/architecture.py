@@ -19,6 +19,7 @@ from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.data.text.tokenizing import spelt_special_token, tokenize
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
+from tdahub.models.layers import initialise_anew
 from tdahub.models.pretrained import Pretrained, Source
 from tdahub.models.registry import make_model, model_factory, require_size
 from tdahub.models.transformer import Transformer
@@ -61,9 +62,11 @@ class Architecture:
         """What the card names only loosely, exactly."""
         return {}
 
-    @property
+    @cached_property
     def frozen_once(self) -> bool:
         """Whether checkpoints leave out the frozen weights, which the bundle then stores once."""
+        if self.own:
+            return hasattr(self.fresh(0), "peft_config")
         return bool(self.transformer and self.transformer.args.stores_frozen_once)
 
     def examples(self, table: Table, kind: Kind, where: str) -> Examples:
@@ -100,13 +103,14 @@ class Architecture:
     def random(self, seed: int) -> nn.Module:
         """Return a model that has learnt nothing, not even in pretraining."""
         with seeded(seed):
-            if self.transformer:
+            if self.transformer and not self.own:
                 return self.transformer.model()
             model, other = self.fresh(seed), self.fresh(seed + 1)
             if _undrawn(model, other):  # It starts from trained weights.
                 for module in model.modules():
                     for name in ("reset_parameters", "_reset_parameters"):
                         getattr(module, name, lambda: None)()
+                    initialise_anew(module)
         if names := _undrawn(model, other):
             raise ConfigError(
                 f"The weights {', '.join(names[:3])} are the same under every seed, so the model "
@@ -195,6 +199,27 @@ class _Stored(Architecture):
             ) from error
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _OwnTransformer(Architecture):
+    """The user's model, which reads its rows as the `named` pretrained one does."""
+
+    named: Architecture
+
+    @property
+    def transformer(self) -> Transformer | None:
+        return self.named.transformer
+
+    @property
+    def factory(self) -> tuple[ModelFactory, Mapping[str, Any]]:
+        if not self.own:
+            raise ConfigError("This benchmark has its author's own model. Pass that as model=.")
+        return self.own, {}
+
+    @property
+    def origin(self) -> dict[str, str]:
+        return self.named.origin
+
+
 def _notice_special_tokens(data: TaskData, tokenizer: Any) -> None:
     sets = [rows.texts for rows in (data.train, data.pool) if isinstance(rows, TextExamples)]
     if sets and (token := spelt_special_token(sets[0] + sets[1], tokenizer)):
@@ -222,7 +247,13 @@ def architecture_for(
     if spec.name != TRANSFORMERS:
         return Architecture(spec, own)
     if bundle is None:
-        return _FineTuned(spec, source=Source.of(spec))
+        if own and (unused := spec.args.keys() & {"lora", "freeze", "dropout", "num_outputs"}):
+            raise ConfigError(f"model= is used as it is. Remove model.args.{min(unused)}.")
+        named: Architecture = _FineTuned(spec, source=Source.of(spec))
+        return _OwnTransformer(spec, own, named=named) if own else named
+    named = _Stored(spec, bundle=bundle)
+    if "model" in bundle.read_json(EVIDENCE).get("origin", {}):
+        return _OwnTransformer(spec, own, named=named)
     if own:
         raise ConfigError(f"{bundle.card.id} holds its own architecture. Leave out model=.")
-    return _Stored(spec, bundle=bundle)
+    return named

@@ -125,7 +125,7 @@ class UserObjects:
         reader = Reader(model, kind)
         for role, data in self.datasets.items():
             table = self._tables[role] = table_of(data, f"{role}_dataset", reader, labels=labels)
-            if self.checkpoints and self.model and table.inputs.dtype == torch.uint8:
+            if self.checkpoints and not card.model.head and table.inputs.dtype == torch.uint8:
                 raise DataError(f"{role}_dataset {NO_PIL}")
         return self._tables
 

@@ -88,6 +88,11 @@ def _texts(row: Mapping[Any, Any], kind: Kind, name: str, whole: bool) -> list[A
     if len(texts) > 1 and not whole:
         plain = {key: plain_name(str(key)) for key in texts}
         texts = [key for key in texts if TEXT_NAME.fullmatch(plain[key]) or plain[key] in _PROMPTS]
-    if not 1 <= len(texts) <= (1 if kind == "generation" else 2):
-        raise DataError(f"Which of {list(row)!r:.200} in {name} are the model's text? {_CHOOSE}")
+    most = {"text": 2, "generation": 1}.get(kind, len(texts) * whole)
+    if not 1 <= len(texts) <= most:
+        tokenised = " To use the tokens, pass model= and leave out the card's model."
+        raise DataError(
+            f"Which of {list(row)!r:.200} in {name} are the model's text? {_CHOOSE}"
+            + tokenised * ("input_ids" in row)
+        )
     return texts

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from tdahub.data.examples import Examples, PlantedExamples
 from tdahub.data.table import DTYPES, Table
-from tdahub.data.text.examples import ANSWER, TextExamples
-from tdahub.data.text.padding import IGNORE, collate
+from tdahub.data.text.examples import ANSWER, TAGS, TextExamples
+from tdahub.data.text.padding import IGNORE
 from tdahub.errors import DataError, IntegrityError
 
 _KINDS = {**DTYPES, "bool": torch.bool}
 _MASK = "attention_mask"
+DECODED = "decoded"  # an encoder-decoder's answer, which has a length of its own
 
 
 def packed(rows: Sequence[Mapping[str, Tensor]], labels: Tensor, name: str) -> Table:
@@ -31,11 +32,27 @@ def packed(rows: Sequence[Mapping[str, Tensor]], labels: Tensor, name: str) -> T
     return Table(flat, labels, fields={"shapes": layouts[0]})
 
 
+def token_targets(inputs: Any, label: Any, transformer: Any) -> str | None:
+    """Return the field that an example's `label` is, if it holds tokens or a tag for each token."""
+    if not (transformer is not None and isinstance(inputs, Mapping) and "input_ids" in inputs):
+        return None
+    labels = torch.as_tensor(label) if isinstance(label, Tensor | np.ndarray | list) else None
+    if labels is None or labels.ndim != 1 or labels.is_floating_point():
+        return None
+    if transformer.can_generate():
+        return DECODED if transformer.config.is_encoder_decoder else ANSWER
+    return TAGS if type(transformer).__name__.endswith("TokenClassification") else None
+
+
 def packed_tokens(rows: Sequence[Mapping[str, Tensor]], labels: Tensor, pad_id: int) -> Table:
-    """Return rows of tokens as ``[N, F, T]``. An answer's targets are the field ``answer``."""
-    padded = collate([({_MASK: row["input_ids"] * 0 + 1, **row}, 0) for row in rows])[0]
-    keys = sorted(padded)
-    inputs = torch.stack([padded[key].int() for key in keys], 1)
+    """Return rows of tokens as ``[N, F, T]``, with their `token_targets` as one of the fields."""
+    rows = [{_MASK: torch.ones_like(row["input_ids"]), **row} for row in rows]
+    keys, width = sorted(rows[0]), max(len(x) for row in rows for x in row.values())
+    inputs = torch.zeros(len(rows), len(keys), width, dtype=torch.int32)
+    inputs[:, [key == DECODED for key in keys]] = IGNORE
+    for target, row in zip(inputs, rows, strict=True):
+        for line, key in zip(target, keys, strict=True):
+            line[: len(row[key])] = row[key]
     return Table(inputs, labels, fields={"tokens": keys, "pad_id": pad_id})
 
 
@@ -57,16 +74,16 @@ def examples_of(table: Table) -> Examples:
 
 def _tokens(table: Table, keys: list[str], pad_id: int) -> TextExamples:
     fields = dict(zip(keys, table.inputs.long().unbind(1), strict=True))
-    real = fields.pop(_MASK).bool()
-    fields = {key: values[real] for key, values in fields.items()}
-    lengths = real.sum(1)
+    real, answers = fields.pop(_MASK).bool(), fields.pop(DECODED, None)
+    fields, lengths = {key: values[real] for key, values in fields.items()}, real.sum(1)
     if ANSWER in fields:  # Nothing comes before a row's first token to predict it.
         fields[ANSWER][lengths.cumsum(0) - lengths] = IGNORE
-    texts = [
-        [" ".join(map(str, ids.tolist()))] for ids in fields["input_ids"].split(lengths.tolist())
-    ]
-    whole = torch.zeros(len(table), dtype=torch.bool)
-    return TextExamples(fields, lengths, table.labels, whole, np.array(texts, object), pad_id)
+    # With no tokenizer, the ids stand for the text. Generation has an empty prompt before it.
+    prompt = [""] * (ANSWER in fields or answers is not None)
+    rows = fields["input_ids"].split(lengths.tolist())
+    texts = np.array([[*prompt, " ".join(map(str, ids.tolist()))] for ids in rows], object)
+    cut = torch.zeros(len(table), dtype=torch.bool)
+    return TextExamples(fields, lengths, table.labels, cut, texts, pad_id, answers)
 
 
 class FieldExamples(Examples):

@@ -35,6 +35,8 @@ class Reader:
 
     def pair(self, item: Any, name: str) -> tuple[Any, Any]:
         """Return the inputs and the label of an example, or of a batch from a collate function."""
+        if self.kind == "generation" and isinstance(item, Mapping) and "messages" in item:
+            return item["messages"], None
         if isinstance(item, Mapping):
             if (keys := tuple(item)) not in self._labels:
                 self._labels[keys] = label_column(item, self.kind, name)

@@ -38,8 +38,8 @@ class Signature:
         What its real-valued inputs are, float32 at least.
     takes_ids : bool
         Whether it may look whole numbers up, so that they must stay whole.
-    pad_id : int or None
-        The padding token of a `transformers` model, whose rows may have any length.
+    transformer : PreTrainedModel or None
+        The outermost `transformers` model in it, whose rows may have any length.
     """
 
     def __init__(self, model: Any) -> None:
@@ -51,7 +51,7 @@ class Signature:
         self.required = [p.name for p in named if p.default is p.empty]
         self.names: set[str] | None = {p.name for p in named}
         bodies: list[Any] = [m for m in model.modules() if hasattr(m, "main_input_name")]
-        self.pad_id = (getattr(bodies[0].config, "pad_token_id", None) or 0) if bodies else None
+        self.transformer: Any = bodies[0] if bodies else None
         if any(p.kind is p.VAR_KEYWORD for p in _parameters(model)):
             # Wrappers such as peft's hand their other keywords to a transformers model.
             passed = {p.name for module in bodies for p in _named(module)}

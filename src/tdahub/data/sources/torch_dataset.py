@@ -11,17 +11,25 @@ from torch import Tensor
 
 from tdahub._progress import progress
 from tdahub._randomness import seeded
-from tdahub.data.given.fields import packed, packed_tokens
+from tdahub.config.card import Kind
+from tdahub.data.given.fields import DECODED, packed, packed_tokens, token_targets
 from tdahub.data.given.reader import Reader
 from tdahub.data.given.rows import given_rows
 from tdahub.data.images.decoding import image_bytes
-from tdahub.data.table import DTYPES, Labels, Table, allocate
+from tdahub.data.table import DTYPES, MAX_TEXTS, Labels, Table, allocate
+from tdahub.data.text.chat import conversation
 from tdahub.data.text.examples import ANSWER
 from tdahub.data.text.padding import IGNORE
 from tdahub.errors import DataError
 
 _PROBES = 16
 _PLAIN = [dtype for dtype in DTYPES.values() if dtype != torch.uint8]
+_SHAPES = {
+    "text": "(text, label) or ((text, text), label), in strings",
+    "generation": "(prompt, completion) in strings, or a dict with 'messages'",
+    "choices": "((question, choice, choice, ...), label), in strings",
+    "words": "in a file that the card names",
+}
 _MOST = np.finfo(np.float32).max
 
 
@@ -31,7 +39,7 @@ def table_of(data: Any, name: str, reader: Reader, *, labels: Labels = "classes"
         if not len(dataset := given_rows(data, reader, name)):
             raise DataError(f"{name} is empty.")
         if reader.kind != "tensors":
-            return _texts(dataset, name, labels, generation=reader.kind == "generation")
+            return _texts(dataset, name, labels, reader.kind)
         for row in range(min(_PROBES, len(dataset))):
             try:
                 reads = [_input(dataset[row][0], f"{name}[{row}]") for _ in range(2)]
@@ -44,8 +52,9 @@ def table_of(data: Any, name: str, reader: Reader, *, labels: Labels = "classes"
         first = _input(dataset[0][0], f"{name}[0]")
         if isinstance(first, Tensor):
             return _tensors(dataset, name, labels, first)
-        if "input_ids" in first and reader.model.pad_id is not None:
-            return _tokens(dataset, name, labels, reader.model.pad_id)
+        transformer = reader.model.transformer
+        if transformer is not None and "input_ids" in first and first["input_ids"].ndim == 1:
+            return _tokens(dataset, name, labels, transformer)
         rows = [(x, _label(label, where, labels)) for where, x, label in _read(dataset, name)]
         return packed([x for x, _ in rows], _stacked([label for _, label in rows], name), name)
 
@@ -72,56 +81,44 @@ def _tensors(dataset: Any, name: str, form: Labels, first: Tensor) -> Table:
     return Table(inputs, _stacked(labels, name))
 
 
-def _tokens(dataset: Any, name: str, form: Labels, pad_id: int) -> Table:
+def _tokens(dataset: Any, name: str, form: Labels, transformer: Any) -> Table:
     rows: list[dict[str, Tensor]] = []
     labels = []
     for where, row, label in _read(dataset, name):
-        if answered := has_answer(row, label):
-            row[ANSWER] = torch.as_tensor(label)
+        if key := token_targets(row, label, transformer):
+            row[key] = torch.as_tensor(label)
         real = row.get("attention_mask", torch.ones_like(row["input_ids"])).bool()
         odd = [k for k, x in row.items() if x.shape != real.shape or x.is_floating_point()]
-        if real.ndim != 1 or odd or row.keys() != (rows or [row])[0].keys():
-            raise DataError(
-                f"Like every other row, {where} must hold one whole number for each token in "
-                f"{', '.join(odd or row).replace(ANSWER, 'labels')}. For other kinds of row, give "
-                "strings and a card with `model: {name: transformers}`."
-            )
-        if not (real & (row.get(ANSWER, row["input_ids"]) != IGNORE))[int(answered) :].any():
-            raise DataError(
-                f"{where} has no token to {'predict' if answered else 'read'}. Remove it."
-            )
+        if (odd := [k for k in odd if k != DECODED]) or row.keys() != (rows or [row])[0].keys():
+            named = ", ".join("labels" if k == key else k for k in odd or row)
+            raise DataError(f"{where} must hold one whole number for each token in {named}.")
+        counted = row[key] != IGNORE if key == DECODED else real & (row.get(key or "", 0) != IGNORE)
+        if not counted[int(key == ANSWER) :].any():
+            raise DataError(f"{where} has no token to {'predict' if key else 'read'}. Remove it.")
         rows.append(row)
-        labels.append(np.array(0) if answered else _label(label, where, form))
+        labels.append(np.array(0) if key else _label(label, where, form))
+    pad_id = getattr(transformer.config, "pad_token_id", None) or 0
     return packed_tokens(rows, _stacked(labels, name), pad_id)
 
 
-def has_answer(inputs: Any, label: Any) -> bool:
-    """Whether an example is tokens with a label for each, as a language model's is."""
-    if not (isinstance(inputs, Mapping) and "input_ids" in inputs):
-        return False
-    labels = np.asarray(label)
-    return labels.ndim == 1 and labels.dtype.kind in "iu" and len(labels) > 1
-
-
-def _texts(dataset: Any, name: str, form: Labels, generation: bool) -> Table:
+def _texts(dataset: Any, name: str, form: Labels, kind: Kind) -> Table:
     rows: list[list[Any]] = []
-    labels = []
+    labels, generation = [], kind == "generation"
     for row in range(len(dataset)):
-        given, label = dataset[row]
-        texts = [given, label] if generation else [given]
-        if not generation and isinstance(given, list | tuple):
-            texts = list(given)
-        width = len(rows[0]) if rows else min(max(len(texts), 1), 2)
-        if len(texts) != width or not all(isinstance(text, str) for text in texts):
-            shape = (
-                "(prompt, completion)" if generation else "(text, label) or ((text, text), label)"
-            )
+        (given, label), where = dataset[row], f"{name}[{row}]"
+        texts = list(given) if isinstance(given, list | tuple) else [given]
+        if generation:
+            texts = [conversation(list(given), where)] if label is None else [given, label]
+        width = (
+            len(rows[0]) if rows else min(max(len(texts), 1), MAX_TEXTS if kind == "choices" else 2)
+        )
+        if kind == "words" or len(texts) != width or not all(isinstance(x, str) for x in texts):
             raise DataError(
-                f"{name}[{row}] must be {shape}, in strings and like every other row. For rows "
-                "that are tokenised already, pass model= and leave out the card's model."
+                f"{where} must be {_SHAPES[kind]}, like every other row. For rows that are "
+                "tokenised already, pass model= and leave out the card's model."
             )
         rows.append([str(text) for text in texts])
-        labels.append(np.array(0) if generation else _label(label, f"{name}[{row}]", form))
+        labels.append(np.array(0) if generation else _label(label, where, form))
     return Table.of_texts(rows, _stacked(labels, name))
 
 
