@@ -42,6 +42,13 @@ def explainer_names() -> list[str]:
     return [*_BUILT_IN, *sorted(entry_points(group=_GROUP).names - _BUILT_IN.keys())]
 
 
+def builtin_name(cls: type) -> str | None:
+    """Return what the command line calls `cls`, if it is built in."""
+    ours = cls.__module__.startswith("tdahub.")
+    names = (name for name, target in _BUILT_IN.items() if target.endswith(f":{cls.__name__}"))
+    return next(names, None) if ours else None
+
+
 def resolve_explainer(name: str) -> type:
     """Return the class of a built-in name, an entry point or ``module:Class``."""
     target = name if ":" in name else _registered(name)

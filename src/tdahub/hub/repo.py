@@ -11,7 +11,14 @@ from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import (
+    CommitInfo,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    get_token,
+    hf_hub_url,
+)
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
@@ -132,6 +139,11 @@ class Repo:
             for file in tree
             if isinstance(file, RepoFile)
         }
+
+    def url(self, commit: str, name: str) -> str:
+        """Return where a browser gets a file."""
+        where = {"repo_type": self.kind, "revision": commit, "endpoint": self.api.endpoint}
+        return hf_hub_url(self.id, name, **where)
 
     def download(self, commit: str, name: str, listed: RemoteFile, target: Path) -> None:
         """Write one file to `target`, atomically, if it arrives as `files` has `listed` it."""
