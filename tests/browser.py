@@ -1,5 +1,6 @@
 """Real Chromium, for tests of pages: ``from tests.browser import browser, visit``."""
 
+import re
 import shutil
 from dataclasses import dataclass, field
 
@@ -16,6 +17,25 @@ _QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
+
+# Text or a picture that sticks out of the page, or out of a box that scrolls or clips.
+_CUT_OFF = """() => [...document.querySelectorAll("body, body *")].filter((each) => {
+    const box = each.getBoundingClientRect(), width = document.documentElement.clientWidth;
+    const clips = getComputedStyle(each).overflow !== "visible" && !each.matches("dialog, input");
+    const more = each.scrollWidth > each.clientWidth || each.scrollHeight > each.clientHeight;
+    return box.width && (box.left < 0 || box.right > width + 1 || (clips && more));
+}).map((each) => each.outerHTML.slice(0, 100))"""
+PHONE, PAPER = {"width": 390, "height": 800}, {"width": 718, "height": 1000}  # A4 less margins
+
+
+def cut_off(page):
+    return page.evaluate(_CUT_OFF)
+
+
+def brightness(page, selector, colour):
+    """The mean of the channels of a CSS colour, from 0 to 255."""
+    text = page.eval_on_selector(selector, f"each => getComputedStyle(each).{colour}")
+    return sum(map(int, re.findall(r"\d+", text)[:3])) / 3
 
 
 @dataclass

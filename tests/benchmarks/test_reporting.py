@@ -111,6 +111,20 @@ def test_captions_give_the_label_trained_on_and_an_arrow_only_if_it_changed(comp
             assert bool(before) == (example.planted and task == "mislabeling_detection")
 
 
+def test_a_hit_is_a_highest_row_that_the_truth_wants_for_that_query(compared, digits):
+    bench, found = digits("class_detection"), samples(compared("class_detection"))
+    labels = bench.train_dataset.labels
+    strips = pictures.galleries([found["random"]])["random"]
+    for strip, label in zip(strips, bench.queries(4).labels, strict=True):
+        assert [each.hit for each in strip.top] == [labels[each.row] == label for each in strip.top]
+        assert ({each.hit for each in strip.bottom}, strip.relevant) == (
+            {None},
+            sum(labels == label),
+        )
+    (strips,) = pictures.galleries([samples(compared("linear_datamodeling"))["grad_dot"]]).values()
+    assert {each.hit for each in strips[0].top} == {None}
+
+
 def test_the_gallery_owns_up_to_ties_and_calls_no_merged_class_planted(compared):
     found = samples(compared("subclass_detection"))
     assert pictures.galleries([found["same_label"]])["same_label"][0].tied

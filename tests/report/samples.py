@@ -45,12 +45,16 @@ def scores(text="tracin", **changes):
 def section(text="tracin"):
     rng = np.random.default_rng(0)
     image = rng.integers(256, size=(8, 8), dtype=np.uint8)
-    top = [Example(image, 7, "3", 1.5, planted=True), Example(text, 8, text, 0.5)]
+    top = [
+        Example(image, 7, "3", 1.5, planted=True, hit=True),
+        Example(text, 8, text, 0.5, hit=False),
+    ]
     bottom = [Example(np.stack([image] * 3, -1), 9, "1", -2.0)]
     x = np.linspace(0, 1, 20)
     return Section(
         scores(text, bench_id=text, label=text, measure=text),
         Detection([Series(text, x, x**0.2), Series("random", x, x)], 0.1),
         Scatter([Series(name, *rng.normal(size=(2, 50))) for name in (text, "random")], "x", "y"),
-        {text: [Strip(Example(image, 0, "3"), top, bottom, tied=True)]},
+        {text: [Strip(Example(image, 0, "3"), top, bottom, tied=True, relevant=1)]},
+        f"A box on {text}.",
     )

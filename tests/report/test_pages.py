@@ -1,8 +1,12 @@
+import csv
+from xml.etree import ElementTree
+
 import pytest
 
+from tdahub.report.exports import to_latex
 from tdahub.report.pages import report_html, table_html
 from tdahub.report.tables import scores_table
-from tests.browser import HOSTILE, browser, visit  # noqa: F401
+from tests.browser import HOSTILE, PAPER, PHONE, brightness, browser, cut_off, visit  # noqa: F401
 from tests.report.samples import scores, section
 
 
@@ -29,17 +33,52 @@ def test_the_report_draws_every_picture_with_no_request(seen):
 def test_hostile_names_and_examples_are_text(seen):
     assert seen.page.locator("script, [onerror]").count() == 0
     assert seen.page.title() == "2 benchmarks · tdahub"
-    for place in ("h2", "nav a", "thead th", "tbody th", "summary", ".example p", ".example b"):
+    for place in ("h2", "nav a", "thead th", "tbody th", "summary bdi", ".example p", ".example b"):
         assert HOSTILE in seen.page.locator(place).all_inner_texts(), place
     assert seen.page.locator(".reason").first.inner_text() == f"refused: no layer in {HOSTILE}"
 
 
-def test_the_page_fits_a_phone_and_galleries_fold(seen):
-    seen.page.set_viewport_size({"width": 375, "height": 700})
-    assert seen.page.evaluate("document.documentElement.scrollWidth") == 375
-    assert seen.page.locator(".gallery").first.is_visible()
-    seen.page.locator("summary").first.click()
-    assert not seen.page.locator(".gallery").first.is_visible()
+@pytest.mark.parametrize(("media", "size"), [("screen", PHONE), ("print", PAPER)])
+def test_nothing_is_cut_off_on_a_phone_or_on_paper(seen, media, size):
+    seen.page.set_viewport_size(size)
+    seen.page.emulate_media(media=media)
+    assert cut_off(seen.page) == []
+    assert seen.page.locator("td:not(:empty):not(:visible)").count() == 0
+    # A plot is drawn anew for a phone. Shrunk to fit, its lettering could not be read.
+    seen.page.wait_for_function(
+        "[...document.querySelectorAll('.plot img')].every(i => i.width > 0.8 * i.naturalWidth)"
+    )
+
+
+def test_the_dark_theme_is_for_screens_alone(seen):
+    for media, dark in (("screen", True), ("print", False)):
+        seen.page.emulate_media(media=media, color_scheme="dark")
+        paper, ink = (brightness(seen.page, "body", part) for part in ("backgroundColor", "color"))
+        assert (paper < 50 < 200 < ink) if dark else (ink < 50 < 200 < paper)
+
+
+def test_a_gallery_marks_counts_and_explains_hits_and_misses(seen):
+    part = seen.page.locator("#benchmark-2")
+    assert part.locator(".example .verdict").all_inner_texts() == ["✓ hit", "✗ miss"]
+    assert part.locator("summary").inner_text() == "tracin 1 hit, 1 miss (at most 1 can hit)"
+    assert part.locator(".legend dt").all_inner_texts() == ["✓ hit", "✗ miss", "planted"]
+    assert "A box on tracin." in part.locator(".legend").inner_text()
+    assert {"score", "rank", "gap to first"} <= set(part.locator("dt").all_inner_texts())
+
+
+def test_tables_and_figures_download_under_the_pages_own_policy(report, browser):  # noqa: F811
+    with browser.new_context(offline=True) as context:
+        tab, files = context.new_page(), {}
+        tab.goto(report.as_uri())
+        for link in tab.locator("#benchmark-2 a[download]").all():
+            with tab.expect_download() as download:
+                link.click()
+            files[download.value.suggested_filename] = download.value.path().read_text("utf-8")
+    assert files.pop("tracin.tex") == to_latex(scores_table(section().scores))
+    assert next(csv.DictReader(files.pop("tracin.csv").splitlines()))["score"] == "0.91234"
+    assert "| grad_dot |" in files.pop("tracin.md")
+    assert "tracin_gallery.svg" in files
+    assert [ElementTree.fromstring(text).tag[-3:] for text in files.values()] == ["svg"] * 4
 
 
 def test_a_notebook_table_shows_hostile_names_as_text(visit, tmp_path):  # noqa: F811

@@ -1,10 +1,14 @@
+import io
+from dataclasses import replace
+
 import matplotlib
+import numpy as np
 import pytest
 
 from tdahub.errors import MetricError
 from tdahub.report.gallery import gallery_plot
 from tdahub.report.plots import detection_plot, scatter_plot, scores_plot
-from tdahub.report.records import Entry
+from tdahub.report.records import Entry, Example, Strip
 from tests.report.samples import scores, section
 
 
@@ -17,6 +21,29 @@ def test_scores_are_drawn_with_their_intervals_and_against_their_cost():
     ]
     assert [[0.8649, 0], [0.9451, 0]] in [line.get_xydata().tolist() for line in left.lines]
     assert [[2.5, 0.91234]] in [line.get_xydata().tolist() for line in right.lines]
+
+
+def test_plots_mark_changed_code_as_tables_do_and_name_the_metric_in_words():
+    sample = section()
+    first, second, *rest = sample.scores.entries
+    stale = replace(second, caveats=("its code has changed",))
+    changed = replace(sample.scores, entries=[first, stale, *rest], metric="detection_auc")
+    plot = scores_plot(changed)
+    assert plot.axes[0].get_yticklabels()[1].get_text() == "tracin ‡"
+    assert "‡ cached" in plot.get_suptitle()
+    assert plot.axes[0].get_xlabel().startswith("area under the detection curve")
+    legend = detection_plot(changed, sample.detection).legends[0]
+    assert legend.get_texts()[0].get_text() == "tracin ‡ (0.900)"
+
+
+def test_a_drawn_gallery_counts_its_hits_and_keeps_images_upright():
+    texts = [text.get_text() for text in gallery_plot(section().galleries).axes[0].texts]
+    assert {"✓ 3 ◆", "✗ tracin", "tracin (with ties): 1 hit, 1 miss (at most 1 can hit)"} < {*texts}
+    red_over_blue = np.array([[[255, 0, 0]], [[0, 0, 255]]], np.uint8)
+    plot = gallery_plot({"a": [Strip(None, [Example(red_over_blue, 0, "")], [])]})
+    pixels = matplotlib.image.imread(io.BytesIO(plot._repr_png_()))[..., :3]
+    red, blue = ((pixels == colour / 255).all(2).nonzero()[0] for colour in red_over_blue[:, 0])
+    assert red.max() < blue.min()
 
 
 def test_nothing_to_draw_is_an_error():

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from tdahub.report.escaping import one_line
 
-INK, MUTED, ACCENT, MARK = "#1c2430", "#6f7885", "#0072b2", "#d55e00"
+INK, MUTED, ACCENT, HIT, MISS = "#1c2430", "#6f7885", "#0072b2", "#00805d", "#d55e00"
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
-PALETTE = [ACCENT, MARK, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+PALETTE = [ACCENT, MISS, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 _STYLE: dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9,
@@ -27,6 +27,8 @@ _STYLE: dict[Any, Any] = {
     "grid.linewidth": 0.6,
     "legend.frameon": False,
     "savefig.dpi": 200,
+    # Merging a gallery's images into one takes seconds, and blurs them.
+    "image.composite_image": False,
     # Names are text, never formulas.
     "text.parse_math": False,
     "text.usetex": False,

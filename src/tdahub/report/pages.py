@@ -1,4 +1,4 @@
-"""Self-contained HTML: no script, no link to follow, and every value escaped."""
+"""Self-contained HTML: no script, nothing to load, and every value escaped."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from tdahub._version import __version__
-from tdahub.report import tables
+from tdahub.report import exports, glossary, tables
 from tdahub.report.escaping import one_line
 from tdahub.report.records import Section
 
@@ -26,6 +26,10 @@ def _png_url(pixels: np.ndarray) -> str:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "png")
     return _data_url("image/png", buffer.getvalue())
+
+
+def _text_url(text: str) -> str:
+    return _data_url("text/plain;charset=utf-8", text.encode())
 
 
 def _svg_url(plot: "Plot") -> str:
@@ -48,6 +52,7 @@ def environment(*packages: str) -> Environment:
         interval_text=tables.interval_text,
         png_url=_png_url,
         svg_url=_svg_url,
+        text_url=_text_url,
     )
     templates.globals["version"] = __version__
     return templates
@@ -60,7 +65,8 @@ def table_html(table: tables.Table) -> str:
 
 def report_html(sections: Sequence[Section]) -> str:
     """The whole report on one benchmark or several."""
-    from tdahub.report import plots  # matplotlib is slow to import, and tables do not need it
+    # Matplotlib is slow to import, and tables do not need it.
+    from tdahub.report import gallery, plots
 
     several = len(sections) > 1
     return (
@@ -71,6 +77,9 @@ def report_html(sections: Sequence[Section]) -> str:
             overview=tables.overview_table([s.scores for s in sections]) if several else None,
             sections=sections,
             scores_table=tables.scores_table,
+            exports=exports,
+            glossary=glossary,
             plots=plots,
+            gallery_plot=gallery.gallery_plot,
         )
     )

@@ -1,4 +1,7 @@
-"""Scores with their intervals and cost, and each task's own curve or scatter."""
+"""Scores with their intervals and cost, and each task's own curve or scatter.
+
+A `narrow` plot fits a phone, with lettering of the same size.
+"""
 
 import math
 from typing import Any
@@ -10,26 +13,34 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from tdahub.errors import MetricError
 from tdahub.report.figure import ACCENT, INK, MUTED, PALETTE, Plot, fitted, styled
+from tdahub.report.glossary import metric_words
 from tdahub.report.records import Detection, Entry, Estimate, Scatter, Scores
 from tdahub.report.tables import number
 
 _MARKERS = "osD^vP"
 _DASHES = ["-", (0, (5, 1.5)), "-."]
+_NARROW = 3.6  # inches
+_KEY = {"†": "trivial baseline", "‡": "cached, and its code may have changed"}
 
 
-def scores_plot(scores: Scores) -> Plot:
-    """Scores with their intervals and, on the right, score against time."""
+def scores_plot(scores: Scores, narrow: bool = False) -> Plot:
+    """Scores with their intervals and then score against time."""
     scored = [(entry, entry.score) for entry in scores.entries if entry.score]
     if not scored:
         raise MetricError(
             f"No explainer has a score on {scores.bench_id}, so nothing can be drawn."
         )
     timed = any(entry.seconds for entry, _ in scored)
-    with styled(7, max(2.5, 1 + 0.25 * len(scored))) as figure:
-        axes = figure.subplots(1, 1 + timed, squeeze=False)[0]
+    metric, height = metric_words(scores.metric), max(2.5, 1 + 0.27 * len(scored))
+    with styled(*((_NARROW, height + 2.3 * timed) if narrow else (7, height))) as figure:
+        if narrow and timed:
+            parts = figure.subfigures(2, height_ratios=[height - 0.4, 2.3])
+            axes = [part.subplots() for part in np.ravel(parts)]
+        else:
+            axes = list(figure.subplots(1, 1 + timed, squeeze=False)[0])
         styles = _styles(scores)
         for row, (entry, score) in enumerate(scored):
-            # The marks on the left are the legend of those on the right.
+            # The marks of the first panel are the legend of the second.
             style = {"color": styles[entry.name][0], "marker": _MARKERS[styles[entry.name][1] % 6]}
             axes[0].plot(
                 score.interval or [], [row, row] if score.interval else [], c=style["color"]
@@ -37,15 +48,16 @@ def scores_plot(scores: Scores) -> Plot:
             axes[0].plot(score.value, row, ms=4.5, **style)
             if entry.seconds:
                 _cost_point(axes[1], entry.seconds, score, style)
-        labels = [fitted(entry.name) + " †" * entry.baseline for entry, _ in scored]
+        labels = [_name(entry, 18 if narrow else 28) for entry, _ in scored]
         axes[0].set_yticks(range(len(scored)), labels)
         axes[0].set_ylim(len(scored) - 0.4, -0.6)
         axes[0].tick_params(axis="y", length=0)
         axes[0].grid()
         intervals = any(score.interval for _, score in scored)
-        axes[0].set_xlabel(fitted(scores.metric, 40) + ", with 95 % interval" * intervals)
+        axes[0].set_xlabel(fitted(metric, 32) + "\nwith 95 % interval" * intervals)
         if timed:
             _cost_axes(axes[1], [entry.seconds for entry, _ in scored if entry.seconds])
+            axes[1].set_ylabel(fitted(metric, 26))
         title = scores.bench_id + ("" if scores.ranked else " (a diagnostic, never ranked)")
         _title(figure, scores, title)
     return figure
@@ -59,17 +71,17 @@ def _cost_point(axes: Axes, seconds: float, score: Estimate, style: dict) -> Non
 
 def _cost_axes(axes: Axes, seconds: list[float]) -> None:
     low, high = min(seconds) / 2, max(seconds) * 2
-    axes.set(xscale="log", xlim=(low, high), xlabel="seconds (log scale)", ylabel="score")
+    axes.set(xscale="log", xlim=(low, high), xlabel="time in seconds (log scale)")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.grid()
 
 
-def detection_plot(scores: Scores, detection: Detection) -> Plot:
+def detection_plot(scores: Scores, detection: Detection, narrow: bool = False) -> Plot:
     """How many flipped labels each explainer finds as rows are inspected in its order."""
     styles = _styles(scores)
-    with styled(6, max(3.2, 0.6 + 0.2 * len(detection.curves))) as figure:
+    with styled(*_size_with_legend(len(detection.curves) + 2, narrow)) as figure:
         axes = figure.subplots()
         lines: list[Line2D] = []
         labels = []
@@ -92,14 +104,14 @@ def detection_plot(scores: Scores, detection: Detection) -> Plot:
         axes.set_xlabel("share of training rows inspected, by self-influence")
         axes.set_ylabel("share of flipped labels found")
         axes.grid()
-        figure.legend(lines, [*labels, "best possible", "chance"], loc="outside right center")
+        _legend(figure, lines, [*labels, "best possible", "chance"], narrow)
     return figure
 
 
-def curves_plot(scores: Scores) -> Plot:
+def curves_plot(scores: Scores, narrow: bool = False) -> Plot:
     """Each explainer's score at each size, beside what the task compares it with."""
     styles, entries = _styles(scores), [entry for entry in scores.entries if entry.curves]
-    with styled(6.5, max(3.2, 1 + 0.2 * len(entries))) as figure:
+    with styled(*_size_with_legend(len(entries) + 2, narrow)) as figure:
         axes = figure.subplots()
         lines, labels = [], []
         for entry in entries:
@@ -121,8 +133,16 @@ def curves_plot(scores: Scores) -> Plot:
         axes.set(**dict(zip(("xlabel", "ylabel"), scores.axes or (), strict=False)))
         axes.grid()
         _title(figure, scores, scores.bench_id)
-        figure.legend(lines, labels, loc="outside right center")
+        _legend(figure, lines, labels, narrow)
     return figure
+
+
+def _size_with_legend(lines: int, narrow: bool) -> tuple[float, float]:
+    return (_NARROW, 3.2 + 0.2 * lines) if narrow else (6.5, max(3.2, 0.6 + 0.2 * lines))
+
+
+def _legend(figure: Plot, lines: list[Line2D], labels: list[str], narrow: bool) -> None:
+    figure.legend(lines, labels, loc="outside lower center" if narrow else "outside right center")
 
 
 def _curve(axes: Axes, points: dict[float, Estimate], style: dict[str, Any]) -> Line2D:
@@ -131,12 +151,12 @@ def _curve(axes: Axes, points: dict[float, Estimate], style: dict[str, Any]) -> 
     return axes.plot(list(points), [point.value for point in points.values()], **style)[0]
 
 
-def scatter_plot(scores: Scores, drawn: Scatter) -> Plot:
+def scatter_plot(scores: Scores, drawn: Scatter, narrow: bool = False) -> Plot:
     """A panel for each explainer: what it predicts of each subset, against what was measured."""
     scatter = drawn.panels
-    rows = math.ceil(len(scatter) / 4)
+    rows = math.ceil(len(scatter) / (2 if narrow else 4))
     columns = math.ceil(len(scatter) / rows)
-    with styled(max(3.4, 1.75 * columns), 0.7 + 1.85 * rows) as figure:
+    with styled(max(_NARROW, 1.75 * columns), 0.7 + 1.85 * rows) as figure:
         grid = figure.subplots(rows, columns, squeeze=False).ravel()
         reach = 1.05 * max(2, *(np.abs([series.x, series.y]).max() for series in scatter))
         for axes, series in zip(grid, scatter, strict=False):
@@ -145,20 +165,30 @@ def scatter_plot(scores: Scores, drawn: Scatter) -> Plot:
             axes.scatter(series.x, series.y, s=5, c=ACCENT, alpha=alpha, lw=0, rasterized=True)
             axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
             axes.locator_params(nbins=5, integer=True, steps=[1, 2, 5, 10])
-            axes.set_title(_with_score(scores, series.name, 20, "\nscore {}"), size=8.5)
+            axes.set_title(_with_score(scores, series.name, 18, "\nscore {}"), size=8.5)
         for axes in grid[len(scatter) :]:
             axes.remove()
         _title(figure, scores, scores.bench_id)
-        figure.supxlabel(f"{drawn.predicted} (z-score)", size=8.5)
-        figure.supylabel(f"{drawn.measured} (z-score)", size=8.5)
+        figure.supxlabel(f"{drawn.predicted} (standardised)", size=8.5)
+        figure.supylabel(f"{drawn.measured} (standardised)", size=8.5)
     return figure
 
 
 def _title(figure: Plot, scores: Scores, title: str) -> None:
-    key = "    † trivial baseline" * any(
-        entry.baseline and entry.values for entry in scores.entries
-    )
-    figure.suptitle(fitted(title, 80) + key, x=0.01, ha="left", size=9)
+    """Name the benchmark, and explain the marks that follow some names."""
+    marks = "".join(_marks(entry) for entry in scores.entries if entry.values)
+    key = "   ".join(f"{mark} {meaning}" for mark, meaning in _KEY.items() if mark in marks)
+    width = int(13 * figure.get_figwidth())
+    lines = [fitted(text, width) for text in (title, key) if text]
+    figure.suptitle("\n".join(lines), x=0.01, ha="left", size=9)
+
+
+def _marks(entry: Entry) -> str:
+    return " †" * entry.baseline + " ‡" * bool(entry.caveats)
+
+
+def _name(entry: Entry, width: int) -> str:
+    return fitted(entry.name, width) + _marks(entry)
 
 
 def _styles(scores: Scores) -> dict[str, tuple[str, int]]:
@@ -172,5 +202,4 @@ def _styles(scores: Scores) -> dict[str, tuple[str, int]]:
 
 def _with_score(scores: Scores, name: str, width: int = 28, form: str = " ({})") -> str:
     entry = next((entry for entry in scores.entries if entry.name == name), Entry(name))
-    label = fitted(name, width) + " †" * entry.baseline
-    return label + (form.format(number(entry.score.value)) if entry.score else "")
+    return _name(entry, width) + (form.format(number(entry.score.value)) if entry.score else "")

@@ -261,12 +261,12 @@ def test_the_report_shows_text_as_text_and_marks_the_evidence(benches, visit, tm
     comparison = Comparison({"oracle": bench.score(relevant)})
     comparison.to_html(tmp_path / "report.html")
     seen = visit(tmp_path / "report.html")
-    first = seen.page.locator(".prose tbody").first
+    first = seen.page.locator(".prose").first
     assert first.locator(".query bdi").inner_text() == " → ".join(
         bench.eval_dataset.texts[queries.ids[0]]
     )
     expected = [bench.train_dataset.texts[row][1] for row in rows]
-    assert first.locator(".marked bdi").all_inner_texts() == expected
+    assert first.locator(".hit bdi").all_inner_texts() == expected
     assert first.locator("mark").all_inner_texts() == ["evidence"] * 4
     assert seen.page.locator("script, [onerror]").count() == 0
     assert seen.requests == seen.problems == []
