@@ -114,6 +114,11 @@ def test_a_comparison_opens_with_its_scores_and_paired_difference():
     assert mean == close(scores["grad_cos"] - scores["grad_dot"])
 
 
+def lasting_scores(rows):
+    """Review replaces input similarity by the best of its family."""
+    return {row["name"]: row["score"] for row in rows if "input_similarity" not in row["name"]}
+
+
 def test_a_board_shows_its_standings_and_reviews_what_was_pending(tmp_path):
     board = Leaderboard(shutil.copytree(V1 / "board", tmp_path / "board"))
     stored, shown = json.loads((V1 / "standings.json").read_text()), board.show(baselines=True)
@@ -126,7 +131,7 @@ def test_a_board_shows_its_standings_and_reviews_what_was_pending(tmp_path):
     for bench_id, rows in board.show(baselines=True).items():
         now = {row["name"]: row["score"] for row in rows}
         assert now.pop("pending") is not None
-        before = {row["name"]: row["score"] for row in stored[bench_id]}
+        before = lasting_scores(stored[bench_id])
         assert {name: now[name] for name in before} == close(before)
 
 
@@ -134,10 +139,10 @@ def test_a_board_of_retrained_benchmarks_keeps_its_scores_through_a_review(tmp_p
     board = Leaderboard(shutil.copytree(FIXTURES / "v2_causal/board", tmp_path / "board"))
     stored = json.loads((FIXTURES / "v2_causal/standings.json").read_text())
     assert board.show(baselines=True) == stored
-    board.review()
+    board.review(workers=1)
     for bench_id, rows in board.show(baselines=True).items():
-        before = {row["name"]: row["score"] for row in stored[bench_id]}
-        assert {row["name"]: row["score"] for row in rows} == close(before)
+        before = lasting_scores(stored[bench_id])
+        assert {row["name"]: row["score"] for row in rows if row["name"] in before} == close(before)
 
 
 def test_a_saved_audit_and_a_pooled_table_still_open():

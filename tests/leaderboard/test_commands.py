@@ -1,8 +1,12 @@
+import hashlib
+import html
 import json
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -13,8 +17,9 @@ from typer.testing import CliRunner
 
 from tdahub.cli import app
 from tdahub.errors import ConfigError
-from tdahub.explainers import GradDot
+from tdahub.explainers import EKFAC, GradDot
 from tdahub.hub.repo import Repo
+from tdahub.leaderboard import Leaderboard
 from tests.leaderboard.boards import QUERIES, built, fitted
 
 ROOT = Path(__file__).parents[2]
@@ -73,9 +78,50 @@ def test_the_whole_path_on_the_hub(hub, tmp_path, monkeypatch):
     assert "fitted (flagged)" in run("leaderboard show alice/board")
     assert run("leaderboard render alice/board --space alice/page", "alice") == "leaderboard.html\n"
     space = Repo("alice/page", kind="space")
-    assert space.files(space.resolve())["index.html"].holds(html := Path("leaderboard.html"))
+    assert space.files(space.resolve())["index.html"].holds(page := Path("leaderboard.html"))
     for said in ('"damping": 0.001', '"numpy": "2.10"', '"author": "carol"'):
-        assert said in html.read_text()
+        assert said in page.read_text()
+
+
+def test_an_entrys_command_repeats_its_public_scores_and_its_link_gives_its_file(site):
+    if site.place().folder:
+        pinned = [built("lds"), built("classes")]
+        Leaderboard.init(site.location, pinned, max_eval_n=QUERIES, location=site.location)
+    site.submit("mine", EKFAC, {"damping": 1e-5, "curvature": "sampled", "rank": None}, seed=3)
+    site.review()
+    entry = site.board().to_dict()["entries"]["mine"]
+    printed = json.loads(run([*shlex.split(entry["command"])[1:], "--json"]))
+    expected = [site.rows("lds")["mine"]["public_score"], site.rows()["mine"]["score"]]
+    assert [each["ekfac"]["values"]["score"] for each in printed.values()] == expected
+    file = entry["files"]["lds"]
+    with urlopen(file["url"] or Path(site.location, file["path"]).as_uri()) as stream:
+        assert hashlib.sha256(stream.read()).hexdigest() == site.rows("lds")["mine"]["sha256"]
+
+
+def test_a_submitters_words_stay_arguments_of_the_command(in_folder):
+    said = {"arguments": {"a; touch x": "$(touch y)\n'"}, "seed": 0, "batch_size": None}
+    in_folder.propose(in_folder.entry("a", run=said | {"explainer": "mine:Mine"}))
+    in_folder.propose(in_folder.entry("b", run=said | {"explainer": "--report=x"}))
+    assert [verdict.status for verdict in in_folder.review()] == ["accepted", "refused"]
+    command = in_folder.board().to_dict()["entries"]["a"]["command"]
+    setting = 'mine:Mine.a; touch x="$(touch y)\\n\'"'
+    assert shlex.split(command)[3:7] == ["-e", "mine:Mine", "--set", setting]
+
+
+def test_each_way_to_take_part_works_as_the_page_gives_it(on_hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    blocks = re.findall("<pre>(.*?)</pre>", on_hub.board().render().read_text(), re.DOTALL)
+    assert blocks[:2] == ["pip install .", "hf auth login"]
+    for number, code in enumerate(map(html.unescape, blocks[2:])):
+        if code.startswith("tdahub "):
+            run(shlex.split(code.replace("ENTRY", f"entry-{number}"))[1:], "bob")
+        else:
+            Path("mine.py").write_text(code)
+            runpy.run_path("mine.py")
+    del sys.modules["mine"]
+    assert [verdict.status for verdict in on_hub.review()] == ["accepted"] * 3
 
 
 def test_export_of_a_benchmark_has_the_rows_as_trained_on_and_no_truth(digits, tmp_path):

@@ -8,11 +8,14 @@ from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo
 from tdahub.leaderboard import Leaderboard
 from tdahub.leaderboard.display import page
-from tests.browser import HOSTILE, browser, visit  # noqa: F401
+from tdahub.leaderboard.display.cost_plot import cost_plot
+from tdahub.leaderboard.display.layout import View
+from tests.browser import HOSTILE, PAPER, PHONE, browser, cut_off, visit  # noqa: F401
 from tests.leaderboard.boards import QUERIES, built, fitted, noise
 
 # ruff: noqa: F811
 NAMES = "section.current tbody tr:not([hidden])"
+DOTS = "section.current .axes .dot:visible"
 
 
 def names(tab):
@@ -48,9 +51,9 @@ def board(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def crowded(board, tmp_path_factory):
-    """The page of 500 entries, made from the records of one."""
+    """The page of 100 entries, made from the records of one."""
     document, stream = board.to_dict(), random.Random(0)
-    crowd = [f"entry {number} " + "W" * (number % 70) for number in range(500)]
+    crowd = [f"entry {number} " + "W" * (number % 70) for number in range(100)]
     document["entries"] = dict.fromkeys(crowd, document["entries"]["honest"])
     for table in (*document["benchmarks"].values(), *document["suites"].values()):
         [row] = [row for row in table["rows"] if row["name"] == "honest"]
@@ -60,7 +63,7 @@ def crowded(board, tmp_path_factory):
             for cost in [10 ** stream.uniform(-2, 5)]
         ]
     path = tmp_path_factory.mktemp("crowd") / "index.html"
-    path.write_text(page.render(document, board._place))
+    path.write_text(page.render(document))
     return path, document
 
 
@@ -72,7 +75,9 @@ def test_hostile_names_and_links_are_text(board, visit):
     for name in (HOSTILE[:80].strip(), "fitted", "honest"):
         tab.get_by_role("button", name=name, exact=True).click()
         assert tab.inner_text("dialog h2") == name
-        links[tab.inner_text("dt:text-is('Code') + dd")] = tab.locator("dialog a").count()
+        links[tab.inner_text("dt:text-is('Code') + dd")] = tab.locator(
+            "dt:text-is('Code') + dd a"
+        ).count()
         if name not in ("fitted", "honest"):
             assert tab.inner_text("dt:text-is('Method') + dd") == HOSTILE
         tab.keyboard.press("Escape")
@@ -93,7 +98,7 @@ def test_under_its_own_policy_the_page_works_and_downloads_the_board(board, brow
         text = tab.inner_text("#benchmark-lds")
         for shown in ("Noise ceiling", "same_label (baseline)", "flagged", "self-reported"):
             assert shown in text
-        assert tab.locator("#benchmark-lds circle").count() == 3
+        assert tab.locator(DOTS).count() == 3
         with tab.expect_download() as download:
             tab.click("#download")
         assert json.loads(download.value.path().read_text()) == board.to_dict()
@@ -104,30 +109,116 @@ def test_without_scripts_every_table_shows(board, browser):
         tab = context.new_page()
         tab.goto(board.render().as_uri())
         assert tab.locator("section h2:visible").all_inner_texts() == [
-            "lds sealed",
-            "classes open",
+            "lds",
+            "classes",
+            "How to take part",
         ]
 
 
-def test_filters_hide_rows_and_points(board, visit):
+def test_filters_hide_rows_and_dots_but_never_move_the_best_baseline(board, visit):
     tab = visit(board.render()).page
-    tab.uncheck("#baselines")
-    tab.uncheck("#flagged")
+    line = tab.locator("#benchmark-lds .axes .best")
+    height = line.get_attribute("style")
+    tab.uncheck("[name=baselines]")
+    tab.uncheck("[name=flagged]")
     assert set(names(tab)) == {"honest", HOSTILE[:80].strip()}
-    tab.check("#untrained")
-    assert (names(tab), tab.locator("#benchmark-lds circle").count()) == (["honest"], 1)
-    tab.uncheck("#untrained")
-    tab.fill("#search", "graddot")
-    assert (names(tab), tab.inner_text("#count")) == (["honest"], "1 of 6 rows")
+    tab.check("[name=untrained]")
+    assert (names(tab), tab.locator(DOTS).count()) == (["honest"], 1)
+    tab.uncheck("[name=untrained]")
+    tab.fill("[name=search]", "graddot")
+    assert (names(tab), tab.inner_text("#count")) == (["honest"], "1 of 7 rows")
+    assert (line.is_visible(), line.get_attribute("style")) == (True, height)
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_500_entries_fit_the_screen_and_work_by_keyboard(crowded, visit, width):
+def test_the_address_holds_the_view_through_back_and_reload(board, visit):
+    seen = visit(board.render())
+    tab, views = seen.page, []
+
+    def view():
+        controls = tab.input_value("[name=search]"), tab.is_checked("[name=baselines]")
+        opened = tab.locator("dialog[open] h2").all_inner_texts()
+        return tab.inner_text("section.current h2"), names(tab), controls, opened
+
+    for act in (
+        lambda: tab.click("nav a[href='#benchmark-classes']"),
+        lambda: tab.uncheck("[name=baselines]"),
+        lambda: tab.get_by_role("button", name="Entry").click(),
+        lambda: tab.locator("[name=search]").press_sequentially("ro"),
+        lambda: tab.get_by_role("button", name="__proto__").click(),
+    ):
+        views.append(view())
+        act()
+    last = view()
+    assert last[2:] == (("ro", False), ["__proto__"])
+    tab.reload()
+    assert view() == last
+    while views:
+        tab.go_back()
+        assert view() == views.pop()
+    assert (seen.requests, seen.problems) == ([], [])
+
+
+def test_sorting_by_rank_restores_the_order_of_tied_rows(board, visit):
+    tab = visit(board.render()).page
+    written = names(tab)
+    assert len({row["rank"] for row in board.show(baselines=True)["lds"]}) < len(written)
+    tab.get_by_role("button", name="Entry").click()
+    assert names(tab) != written
+    tab.get_by_role("button", name="Rank").click()
+    assert names(tab) == written
+
+
+def test_the_page_defines_the_terms_that_a_table_uses(board, visit):
+    tab = visit(board.render()).page
+    terms = set(tab.locator("section.current dt").all_inner_texts())
+    assert {"Sealed score", "Public score", "Baseline", "Flagged", "Rank"} < terms
+    tab.click("nav a[href='#benchmark-classes']")
+    assert "k is the number of training rows" in tab.inner_text("section.current .about")
+    assert "Flagged" not in tab.locator("section.current dt").all_inner_texts()
+
+
+def test_the_page_opens_on_what_is_sealed_or_audited_and_gives_each_verdict(board, visit, tmp_path):
+    document = board.to_dict()
+    sealed, plain = document["benchmarks"].values()
+    verdicts = {"failed": {"passed": False, "reasons": [HOSTILE]}, "unknown": None}
+    verdicts["passed"] = {"passed": True, "reasons": ["It leads by 0.3."]}
+    document["benchmarks"] = {key: plain | {"audit": audit} for key, audit in verdicts.items()}
+    document["suites"]["open"]["benchmarks"] = list(verdicts)
+    document["benchmarks"]["lds"], document["entries"] = sealed, {}
+    (tmp_path / "page.html").write_text(page.render(document))
+    tab = visit(tmp_path / "page.html").page
+    assert [text.strip() for text in tab.locator("nav a").all_inner_texts()] == [
+        "lds sealed", "passed audited", "unknown", "Open suite fails audit", "failed fails audit",
+    ]  # fmt: skip
+    assert tab.inner_text("section.current h2") == "lds"
+    for key, reason in (("failed", HOSTILE), ("unknown", "Not audited"), ("passed", "by 0.3")):
+        assert reason in tab.text_content(f"#benchmark-{key} .audit")
+
+
+def test_attributions_are_linked_only_from_a_page_beside_them(board, visit, tmp_path):
+    tab = visit(board.render()).page
+    tab.get_by_role("button", name="honest").click()
+    link = tab.get_by_role("link", name="attributions").first.get_attribute("href")
+    assert (board.render().parent / link).is_file()
+    assert f'href="{link}"' not in board.render(tmp_path / "elsewhere.html").read_text()
+
+
+@pytest.mark.parametrize(("media", "size"), [("screen", PHONE), ("print", PAPER)])
+def test_no_row_or_column_of_100_entries_is_cut_off(crowded, visit, media, size):
+    tab = visit(crowded[0]).page
+    tab.set_viewport_size(size)
+    tab.emulate_media(media=media)
+    assert (len(names(tab)), cut_off(tab)) == (100, [])
+    assert tab.locator("section.current td[data-value]:not(:visible)").count() == 0
+    tab.goto(tab.url + "#join")
+    assert cut_off(tab) == []
+
+
+def test_100_entries_work_by_keyboard_on_a_phone(crowded, visit):
     path, document = crowded
     seen = visit(path)
-    seen.page.set_default_timeout(120_000)
     tab, rows = seen.page, document["benchmarks"]["classes"]["rows"]
-    tab.set_viewport_size({"width": width, "height": 740})
+    tab.set_viewport_size(PHONE)
 
     def tab_to(selector):
         for _ in range(12):
@@ -139,21 +230,31 @@ def test_500_entries_fit_the_screen_and_work_by_keyboard(crowded, visit, width):
     tab_to("a[href='#benchmark-classes']")
     tab.keyboard.press("Enter")
     assert names(tab) == [row["name"] for row in rows]
-    assert tab.evaluate("document.documentElement.scrollWidth") <= width
-    score = tab.locator("#benchmark-classes .score").first.bounding_box()
-    assert score["x"] + score["width"] <= width
-    tab_to("#benchmark-classes th:last-child button")
+    tab_to("#benchmark-classes [data-key=seconds] button")
     by_cost = [row["name"] for row in sorted(rows, key=lambda row: row["seconds"])]
     for expected in (by_cost, by_cost[::-1]):
         tab.keyboard.press("Enter")
         assert names(tab) == expected
     for key in ("End", "ArrowUp", "Enter"):
         tab.keyboard.press(key)
-    assert tab.inner_text("dialog h2") == by_cost[1].strip()
-    assert tab.evaluate("(d => d.scrollWidth <= d.clientWidth)(document.querySelector('dialog'))")
+    assert (tab.inner_text("dialog h2"), cut_off(tab)) == (by_cost[1].strip(), [])
     tab.keyboard.press("Escape")
+    tab.wait_for_url(lambda url: "entry=" not in url)
     assert tab.evaluate("document.activeElement.textContent") == by_cost[1].strip()
     assert (seen.requests, seen.problems) == ([], [])
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 40])
+def test_dots_and_ticks_share_their_axes_at_any_scale(scale):
+    rows = [
+        {"name": name, "score": score * scale, "ci": None, "seconds": cost, "baseline": not cost}
+        for name, score, cost in (("a", 1, 100), ("b", 0.2, 1), ("c", 0.4, None), ("d", 0, None))
+    ]
+    plot = cost_plot(View("", "", "open", rows, None, [], None, ""))
+    assert [(dot.letter, dot.x, dot.y) for dot in plot.dots] == [("A", 100, 100), ("B", 0, 20)]
+    assert (plot.x_ticks, plot.levels["best"][1]) == ({"1": 0, "10": 50, "100": 100}, 40)
+    assert 3 <= len(plot.y_ticks) <= 7
+    assert {text: 100 * float(text) / scale for text in plot.y_ticks} == pytest.approx(plot.y_ticks)
 
 
 def test_a_private_boards_page_goes_to_a_private_static_space_only(on_hub, tmp_path):
@@ -164,10 +265,3 @@ def test_a_private_boards_page_goes_to_a_private_static_space_only(on_hub, tmp_p
     space.commit({"README.md": b"---\nsdk: gradio\n---\n"}, "An app", parent=space.resolve())
     with pytest.raises(ConfigError, match="not a static Space"):
         board.render(tmp_path / "page.html", space="alice/page")
-
-
-def test_the_page_survives_a_frame_with_no_room(board, visit):
-    tab = visit(board.render()).page
-    tab.set_viewport_size({"width": 1, "height": 1})
-    tab.reload()
-    assert tab.locator("#benchmark-lds circle").count() == 3

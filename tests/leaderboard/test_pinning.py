@@ -40,6 +40,26 @@ def test_init_again_changes_nothing_and_never_repins(in_folder, other_version):
     assert in_folder.files() == files
 
 
+def test_init_again_renews_what_describes_the_board_and_keeps_its_scores(in_folder, tmp_path):
+    in_folder.submit("mine")
+    in_folder.review()
+    audited = Benchmark.load_pretrained(shutil.copytree(built("classes").path, tmp_path / "copy"))
+    audit, before = audited.audit(["grad_dot"], max_eval_n=20, save=True), in_folder.rows()
+    for said in ({"title": "Ours", "location": "/srv/board"}, {"install": "tdahub==0.1.0"}):
+        Leaderboard.init(in_folder.location, [built("lds"), audited], max_eval_n=QUERIES, **said)
+    shown = in_folder.board().to_dict()
+    assert (shown["title"], shown["location"], in_folder.rows()) == ("Ours", "/srv/board", before)
+    assert shown["benchmarks"]["classes"]["audit"] == {"passed": False, "reasons": [*audit.reasons]}
+    assert "pip install tdahub==0.1.0" in in_folder.board().render().read_text()
+
+
+def test_a_suites_name_stands_for_its_benchmarks(tmp_path, monkeypatch):
+    suites = {"both": [str(built(name).path) for name in ("lds", "classes")]}
+    monkeypatch.setattr("tdahub.config.builtin.builtin_suites", lambda: suites)
+    board = Leaderboard.init(tmp_path / "board", "both", max_eval_n=QUERIES)
+    assert list(board.submit("dot", GradDot, benchmarks=["both"]).scores) == ["lds", "classes"]
+
+
 def test_init_refuses_a_used_folder_and_files_past_the_limit(tmp_path, monkeypatch):
     (tmp_path / "README.md").write_text("Mine")
     with pytest.raises(ConfigError, match="already holds README"):
@@ -68,7 +88,7 @@ def test_scores_are_not_shown_under_edited_pins(in_folder):
     in_folder.edit({"board.json": json.dumps(board).encode()})
     with pytest.raises(IntegrityError, match="need a new board"):
         in_folder.board().show()
-    in_folder.edit({"board.json": json.dumps(board | {"format_version": 2}).encode()})
+    in_folder.edit({"board.json": json.dumps(board | {"format_version": 3}).encode()})
     with pytest.raises(IntegrityError, match="Upgrade tdahub"):
         in_folder.board().show()
 

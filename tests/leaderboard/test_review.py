@@ -366,7 +366,7 @@ def test_a_failing_hub_makes_one_entry_and_one_answer(hub, on_hub, fault):
 
 
 def test_a_newer_format_waits_and_holds_up_nobody(in_folder):
-    in_folder.propose(in_folder.entry(format_version=2))
+    in_folder.propose(in_folder.entry(format_version=3))
     in_folder.submit("mine")
     assert [verdict.status for verdict in in_folder.review()] == ["postponed", "accepted"]
     in_folder.push(1, in_folder.entry(matrix=perfect()))
@@ -395,6 +395,30 @@ def test_a_copy_is_marked_and_a_deleted_entry_leaves_no_gap(in_folder):
     assert in_folder.rows()["last"]["rank"] == rows["last"]["rank"] - 1
     in_folder.submit("copy")
     assert in_folder.review()[0].status == "accepted"
+
+
+def test_methods_that_tell_no_rows_apart_are_no_copies_of_each_other(in_folder):
+    for name in ("first", "second"):
+        in_folder.submit(name, attributions={"classes": (torch.ones(QUERIES, ROWS), in_folder.ids)})
+    in_folder.review()
+    marks = [(row["constant"], row["same_as"]) for row in in_folder.rows().values()]
+    assert marks == [(True, None)] * 2
+
+
+def test_baselines_and_who_starts_each_rank_are_those_of_a_comparison(in_folder):
+    in_folder.submit("dot", GradDot)
+    in_folder.review()
+    rows = in_folder.board().show(baselines=True)["classes"]
+    compared = built("classes").compare({"dot": GradDot}, max_eval_n=QUERIES)
+    by_name = {row["name"].split()[0]: row for row in rows}
+    assert {name: row["rank"] for name, row in by_name.items()} == compared.ranks
+    for name, row in by_name.items():
+        result = compared.results[name]
+        assert (row["score"], row.get("arguments", {})) == (result["score"], result.expl_kwargs)
+    beaten = {at + 1: row for at, row in enumerate(rows) if "beaten_by" in row}
+    assert beaten.keys() == {row["rank"] for row in rows} - {1} != set()
+    for row in beaten.values():
+        assert compared.difference(row["beaten_by"].split()[0], row["name"].split()[0])[1] > 0
 
 
 def test_without_the_sealed_truth_nothing_is_reviewed(on_hub, tmp_path):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tdahub import Benchmark
 from tdahub.benchmarks.publish.publishing import _files_for
 from tdahub.errors import ConfigError, ExplainerError, IntegrityError, MetricError
-from tdahub.explainers import GradDot, Random, SameLabel
+from tdahub.explainers import EKFAC, GradDot, Random, SameLabel
 from tdahub.leaderboard import Leaderboard
 from tests.leaderboard.boards import CARD, QUERIES, ROWS, built, noise
 
@@ -113,6 +113,23 @@ def test_an_explainers_description_is_measured_unless_given(in_folder):
     assert 0 <= said["attributions"]["classes"]["seconds"] < 7
 
 
+class Thin(EKFAC):
+    def __init__(self, model, train_dataset, *, rank=2, note="mine", **more):
+        super().__init__(model, train_dataset, rank=rank, **more)
+
+
+def test_an_entry_records_the_defaults_in_force_and_the_split_of_its_cost(in_folder):
+    in_folder.submit("mine", Thin, {"damping": 2}, seed=5, benchmarks="classes")
+    in_folder.review()
+    values = in_folder.board().to_dict()["entries"]["mine"]["self_reported"]["hyperparameters"]
+    expected = {"damping": 2, "temperature": 1, "rank": 2, "note": "mine", "seed": 5}
+    assert {key: values[key] for key in expected} == expected
+    assert not values.keys() & {"measurement", "checkpoints"}  # the benchmark's, not the defaults
+    row = in_folder.rows()["mine"]
+    assert 0 < row["setup_seconds"] < row["seconds"]
+    assert row["setup_seconds"] + QUERIES * row["query_seconds"] == pytest.approx(row["seconds"])
+
+
 def test_every_kind_of_task_scores_as_evaluate_does(digits, tmp_path):
     tasks = ["mislabeling_detection", "model_randomization", "top_k_cardinality"]
     board = Leaderboard.init(tmp_path / "board", map(digits, tasks), max_eval_n=20)
@@ -136,7 +153,7 @@ def test_a_failure_on_a_later_benchmark_keeps_the_finished_attributions(in_folde
     class BreaksLater(GradDot):
         def explain(self, test_data, targets):
             made.append(super().explain(test_data, targets))
-            return made[-1] if len(made) == 1 else made[-1] * torch.nan
+            return made[-1] if len(made) <= 2 else made[-1] * torch.nan  # a warm-up comes first
 
     with pytest.raises(MetricError, match="nan"):
         in_folder.submit("mine", BreaksLater)
@@ -144,7 +161,7 @@ def test_a_failure_on_a_later_benchmark_keeps_the_finished_attributions(in_folde
     bench_id, path = shlex.split(option)[0].split("=", 1)
     in_folder.submit("mine", attributions={bench_id: path})
     in_folder.review()
-    assert torch.equal(stored(in_folder, bench_id=bench_id), made[0])
+    assert torch.equal(stored(in_folder, bench_id=bench_id), made[1])
 
 
 def test_a_board_needs_no_code_for_a_users_own_architecture(make_card, tmp_path):

@@ -17,25 +17,40 @@ app = typer.Typer(no_args_is_help=True, help="Run a leaderboard whose scores are
 Board = Annotated[
     str, Argument(metavar="BOARD", help="A Hub repo (org/name), or a folder such as ./board.")
 ]
+WorkerCount = Annotated[
+    int | None, Option(min=1, help="Processes that retrain. By default one a core.")
+]
+RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Retrain on this Ray cluster.")]
 
 
 @app.command()
 def init(
     board: Board,
     ids: Annotated[
-        list[str], Argument(metavar="ID...", help="Hub repos, bundle folders or built-in names.")
+        list[str],
+        Argument(metavar="ID...", help="Hub repos, bundle folders, built-in names or suites."),
     ],
     title: Annotated[str | None, Option(help="The heading of the page.")] = None,
+    location: Annotated[
+        str | None, Option(metavar="PATH", help="Where submitters find a folder, for the page.")
+    ] = None,
+    install: Annotated[
+        str | None, Option(metavar="SOURCE", help="What they should give to pip install.")
+    ] = None,
     max_eval_n: Annotated[int, Option(min=1, help="The most queries of a benchmark.")] = 1000,
     eval_seed: Annotated[int, Option(help="Seeds the choice of queries.")] = 42,
     private: Annotated[bool, Option("--private", help="Make the Hub repo private.")] = False,
 ) -> None:
-    """Make a board that pins these versions of the benchmarks, and fixes their queries."""
+    """Make a board that pins these versions of the benchmarks, and fixes their queries.
+
+    Run again with the same benchmarks, it renews the board's title, location and audits.
+    """
     from tdahub.leaderboard import Leaderboard
 
     made = Leaderboard.init(
-        board, ids, title=title, max_eval_n=max_eval_n, eval_seed=eval_seed, private=private or None
-    )
+        board, ids, title=title, location=location, install=install, max_eval_n=max_eval_n,
+        eval_seed=eval_seed, private=private or None,
+    )  # fmt: skip
     for bench_id, pin in made.to_dict()["benchmarks"].items():
         print(
             f"{bench_id}: {pin['kind']}, fingerprint {pin['fingerprint'][:12]}, "
@@ -51,6 +66,8 @@ def review(
         Option(metavar="DIR", help="A folder or private repo with sealed truth. Repeatable."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print pull request -> verdict.")] = False,
+    workers: WorkerCount = None,
+    ray: RayAddress = None,
 ) -> None:
     """Accept or refuse each open pull request, and recompute every score.
 
@@ -58,7 +75,7 @@ def review(
     """
     from tdahub.leaderboard import Leaderboard
 
-    verdicts = Leaderboard(board).review(sealed)
+    verdicts = Leaderboard(board).review(sealed, workers=workers, ray=ray)
     if as_json:
         print(json.dumps({verdict.pull: asdict(verdict) for verdict in verdicts}))
     else:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tdahub.cli.leaderboard import Board
+from tdahub.cli.leaderboard import Board, RayAddress, WorkerCount
 from tdahub.cli.methods import Settings, parse_methods
 from tdahub.errors import ConfigError
 
@@ -36,6 +36,8 @@ def submit(
     device: Annotated[str, Option(help="Where the explainer runs, such as cuda.")] = "cpu",
     batch_size: Annotated[int | None, Option(min=1, help="Queries explained at a time.")] = None,
     seed: Annotated[int, Option(min=0, help="Seeds the explainer.")] = 0,
+    workers: WorkerCount = None,
+    ray: RayAddress = None,
     method: Annotated[str | None, _said("What the method is.")] = None,
     hyperparameter: Annotated[_Repeated, _said("Repeatable.", metavar="KEY=VALUE")] = None,
     code_url: Annotated[str | None, _said("Where its code is.", metavar="URL")] = None,
@@ -75,6 +77,8 @@ def submit(
             batch_size=batch_size,
             seed=seed,
             device=device,
+            workers=workers,
+            ray=ray,
         )
     for bench_id, score in receipt.scores.items():
         print(f"{bench_id}: {number(score)} against the public truth")

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from tdahub.config.builtin import expand_suites
 from tdahub.errors import ConfigError
 from tdahub.leaderboard.display import page
 from tdahub.leaderboard.display.standings import standings
@@ -43,20 +44,28 @@ class Leaderboard:
         benchmarks: "Sequence[Benchmark | PathLike]",
         *,
         title: str | None = None,
+        location: str | None = None,
+        install: str | None = None,
         max_eval_n: int | None = 1000,
         eval_seed: int = 42,
         private: bool | None = None,
         token: str | None = None,
     ) -> Self:
-        """Make a board that pins `benchmarks` and their queries, or open the one that does."""
+        """Make a board that pins `benchmarks` and their queries, or open the one that does.
+
+        The page tells visitors to ``pip install`` `install`, and to submit to `location`, such as
+        a folder's path on a shared disk. Calling this again changes these and the `title`.
+        """
         from tdahub.benchmarks.core.queries import Draw
         from tdahub.leaderboard.pinning import create
 
         made = cls(board, token=token)
+        given = {"title": title, "location": location, "install": install}
+        said = {key: os.fspath(value) for key, value in given.items() if value}
         with file_errors():
             create(
-                made._place, _listed(benchmarks), title=title, draw=Draw(max_eval_n, eval_seed),
-                private=private, token=token,
+                made._place, _with_suites(benchmarks), said=said,
+                draw=Draw(max_eval_n, eval_seed), private=private, token=token,
             )  # fmt: skip
         return made
 
@@ -112,6 +121,8 @@ class Leaderboard:
         model: Any = None,
         evaluator: Any = None,
         objective: Any = None,
+        workers: int | None = None,
+        ray: str | None = None,
     ) -> "Receipt":
         """Check an entry and open a pull request. Your own entry of that name will be replaced.
 
@@ -121,6 +132,8 @@ class Leaderboard:
             An explainer to run, by default on all the benchmarks that it applies to.
         model, evaluator, objective
             As in `Benchmark.load_pretrained`, for those of the benchmarks that need them.
+        workers, ray
+            Who retrains, as in `Benchmark.load_pretrained`.
         attributions
             Or else, for each benchmark id, a file or a pair ``(attributions, query_ids)``.
         method, hyperparameters, code_url, versions, hardware, seconds, models_trained
@@ -130,6 +143,7 @@ class Leaderboard:
         from tdahub.benchmarks.core.method import Method
         from tdahub.benchmarks.core.user_objects import UserObjects
         from tdahub.leaderboard.submit.submission import Source, submit
+        from tdahub.training.plan import Workers
 
         if (explainer_cls is None) == (not attributions):
             raise ConfigError("Submit either an explainer (-e) or attributions (--attributions).")
@@ -145,20 +159,29 @@ class Leaderboard:
             "models_trained": models_trained,
         }  # fmt: skip
         user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
-        source = Source(run, _listed(benchmarks), attributions, seed, device, user)
+        team = Workers(workers, ray)
+        source = Source(run, _with_suites(benchmarks), attributions, seed, device, user, team)
         with file_errors():
             return submit(self._place, source, said, seconds, self._token)
 
-    def review(self, sealed: PathLike | Sequence[PathLike] | None = None) -> "list[Verdict]":
+    def review(
+        self,
+        sealed: PathLike | Sequence[PathLike] | None = None,
+        *,
+        workers: int | None = None,
+        ray: str | None = None,
+    ) -> "list[Verdict]":
         """Accept or refuse each open pull request, and recompute the scores.
 
         `sealed` names the folders or private repos that hold the sealed truth. For a local build
-        it is by default looked for where the build put it.
+        it is by default looked for where the build put it. `workers` processes, or the cluster
+        at `ray`, retrain for removal and selection.
         """
         from tdahub.leaderboard.review.reviewing import review
+        from tdahub.training.plan import Workers
 
         with file_errors():
-            return review(self._place, _listed(sealed), self._token)
+            return review(self._place, _listed(sealed), self._token, Workers(workers, ray))
 
     def show(self, *, baselines: bool = False) -> dict[str, list[dict[str, Any]]]:
         """Return each benchmark's entries, best first, with ``name``, ``score`` and ``flagged``."""
@@ -170,7 +193,7 @@ class Leaderboard:
     def to_dict(self) -> dict[str, Any]:
         """Return all that the page shows: ``suites``, ``benchmarks`` and ``entries``."""
         with file_errors():
-            return standings(read_state(self._place))
+            return standings(read_state(self._place), self._place)
 
     def render(self, path: PathLike | None = None, *, space: str | None = None) -> Path:
         """Write the page, push it to the static Space `space` if given, and return its path.
@@ -180,10 +203,11 @@ class Leaderboard:
         folder = self._place.folder
         default = folder / "index.html" if folder else Path("leaderboard.html")
         target, document = Path(path).expanduser() if path else default, self.to_dict()
-        html = page.render(document, self._place)
         with file_errors():
-            write_text(target, html)
+            beside = folder is not None and target.parent.resolve() == folder.resolve()
+            write_text(target, page.render(document, beside_files=beside))
         if space:
+            html = page.render(document)
             page.push(html, document["title"], space, self._place.is_private(), self._token)
         return target
 
@@ -193,6 +217,10 @@ def _listed(given: Any) -> list[Any]:
         return []
     one = isinstance(given, str | os.PathLike) or not hasattr(given, "__iter__")
     return [given] if one else list(given)
+
+
+def _with_suites(given: Any) -> list[Any]:
+    return expand_suites(_listed(given))
 
 
 @contextmanager

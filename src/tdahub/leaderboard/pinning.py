@@ -1,8 +1,9 @@
 """Make a board, and load the very benchmarks that it pins."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tdahub._progress import notice
@@ -11,15 +12,17 @@ from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.benchmarks.core.verdict import verdict_of
 from tdahub.benchmarks.load.loading import load
 from tdahub.benchmarks.load.locating import Located, locate
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.hub.repo import Content
-from tdahub.leaderboard.display.page import board_readme
+from tdahub.leaderboard.display.joining import board_readme
 from tdahub.leaderboard.storage.base import PathLike, Place
-from tdahub.leaderboard.storage.formats import BOARD, MAX_BENCHMARKS, Board, Kind, Pin
-from tdahub.store.manifest import MANIFEST
+from tdahub.leaderboard.storage.formats import BOARD, MAX_BENCHMARKS, AuditVerdict, Board, Kind, Pin
+from tdahub.store.manifest import MANIFEST, read_manifest
+from tdahub.training.plan import Workers
 
 MAX_FILE_BYTES = 2 * 2**30
 # That review retrains for one entry on one benchmark.
@@ -28,6 +31,7 @@ MAX_RETRAININGS = 2000
 
 def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
     queries, seal = bench.queries(draw), bench.task.seal(bench)
+    verdict = verdict_of(bench.bundle)
     kind: Kind = "retrained" if bench.task.hides_truth else "open"
     return Pin(
         id=bench.card.id,
@@ -43,6 +47,9 @@ def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
         eval_seed=queries.eval_seed,
         query_ids=queries.ids.tolist(),
         shape=list(bench.shape(queries)),
+        description=bench.card.description,
+        k=np.ravel(bench.task.metric_args().get("k", [])).tolist(),
+        audit=verdict and AuditVerdict(passed=verdict.passed, reasons=verdict.reasons),
     )
 
 
@@ -50,11 +57,12 @@ def create(
     place: Place,
     benchmarks: Sequence[Benchmark | PathLike],
     *,
-    title: str | None,
+    said: Mapping[str, str],
     draw: Draw,
     private: bool | None,
     token: str | None,
 ) -> None:
+    """Make a board, or renew what describes one. `said` has its title, location or install."""
     if not 1 <= len(benchmarks) <= MAX_BENCHMARKS:
         raise ConfigError(f"A board has 1 to {MAX_BENCHMARKS} benchmarks, not {len(benchmarks)}.")
     pins: dict[str, Pin] = {}
@@ -77,10 +85,11 @@ def create(
                 "sealed_rows for leave-one-out."
             )
         # A copy, so that the board outlives the cache and anyone who can read it can submit.
-        for name in () if pin.repo_id else (*bench.bundle.manifest.files, MANIFEST):
+        # The manifest is read anew, as an audit may have joined it since the bundle was opened.
+        for name in () if pin.repo_id else (*read_manifest(bench.bundle.path).files, MANIFEST):
             files[f"benchmarks/{pin.id}/{name}"] = bench.bundle.path / name
-    title = title or (place.folder.resolve().name if place.folder else place.name)
-    board = Board.parse({"title": title, "benchmarks": list(pins.values())}, "The board")
+    title = place.folder.resolve().name if place.folder else place.name
+    board = Board.parse({"title": title, **said, "benchmarks": list(pins.values())}, "The board")
     if place.folder and not (place.folder / BOARD).exists():
         _check_empty(place, [path.name for path in place.folder.glob("*")], "inbox", "benchmarks")
     place.prepare(private)
@@ -89,11 +98,21 @@ def create(
         _check_empty(place, list(tree.sizes))
         files |= {"README.md": board_readme(board, place), BOARD: board.to_bytes()}
         place.commit(files, "Start the leaderboard", tree)
-    elif tree.read(BOARD, Board).key != board.key:
+    elif (held := tree.read(BOARD, Board)).key != board.key:
         raise ConfigError(
             f"{place.name} is already a board, of other benchmarks, versions or queries. Their "
             "scores would not compare, so give the new board another name."
         )
+    elif (renewed := _renewed(held, board, said)) != held:
+        place.commit({BOARD: renewed.to_bytes()}, "Describe the leaderboard anew", tree)
+
+
+def _renewed(held: Board, new: Board, said: Mapping[str, str]) -> Board:
+    pins = [
+        old.model_copy(update={key: getattr(pin, key) for key in ("description", "k", "audit")})
+        for old, pin in zip(held.benchmarks, new.benchmarks, strict=True)
+    ]
+    return held.model_copy(update={key: getattr(new, key) for key in said} | {"benchmarks": pins})
 
 
 def _check_empty(place: Place, names: list[str], *ours: str) -> None:
@@ -131,6 +150,7 @@ def load_pinned(
     token: str | None,
     device: str | torch.device = "cpu",
     user: UserObjects | None = None,
+    workers: Workers | None = None,
 ) -> tuple[LoadedBenchmark, Queries]:
     """Return the benchmark and its queries, once they are found to be those of `pin`.
 
@@ -142,7 +162,8 @@ def load_pinned(
         located = locate(place.folder / "benchmarks" / pin.id)
     else:
         raise IntegrityError(f"{BOARD} of {place.name} names no commit for {pin.id}. Restore it.")
-    bench = load(located, device, user and task_for(located.bundle.card).needed_of(user))
+    needed = user and task_for(located.bundle.card).needed_of(user)
+    bench = load(located, device, needed, workers=workers)
     found = pin_of(bench, draw := Draw(pin.max_eval_n, pin.eval_seed))
     for key in ("fingerprint", "seal", "kind", "query_ids", "shape"):
         if getattr(found, key) != getattr(pin, key):

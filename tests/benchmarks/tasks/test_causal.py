@@ -214,7 +214,7 @@ def test_review_retrains_from_the_card_within_a_limit(train, home, tmp_path, job
     receipt = board.submit("influence", Influence)
     monkeypatch.setenv("TDAHUB_HOME", str(tmp_path / "reviewer"))
     jobs.clear()
-    assert [verdict.status for verdict in board.review()] == ["accepted"]
+    assert [verdict.status for verdict in board.review(workers=1)] == ["accepted"]
     assert jobs
     for bench in benches:
         (row,) = board.show()[bench.config.id]

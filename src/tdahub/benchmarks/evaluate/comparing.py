@@ -11,16 +11,13 @@ from tdahub._progress import notice
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate import trivial, tuning
-from tdahub.benchmarks.evaluate.evaluation import REFUSALS as REFUSALS
-from tdahub.benchmarks.evaluate.evaluation import Reference
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Reference
 from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.evaluate.tuning import Choice
 from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.benchmarks.results.comparison import Comparison
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.errors import ConfigError, MetricError
-
-BASELINES = ("random", "same_label", "input_similarity")
 
 
 class UnfinishedComparison(MetricError):

@@ -24,7 +24,7 @@ class Family:
 
     def best(self, bench: LoadedBenchmark, options: Options) -> Choice:
         """Return the best member on the tune split or, where there is no best, the first."""
-        first = Method(resolve_explainer(self.name), None, options.batch_size)
+        first = Method(resolve_explainer(self.name), None, options.batch_size, use_model=False)
         most = min(options.draw.max_eval_n or _TUNE_QUERIES, _TUNE_QUERIES)
         draw = Draw(most, options.draw.eval_seed, "tune")
         if not self.members[1:] or not bench.task.ranked or not _has_queries(bench, draw):

@@ -1,22 +1,14 @@
 """The tables of a board, in the words that the page and the terminal share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from tdahub.leaderboard.display.terms import KINDS, audit_text, k_text, terms_of
 from tdahub.report.records import Estimate
 from tdahub.report.tables import Cell, Table, number
 
 Plain = dict[str, Any]
-
-_KINDS = {
-    "sealed": "Ranked against retrained models that are not published, so nobody can fit them.",
-    "retrained": "Review retrains on the rows that an entry chose, so there is no truth to fit.",
-    "open": "The truth is public, so a score can be had without attributing. Ranked apart.",
-    "diagnostic": "A diagnostic, never ranked.",
-}
-_FLAG = "Flagged: its public score exceeds its sealed score beyond noise."
-_TIES = "Entries share a rank where their paired difference cannot separate them."
-_INTERVALS = "Intervals are 95 %. Seconds are self-reported."
 
 
 @dataclass(frozen=True)
@@ -28,40 +20,70 @@ class View:
     kind: str
     rows: list[Plain]
     ceiling: float | None
-    notes: list[str]
-    members: list[str]
+    about: list[str]  # what is scored, and how
+    passed: bool | None  # its audit, or those of all its members
+    audit: str
+    source: str = ""
+    members: list[str] = field(default_factory=list)
 
     @property
     def meaning(self) -> str:
-        return _KINDS[self.kind]
+        return KINDS[self.kind]
 
     @property
+    def terms(self) -> dict[str, str]:
+        return terms_of(self.rows, self.kind, self.ceiling)
+
+    @cached_property
     def span(self) -> tuple[float, float]:
         """The range of an axis that shows 0, the ceiling and every interval."""
         ends = [end for row in self.rows for end in row["ci"] or [row["score"] or 0]]
         low, high = min([0, *ends]), max([0, self.ceiling or 0, *ends])
         return low, high if high > low else low + 1
 
+    @property
+    def tiny(self) -> bool:
+        """Whether every score would round to nothing at three decimals."""
+        return max(map(abs, self.span)) < 0.005
+
+    def place(self, score: float) -> float:
+        """Return how far along that axis `score` lies, in per cent."""
+        low, high = self.span
+        return round(100 * (score - low) / (high - low), 2)
+
 
 def views(document: Plain) -> list[View]:
-    """Return the suites, then the benchmarks; the sealed before the open."""
+    """Return the tables, those first that are hardest to win without attributing."""
     benchmarks = document["benchmarks"]
-    order = sorted(benchmarks, key=lambda key: list(_KINDS).index(benchmarks[key]["kind"]))
     # A suite of one would repeat its benchmark.
     several = {kind: s for kind, s in document["suites"].items() if len(s["benchmarks"]) > 1}
-    suites = [_suite(kind, suite, benchmarks) for kind, suite in several.items()]
-    return [*suites, *(_benchmark(key, benchmarks[key]) for key in order)]
+    found = [_suite(kind, suite, benchmarks) for kind, suite in several.items()]
+    found += [_benchmark(key, table) for key, table in benchmarks.items()]
+    return sorted(found, key=_doubt)
+
+
+def _doubt(view: View) -> tuple[bool, bool, bool, int]:
+    vouched = view.kind == "sealed" or view.passed
+    return view.kind == "diagnostic", view.passed is False, not vouched, [*KINDS].index(view.kind)
 
 
 def _benchmark(bench_id: str, table: Plain) -> View:
     origin = f"{table['repo_id']} at {table['commit']}" if table["repo_id"] else "A local build"
     shape = " × ".join(f"{size:,}" for size in table["shape"])
-    notes = [
-        table["summary"],
+    score = f"Score: {table['summary'][:1].lower()}{table['summary'][1:]}"
+    about = [table["description"], score, k_text(table["summary"], table["k"])]
+    return View(
+        f"benchmark-{bench_id}",
+        bench_id,
+        table["kind"],
+        table["rows"],
+        table["noise_ceiling"],
+        list(filter(None, about)),
+        table["audit"] and table["audit"]["passed"],
+        "" if table["kind"] == "diagnostic" else audit_text(table["audit"]),
         f"{origin}, fingerprint {table['fingerprint'][:12]}. Attributions are {shape}, in at most "
         f"{table['max_bytes']:,} bytes.",
-    ]
-    return _view(f"benchmark-{bench_id}", bench_id, table["kind"], table, table["rows"], notes, [])
+    )
 
 
 def _suite(kind: str, suite: Plain, benchmarks: Plain) -> View:
@@ -77,28 +99,27 @@ def _suite(kind: str, suite: Plain, benchmarks: Plain) -> View:
         row | {"parts": [each[name]["score"] if name in each else None for each in scores]}
         for name, row in rows.items()
     ]
-    notes = [
-        f"The mean score and total seconds over {', '.join(members)}.",
-        "An entry that skips one of the suite has no mean and no rank.",
+    about = [
+        f"Score: the mean over these {len(members)} benchmarks. An entry that skips one of them "
+        "has no mean and no rank."
     ]
-    return _view(f"{kind}-suite", f"{kind.title()} suite", kind, suite, with_parts, notes, members)
+    passed, audit = _suite_audit({key: benchmarks[key]["audit"] for key in members})
+    return View(
+        f"{kind}-suite", f"{kind.title()} suite", kind, with_parts, suite["noise_ceiling"], about,
+        passed, audit, members=members,
+    )  # fmt: skip
 
 
-def _view(
-    anchor: str,
-    title: str,
-    kind: str,
-    table: Plain,
-    rows: list[Plain],
-    notes: list[str],
-    members: list[str],
-) -> View:
-    if (ceiling := table["noise_ceiling"]) is not None:
-        notes.append(f"Noise ceiling {number(ceiling)}: what a perfect predictor would score.")
-    if any(row["flagged"] for row in rows):
-        notes.append(_FLAG)
-    notes.append(_INTERVALS if kind == "diagnostic" else f"{_TIES} {_INTERVALS}")
-    return View(anchor, title, kind, rows, ceiling, notes, members)
+def _suite_audit(audits: Plain) -> tuple[bool | None, str]:
+    if failed := [key for key, audit in audits.items() if audit and not audit["passed"]]:
+        return False, f"The audit fails on {', '.join(failed)}. Each one's table says why."
+    if unknown := [key for key, audit in audits.items() if not audit]:
+        return None, f"Not audited: {', '.join(unknown)}."
+    return True, "Each of these benchmarks passes its audit. Each one's table says why."
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds:,.0f}" if seconds >= 10 else f"{seconds:.2g}"
 
 
 def text_table(view: View) -> Table:
@@ -108,17 +129,24 @@ def text_table(view: View) -> Table:
         [
             Cell(row["name"] + " (flagged)" * row["flagged"]),
             Cell(str(row["rank"] or "")),
-            _estimate(row["score"], row["ci"], "incomplete"),
-            *([_estimate(row["public_score"], None, "")] if sealed else []),
-            Cell("" if row["seconds"] is None else f"{row['seconds']:,.2f}"),
+            _estimate(row["score"], row["ci"], "incomplete", view.tiny),
+            *([_estimate(row["public_score"], None, "", view.tiny)] if sealed else []),
+            Cell("" if row["seconds"] is None else seconds_text(row["seconds"])),
         ]
         for row in view.rows
     ]
-    title = view.title if view.members else f"{view.title} ({view.kind})"
-    return Table(title, header, rows, [view.meaning, *view.notes])
+    title = f"{view.title} ({', '.join(view.members) or view.kind})"
+    notes = [*view.about, view.meaning, view.audit]
+    if view.ceiling is not None:
+        notes.append(f"The noise ceiling is {number(view.ceiling)}.")
+    if beaten := [row for row in view.rows if row.get("beaten_by")]:
+        pairs = "; ".join(f"{row['beaten_by']} beats {row['name']}" for row in beaten)
+        notes.append(f"A new rank starts at a gap beyond noise: {pairs}.")
+    notes += [f"Flagged: {view.terms['Flagged']}" if "Flagged" in view.terms else "", view.source]
+    return Table(title, header, rows, list(filter(None, notes)))
 
 
-def _estimate(value: float | None, ci: list[float] | None, otherwise: str) -> Cell:
+def _estimate(value: float | None, ci: list[float] | None, otherwise: str, tiny: bool) -> Cell:
     if value is None:
         return Cell(otherwise)
-    return Cell(estimate=Estimate(value, (ci[0], ci[1]) if ci else None))
+    return Cell(estimate=Estimate(value, (ci[0], ci[1]) if ci else None), tiny=tiny)

@@ -1,40 +1,51 @@
-"""A board as one static page, and the cards of its Hub repos."""
+"""A board as one static page."""
 
 import base64
 import hashlib
 import re
-import shlex
 from typing import Any
 
 from tdahub.config.documents import to_yaml
 from tdahub.errors import ConfigError
 from tdahub.hub.repo import Repo
-from tdahub.leaderboard.display.layout import views
-from tdahub.leaderboard.storage.base import Place
-from tdahub.leaderboard.storage.formats import Board
-from tdahub.report.escaping import markdown, one_line
+from tdahub.leaderboard.display.cost_plot import cost_plot
+from tdahub.leaderboard.display.joining import steps
+from tdahub.leaderboard.display.layout import seconds_text, views
+from tdahub.report.escaping import one_line
 from tdahub.report.pages import environment
 from tdahub.report.tables import number
 
 # Hides the tables before they are laid out, which with hundreds of entries takes seconds.
 _BEFORE_LAYOUT = 'document.documentElement.className = "scripted";'
+_LINK = re.compile(r"https?://[a-z0-9.-]+(:\d+)?(/[\w.~%/?#=&+:@-]*)?", re.IGNORECASE | re.ASCII)
 
 
-def render(document: dict[str, Any], place: Place) -> str:
-    """Return the page of a `standings` document. It loads nothing, and runs only its own script."""
+def render(document: dict[str, Any], *, beside_files: bool = False) -> str:
+    """Return the page of a `standings` document. It loads nothing, and runs only its own script.
+
+    A page that lies `beside_files`, in the folder of its board, links to them by their paths.
+    """
     templates = environment("tdahub.leaderboard.display")
-    templates.filters["number"] = number
+    templates.filters.update(number=number, seconds=seconds_text, pairs=_pairs)
+    templates.tests["link"] = _LINK.fullmatch
     scripts = [_BEFORE_LAYOUT, templates.get_template("board.js").render()]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    where = document["location"], document["install"], document["on_hub"]
+    bench_id, table = next(iter(document["benchmarks"].items()))
     return templates.get_template("board.html").render(
         document=document,
         title=document["title"],
         views=views(document),
-        board=_argument(place),
-        in_folder=bool(place.folder),
+        cost_plot=cost_plot,
+        steps=steps(*where, bench_id, table["shape"]),
+        beside_files=beside_files,
         scripts=scripts,
         script_hashes=list(hashes),
     )
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in values.items())
 
 
 def push(html: str, title: str, space_id: str, private: bool, token: str | None) -> None:
@@ -52,31 +63,3 @@ def push(html: str, title: str, space_id: str, private: bool, token: str | None)
         metadata = to_yaml({"title": one_line(title), "sdk": "static"})
         files["README.md"] = f"---\n{metadata}---\n".encode()
     space.commit(files, "Render the leaderboard", parent=head)
-
-
-def board_readme(board: Board, place: Place) -> bytes:
-    rows = [
-        f"| {pin.id} | {pin.kind} | {' × '.join(f'{size:,}' for size in pin.shape)} | "
-        f"{pin.max_bytes:,} | {f'{pin.repo_id}@{pin.commit}' if pin.repo_id else 'copied here'} |"
-        for pin in board.benchmarks
-    ]
-    name = _argument(place)
-    lines = [
-        *([] if place.folder else ["---", "tags: [tdahub-leaderboard]", "viewer: false", "---"]),
-        f"# {markdown(board.title)}\n",
-        "A leaderboard for training data attribution. Entries submit attributions, and "
-        "`tdahub leaderboard review` recomputes every score. Never merge a pull request here.\n",
-        "| benchmark | truth | attributions | most bytes | version |",
-        "|---|---|---|---|---|",
-        *rows,
-        f"\n    tdahub leaderboard show {name}",
-        f"    tdahub submit {name} --name ENTRY -e EXPLAINER",
-        f"    tdahub export {name}",
-        f"    tdahub submit {name} --name ENTRY --attributions {board.benchmarks[0].id}=FILE\n",
-    ]
-    return "\n".join(lines).encode()
-
-
-def _argument(place: Place) -> str:
-    """A folder's path is not shown: the page may be published, and the folder moved."""
-    return "BOARD" if place.folder else shlex.quote(place.name)

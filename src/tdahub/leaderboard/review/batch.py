@@ -9,7 +9,8 @@ from tdahub.hub.repo import Content
 from tdahub.leaderboard.review.inspection import inspect
 from tdahub.leaderboard.review.scorekeeper import Scorekeeper
 from tdahub.leaderboard.storage.base import Place, Proposal
-from tdahub.leaderboard.storage.formats import ENTRY, SCORES, Accepted, Refusal, Submission
+from tdahub.leaderboard.storage.formats import ENTRY, SCORES, Refusal, Submission
+from tdahub.leaderboard.storage.ledger import Accepted
 from tdahub.leaderboard.storage.state import State
 from tdahub.report.tables import number
 

@@ -11,13 +11,13 @@ from tdahub.leaderboard.storage.base import Proposal
 from tdahub.leaderboard.storage.formats import (
     ENTRY,
     SCORES,
-    Accepted,
     Board,
     Description,
     NewerFormat,
     Refusal,
     Submission,
 )
+from tdahub.leaderboard.storage.ledger import Accepted
 
 Entries = Mapping[str, Accepted]  # by folder
 _NO_CLAIMS = "Scores are recomputed by review, never claimed."

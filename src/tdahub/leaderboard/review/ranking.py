@@ -9,7 +9,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from tdahub.leaderboard.review.scoring import Score, Scores
-from tdahub.leaderboard.storage.formats import BASELINE, Interval, Ranking, Row
+from tdahub.leaderboard.storage.formats import BASELINE
+from tdahub.leaderboard.storage.ledger import Interval, Ranking, Row
 from tdahub.metrics.intervals import paired_interval
 
 # Each further digit of a sealed score would tell a submitter more about the sealed truth.
@@ -39,17 +40,24 @@ def rank(
         rivals = first + np.flatnonzero(
             totals[first:index] - totals[index] > _SURELY_NOISE * errors
         )
-        if ranked and any(_beats(scores[order[rival]], scores[name]) for rival in rivals):
-            first = index
+        better = (order[rival] for rival in rivals if _beats(scores[order[rival]], scores[name]))
+        beaten_by = next(better, None) if ranked else None
+        first = index if beaten_by else first
         place = first + 1 if ranked else None
-        rows.append(_row(name, place, results[name], (hashes or {}).get(name)))
+        rows.append(_row(name, place, beaten_by, results[name], (hashes or {}).get(name)))
     ceilings = [score.ceiling for name in order[:1] for score in scores[name]]
     known = [ceiling for ceiling in ceilings if ceiling is not None]
     ceiling = round(fmean(known), SEALED_DIGITS) if known and known == ceilings else None
     return Ranking(rows=rows, noise_ceiling=ceiling)
 
 
-def _row(name: str, place: int | None, results: Sequence[Scores], sha256: str | None) -> Row:
+def _row(
+    name: str,
+    place: int | None,
+    beaten_by: str | None,
+    results: Sequence[Scores],
+    sha256: str | None,
+) -> Row:
     score, ci = _mean([each.ranked for each in results])
     public, public_ci = None, None
     if results[0].sealed:
@@ -66,6 +74,9 @@ def _row(name: str, place: int | None, results: Sequence[Scores], sha256: str | 
         flagged=any(each.flagged for each in results),
         baseline=name.endswith(BASELINE),
         sha256=sha256,
+        beaten_by=beaten_by,
+        constant=all(each.constant for each in results) or None,
+        arguments=None if results[1:] else results[0].arguments,
     )
 
 

@@ -26,6 +26,7 @@ from tdahub.leaderboard.storage.formats import (
 )
 from tdahub.leaderboard.storage.state import State, read_state
 from tdahub.report.escaping import one_line
+from tdahub.training.plan import Workers
 
 _T = TypeVar("_T")
 _ATTEMPTS = 20
@@ -44,11 +45,13 @@ class Verdict:
     reason: str
 
 
-def review(place: Place, sealed: Sequence[PathLike], token: str | None) -> list[Verdict]:
+def review(
+    place: Place, sealed: Sequence[PathLike], token: str | None, workers: Workers
+) -> list[Verdict]:
     board = read_state(place).board
     place.prepare()
     place.check_may_close()
-    reviewer = _Reviewer(place, Scorekeeper(place, board, sealed, token))
+    reviewer = _Reviewer(place, Scorekeeper(place, board, sealed, token, workers))
     waiting, verdicts, singly = place.pulls(), [], False
     while waiting:
         try:
@@ -147,7 +150,7 @@ class _Reviewer:
         ledger = self.keeper.ledger(state.entries, sorted(state.intact), state.tree)
         if ledger != state.ledger:
             self.place.commit({SCORES: ledger.to_bytes()}, "Recompute the scores", state.tree)
-            notice(f"{SCORES} did not agree with the attributions, and has been recomputed.")
+            notice(f"{SCORES} was out of step with the entries or baselines, and is recomputed.")
 
     def _state(self) -> State:
         state = read_state(self.place)

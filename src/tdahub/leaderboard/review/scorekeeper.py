@@ -6,48 +6,46 @@ submitter climb the sealed truth, so they are never published, only cached by th
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.evaluate.comparing import BASELINES, REFUSALS
-from tdahub.benchmarks.explain.attribution import passes_of
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS
 from tdahub.config import settings
 from tdahub.errors import IntegrityError
-from tdahub.explainers.registry import resolve_explainer
 from tdahub.hub.transport import Conflict
 from tdahub.leaderboard.pinning import load_pinned
+from tdahub.leaderboard.review.baselines import families_of, score_best
 from tdahub.leaderboard.review.inspection import score_file
-from tdahub.leaderboard.review.matrices import explained
 from tdahub.leaderboard.review.ranking import rank
 from tdahub.leaderboard.review.scoring import Judge, Scores
 from tdahub.leaderboard.review.sealed import find_sealed
 from tdahub.leaderboard.storage.base import PathLike, Place, Tree
-from tdahub.leaderboard.storage.formats import (
-    BASELINE,
-    RANKED_KINDS,
-    Accepted,
-    Board,
-    Ledger,
-    Refusal,
-    Submission,
-)
+from tdahub.leaderboard.storage.formats import BASELINE, RANKED_KINDS, Board, Refusal, Submission
+from tdahub.leaderboard.storage.ledger import Accepted, Ledger
 from tdahub.store.code_hash import hash_code
 from tdahub.store.manifest import hash_file, hash_json
 from tdahub.store.packages import hash_package
+from tdahub.training.plan import Workers
 
 
 class Scorekeeper:
     def __init__(
-        self, place: Place, board: Board, sealed: Sequence[PathLike], token: str | None
+        self,
+        place: Place,
+        board: Board,
+        sealed: Sequence[PathLike],
+        token: str | None,
+        workers: Workers,
     ) -> None:
         self.board = board
         self._judges = {}
         for pin in board.benchmarks:
-            bench, queries = load_pinned(place, pin, token)
+            bench, queries = load_pinned(place, pin, token, workers=workers)
             truth = find_sealed(pin, bench, queries, sealed, token) if pin.seal else None
             self._judges[pin.id] = Judge(pin, bench, queries, truth)
         self._code: dict[str, list[str]] = {}
         self._known: dict[str, Scores] = {}
+        self._trivial: dict[str, dict[str, Scores]] = {}
         self._cache = settings.home() / "reviews"
         self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -83,13 +81,13 @@ class Scorekeeper:
         return Ledger(board=self.board.key, entries=ordered, benchmarks=rankings, suites=suites)
 
     def _baselines(self, judge: Judge) -> dict[str, Scores]:
-        found = {}
-        for name in BASELINES:
-            try:
-                found[name + BASELINE] = self._once(judge, name, _score_baseline, name)
-            except REFUSALS:  # as a constant has no rank correlation
-                continue
-        return found
+        if judge.pin.id not in self._trivial:
+            found = {}
+            for each in families_of(judge):
+                with suppress(*REFUSALS):  # as a constant has no rank correlation
+                    found[each.name + BASELINE] = self._once(judge, each.name, score_best, each)
+            self._trivial[judge.pin.id] = found
+        return self._trivial[judge.pin.id]
 
     def _once(
         self, judge: Judge, source: str, compute: Callable[..., Scores], *arguments: object
@@ -111,12 +109,6 @@ def _scoring_code(judge: Judge) -> list[str]:
     bench = judge.bench
     scoring = [bench.suite()._official, type(bench.task), bench.objective.given]
     return [hash_package("tdahub"), *map(hash_code, scoring)]
-
-
-def _score_baseline(judge: Judge, name: str) -> Scores:
-    """Baselines run no model, so a reviewer needs no code for the benchmark's architecture."""
-    method = Method(resolve_explainer(name), use_model=False)
-    return judge.score(explained(judge.pin, passes_of(judge.bench, method, judge.queries, 0)))
 
 
 def _score_stored(judge: Judge, submission: Submission, tree: Tree) -> Scores:

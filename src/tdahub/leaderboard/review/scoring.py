@@ -14,11 +14,12 @@ from torch import Tensor
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.errors import ConfigError
-from tdahub.leaderboard.storage.formats import Interval, Pin
+from tdahub.leaderboard.storage.formats import Pin
+from tdahub.leaderboard.storage.ledger import Interval
 from tdahub.metrics.blocks import row_blocks
 from tdahub.metrics.noise import Noise
 from tdahub.metrics.outputs import CEILING, SCORE
-from tdahub.metrics.suite import MetricSuite
+from tdahub.metrics.suite import Metrics, MetricSuite
 from tdahub.metrics.summary import summarise
 from tdahub.metrics.truth import SubsetTruth
 from tdahub.store.atomic import write_text
@@ -42,6 +43,8 @@ class Score:
 class Scores:
     public: Score
     sealed: Score | None = None
+    constant: bool = False  # all the attributions are equal
+    arguments: dict[str, Any] | None = None  # of a baseline
 
     @property
     def ranked(self) -> Score:
@@ -71,7 +74,8 @@ class Scores:
         """Return what `save` wrote, or None if that is missing or damaged."""
         try:
             saved = json.loads(path.read_bytes())
-            return cls(**{key: _from_plain(score) for key, score in saved.items() if score})
+            scores = {key: _from_plain(saved[key]) for key in ("public", "sealed") if saved[key]}
+            return cls(**saved | scores)
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             return None
 
@@ -90,6 +94,17 @@ def _jackknife(score: Score) -> tuple[int, float]:
     return len(changes), (len(changes) - 1) * float(changes.var())
 
 
+class _Official(LoadedBenchmark):
+    """A benchmark with its official metric alone, whatever else this process has registered."""
+
+    def suite(self, metrics: Metrics = None) -> MetricSuite:
+        suite = super().suite()
+        if suite._official is None:
+            raise ConfigError(f"The official metric of {self.card.task} is not registered.")
+        suite._leave_out([m for m in suite._metrics if m is not suite._official], None)
+        return suite
+
+
 @dataclass(frozen=True)
 class Judge:
     """A pinned benchmark. A submitter's has no `sealed` truth."""
@@ -101,21 +116,19 @@ class Judge:
 
     def score(self, blocks: Iterable[Tensor]) -> Scores:
         """Score `blocks`, which are the runs of queries that `row_blocks` gives."""
-        public, sealed = self._suite(), self._suite()
+        public, sealed, extremes = self.official.suite(), self.official.suite(), set()
         for run, block in zip(row_blocks(*self.pin.shape[-2:]), blocks, strict=True):
             ids = self.pin.query_ids[run]
             public.update(block, self.bench.ground_truth(self.queries[run]), query_ids=ids)
             if self.sealed is not None:
                 sealed.update(block, self.sealed[run], query_ids=ids)
-        return Scores(_summary(public), None if self.sealed is None else _summary(sealed))
+            extremes |= {block.min().item(), block.max().item()}
+        on_sealed = None if self.sealed is None else _summary(sealed)
+        return Scores(_summary(public), on_sealed, constant=len(extremes) == 1)
 
-    def _suite(self) -> MetricSuite:
-        """Return the official metric alone, whatever else this process has registered."""
-        suite = self.bench.suite()
-        if suite._official is None:
-            raise ConfigError(f"The official metric of {self.pin.task} is not registered.")
-        suite._leave_out([m for m in suite._metrics if m is not suite._official], None)
-        return suite
+    @property
+    def official(self) -> LoadedBenchmark:
+        return _Official(**vars(self.bench))
 
 
 def _summary(suite: MetricSuite) -> Score:

@@ -31,6 +31,10 @@ class Tree(ABC):
     def fetch(self, name: str, target: Path) -> None:
         """Copy a file to `target`, where nobody else can change it."""
 
+    def url(self, name: str) -> str | None:
+        """Return where a browser gets a file, if that is the same from everywhere."""
+        return None
+
     def read(self, name: str, kind: type[_Document]) -> _Document:
         if self.sizes[name] > kind.MAX_BYTES:
             raise IntegrityError(

@@ -1,4 +1,4 @@
-"""The files of a board: what it pins, what an entry says of itself, and what review found."""
+"""The files of a board: what it pins, and what an entry says of itself."""
 
 import hashlib
 import json
@@ -15,7 +15,8 @@ from tdahub.config.strict import Strict
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.manifest import hash_json
 
-FORMAT_VERSION = 1
+# Version 2 only added keys that may be left out, so a file of version 1 is read as it is.
+FORMAT_VERSION = 2
 BOARD, SCORES, ENTRY = "board.json", "scores.json", "entry.json"
 MAX_BENCHMARKS = 64  # an entry is one commit
 BASELINE = " (baseline)"
@@ -29,7 +30,6 @@ def _check_hash(text: str) -> str:
 
 Hash = Annotated[str, AfterValidator(_check_hash)]
 Line = Annotated[str, StringConstraints(max_length=300)]
-Interval = tuple[float, float]
 Kind = Literal["sealed", "retrained", "open", "diagnostic"]
 # Each of these kinds has a suite, the mean of its benchmarks.
 RANKED_KINDS = ("sealed", "retrained", "open")
@@ -54,7 +54,7 @@ class Document(Strict):
         except ConfigError as error:
             raise IntegrityError(str(error)) from None
         version = data.get("format_version") if isinstance(data, dict) else None
-        if type(version) is not int:
+        if type(version) is not int or version < 1:
             raise IntegrityError(f"{where} has no format_version.")
         if version > FORMAT_VERSION:
             raise NewerFormat(
@@ -62,13 +62,18 @@ class Document(Strict):
                 f"{FORMAT_VERSION}. Upgrade tdahub."
             )
         try:
-            return cls.parse(data, where)
+            return cls.parse(data | {"format_version": FORMAT_VERSION}, where)
         except ConfigError as error:
             raise IntegrityError(str(error)) from None
 
 
 class NewerFormat(IntegrityError):
     """The file may be sound, but needs a later release."""
+
+
+class AuditVerdict(Strict):
+    passed: bool
+    reasons: list[str]
 
 
 class Pin(Strict):
@@ -87,6 +92,10 @@ class Pin(Strict):
     eval_seed: int
     query_ids: list[int]
     shape: list[int] = Field(max_length=3)
+    # These only describe it, and may change on a board that has scores.
+    description: str | None = None
+    k: list[int] = Field(default_factory=list)  # how many top rows its metric looks at
+    audit: AuditVerdict | None = None
 
     @property
     def max_bytes(self) -> int:
@@ -101,6 +110,8 @@ class Pin(Strict):
 
 class Board(Document):
     title: Line
+    location: Line | None = None  # what submitters call the board
+    install: Line | None = None  # what they give to pip
     benchmarks: list[Pin] = Field(min_length=1, max_length=MAX_BENCHMARKS)
 
     @property
@@ -118,6 +129,27 @@ class Part(Strict):
     fingerprint: Hash
     sha256: Hash
     seconds: float | None = Field(None, ge=0, le=1e10)
+    setup_seconds: float | None = Field(None, ge=0, le=1e10)  # a part of `seconds`
+
+
+def _check_plain(values: dict[str, Any]) -> dict[str, Any]:
+    try:
+        check_size(values, "it")
+        return json.loads(json.dumps(values, allow_nan=False, ensure_ascii=False).encode())
+    except (ConfigError, TypeError, ValueError) as error:
+        raise ValueError(f"it must be plain JSON with finite numbers: {error}") from None
+
+
+Arguments = Annotated[dict[str, Any], AfterValidator(_check_plain)]
+
+
+class Run(Strict):
+    """How `submit` ran an explainer. No command is stored: a visitor's shell would trust it."""
+
+    explainer: Annotated[Line, StringConstraints(pattern=r"^\w[\w.]*(:[\w.]+)?$")]
+    arguments: Arguments
+    seed: int
+    batch_size: int | None
 
 
 class Description(Strict):
@@ -125,7 +157,7 @@ class Description(Strict):
 
     name: str = Field(min_length=1, max_length=80)
     method: str | None = Field(None, max_length=2000)
-    hyperparameters: dict[str, Any] = Field(default_factory=dict)
+    hyperparameters: Arguments = Field(default_factory=dict)
     code_url: Line | None = None
     versions: dict[Line, Line] = Field(default_factory=dict)
     hardware: Line | None = None
@@ -139,15 +171,6 @@ class Description(Strict):
         if BASELINE.strip() in _folded(name):
             raise ValueError(f"{BASELINE.strip()} is kept for the board's own baselines")
         return " ".join(name.split())
-
-    @field_validator("hyperparameters")
-    @classmethod
-    def _check_plain(cls, values: dict[str, Any]) -> dict[str, Any]:
-        try:
-            check_size(values, "it")
-            return json.loads(json.dumps(values, allow_nan=False, ensure_ascii=False).encode())
-        except (ConfigError, TypeError, ValueError) as error:
-            raise ValueError(f"it must be plain JSON with finite numbers: {error}") from None
 
     @property
     def folder(self) -> str:
@@ -169,6 +192,7 @@ class Submission(Description, Document):
     MAX_BYTES: ClassVar[int] = 32 * 1024
 
     attributions: dict[Name, Part] = Field(min_length=1)
+    run: Run | None = None
 
     def file(self, bench_id: str) -> str:
         return f"{self.folder}/{bench_id}.safetensors"
@@ -176,43 +200,3 @@ class Submission(Description, Document):
     @property
     def files(self) -> list[str]:
         return [f"{self.folder}/{ENTRY}", *map(self.file, self.attributions)]
-
-
-class Accepted(Strict):
-    """A submission as it was reviewed. Who sent it comes from the Hub or the file system."""
-
-    submission: Submission
-    author: str
-    pull: int
-    commit: str
-    date: str
-    attempts: int
-    since: dict[str, int]  # the pull request that first brought each benchmark's present file
-
-
-class Row(Strict):
-    """On a sealed benchmark `score` is the sealed one. A suite's rows have no `sha256`."""
-
-    name: str
-    rank: int | None
-    score: float
-    ci: Interval | None
-    public_score: float | None = None
-    public_ci: Interval | None = None
-    flagged: bool = False
-    baseline: bool = False
-    sha256: Hash | None = None
-
-
-class Ranking(Strict):
-    rows: list[Row] = Field(default_factory=list)
-    noise_ceiling: float | None = None
-
-
-class Ledger(Document):
-    """``scores.json``, which only review writes. `board` is the key of the pins it was made for."""
-
-    board: Hash
-    entries: dict[str, Accepted] = Field(default_factory=dict)  # by folder
-    benchmarks: dict[str, Ranking] = Field(default_factory=dict)
-    suites: dict[str, Ranking] = Field(default_factory=dict)  # by kind

@@ -27,6 +27,9 @@ class HubTree(Tree):
     def fetch(self, name: str, target: Path) -> None:
         self._repo.download(self.revision, name, self.files[name], target)
 
+    def url(self, name: str) -> str:
+        return self._repo.url(self.revision, name)
+
 
 class HubPlace(Place):
     files_a_commit = 80  # the Hub advises under 100

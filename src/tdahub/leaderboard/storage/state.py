@@ -5,7 +5,8 @@ from functools import cached_property
 
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.leaderboard.storage.base import Place, Tree
-from tdahub.leaderboard.storage.formats import BOARD, SCORES, Accepted, Board, Ledger
+from tdahub.leaderboard.storage.formats import BOARD, SCORES, Board
+from tdahub.leaderboard.storage.ledger import Accepted, Ledger
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,13 @@ from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.leaderboard.pinning import pin_of
 from tdahub.leaderboard.storage.base import names_a_repo
-from tdahub.leaderboard.storage.formats import BOARD, FORMAT_VERSION, Pin
+from tdahub.leaderboard.storage.formats import BOARD, Pin
 from tdahub.leaderboard.storage.hub import HubPlace
 from tdahub.store.atomic import atomic_path, write_text
 from tdahub.store.bundle import MODEL, write_json
 from tdahub.store.manifest import FROZEN, MANIFEST
+
+FORMAT_VERSION = 1
 
 
 def export_benchmark(source: str, draw: Draw, out: Path) -> Path:

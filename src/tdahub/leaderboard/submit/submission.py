@@ -1,28 +1,22 @@
 """Make an entry, check it as review will, and propose it."""
 
-import inspect
 import json
-import os
-import platform
 import shlex
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib.metadata import packages_distributions, version
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tdahub._progress import notice
-from tdahub._version import __version__
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.core.provenance import described, qualified_name
 from tdahub.benchmarks.core.user_objects import UserObjects
-from tdahub.benchmarks.evaluate.comparing import REFUSALS
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS
 from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config import settings
 from tdahub.errors import ConfigError, ExplainerError, MetricError
@@ -34,9 +28,12 @@ from tdahub.leaderboard.review.scoring import Judge
 from tdahub.leaderboard.storage.base import PathLike, Place
 from tdahub.leaderboard.storage.formats import ENTRY, Board, Description, Part, Pin, Submission
 from tdahub.leaderboard.storage.state import read_state
+from tdahub.leaderboard.submit.describing import measured
 from tdahub.store.manifest import hash_file
+from tdahub.training.plan import Workers
 
 _UNKNOWN = "0" * 64
+_Cost = Mapping[str, float | None]  # the fields of a Part that are in seconds
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,7 @@ class Source:
     seed: int
     device: str | torch.device
     user: UserObjects
+    workers: Workers
 
 
 def submit(
@@ -77,14 +75,17 @@ def submit(
         costs = _by_id(board, seconds, token)
     else:
         costs = dict.fromkeys(given, seconds)
+    pins = [pin for pin in board.benchmarks if pin.id in given]
     judges = [
-        Judge(pin, *load_pinned(place, pin, token, source.device, source.user))
-        for pin in _pins(board, given)
+        Judge(pin, *load_pinned(place, pin, token, source.device, source.user, source.workers))
+        for pin in pins
     ]
-    fields = _measured(source.method, judges) if source.method else {"versions": {}}
+    benches = [judge.bench for judge in judges]
+    fields = measured(source.method, source.seed, benches) if source.method else {}
     fields |= {key: value for key, value in said.items() if value is not None}
     # Before hours of explaining, all that can be refused without them.
-    draft = _entry(fields, {j.pin.id: _part(j.pin, _UNKNOWN, costs.get(j.pin.id)) for j in judges})
+    blanks = {pin.id: _part(pin, _UNKNOWN, {"seconds": costs.get(pin.id)}) for pin in pins}
+    draft = _entry(fields, blanks)
     check_name(draft, place.user(), state.entries)
     finished: dict[str, Path] = {}
     with _scratch(finished if source.method else {}) as scratch:
@@ -101,8 +102,8 @@ def submit(
                 continue
             if trained and said["models_trained"] is None:
                 fields["models_trained"] = max(trained, fields["models_trained"] or 0)
-            cost = costs.get(pin.id)
-            parts[pin.id] = _part(pin, hash_file(path), took if cost is None else cost)
+            cost = took if costs.get(pin.id) is None else {"seconds": costs[pin.id]}
+            parts[pin.id] = _part(pin, hash_file(path), cost)
             finished[pin.id] = path
         if not parts:
             raise ExplainerError("There is nothing to submit. " + "\n".join(refusals))
@@ -137,10 +138,6 @@ def _scratch(finished: Mapping[str, Path]) -> Iterator[Path]:
             shutil.rmtree(folder)
 
 
-def _pins(board: Board, ids: Mapping[str, Any]) -> list[Pin]:
-    return [pin for pin in board.benchmarks if pin.id in ids]
-
-
 def _by_id(board: Board, values: Mapping[Any, Any], token: str | None) -> dict[str, Any]:
     found = {find_pin(board, name, token).id: value for name, value in values.items()}
     if len(found) < len(values):
@@ -148,19 +145,21 @@ def _by_id(board: Board, values: Mapping[Any, Any], token: str | None) -> dict[s
     return found
 
 
-def _write(path: Path, judge: Judge, source: Source, given: Any) -> tuple[float | None, int]:
-    """Write the attributions, and return an explainer's seconds and its trainer's models."""
+def _write(path: Path, judge: Judge, source: Source, given: Any) -> tuple[_Cost, int]:
+    """Write the attributions, and return an explainer's cost and its trainer's models."""
     if source.method is None:
         write_matrix(path, judge.pin, blocks_of(judge.pin, given))
-        return None, 0
-    start = time.perf_counter()
-    passes = passes_of(judge.bench, source.method, judge.queries, source.seed)
+        return {}, 0
+    start, method = time.perf_counter(), replace(source.method, warms_up=True)
+    passes = passes_of(judge.bench, method, judge.queries, source.seed)
     write_matrix(path, judge.pin, explained(judge.pin, passes))
-    return round(time.perf_counter() - start, 3), passes[0].trainer.models_trained
+    seconds, setup = time.perf_counter() - start, sum(each.warm_up.seconds for each in passes)
+    cost = {"seconds": round(seconds, 4), "setup_seconds": round(setup, 4) or None}
+    return cost, passes[0].models_trained
 
 
-def _part(pin: Pin, sha256: str, seconds: float | None) -> Part:
-    fields = {"fingerprint": pin.fingerprint, "sha256": sha256, "seconds": seconds}
+def _part(pin: Pin, sha256: str, cost: _Cost) -> Part:
+    fields = {"fingerprint": pin.fingerprint, "sha256": sha256, **cost}
     return Part.parse(fields, f"The cost on {pin.id}")
 
 
@@ -172,34 +171,6 @@ def _entry(fields: Mapping[str, Any], parts: Mapping[str, Part]) -> Submission:
             "Shorten it, and give a link to the rest."
         )
     return entry
-
-
-def _measured(method: Method, judges: Sequence[Judge]) -> dict[str, Any]:
-    package = method.cls.__module__.partition(".")[0]
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    if package != "tdahub":
-        versions |= {name: version(name) for name in packages_distributions().get(package, ())}
-    device = judges[0].bench.device
-    return {
-        "method": qualified_name(method.cls),
-        "hyperparameters": described(method.kwargs),
-        "versions": versions | {"tdahub": __version__},
-        "hardware": (
-            torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"{platform.machine()} {device.type}, {torch.get_num_threads()} of "
-            f"{os.cpu_count()} threads"
-        ),
-        # Of another's class, nobody here can tell.
-        "models_trained": _ensemble_size(method, judges) if package == "tdahub" else None,
-    }
-
-
-def _ensemble_size(method: Method, judges: Sequence[Judge]) -> int:
-    if "ensemble" not in inspect.signature(method.cls).parameters:
-        return 0
-    offers = (j.bench.task.offered(j.bench) | dict(method.kwargs or {}) for j in judges)
-    return max(len(offer.get("ensemble") or ()) for offer in offers)
 
 
 def _pull_text(entry: Submission) -> str:
