@@ -1,18 +1,26 @@
 """`Unrolled` against finite differences of real retraining."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tdahub._randomness import seeded
+from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.errors import ExplainerError
-from tdahub.explainers import Unrolled
+from tdahub.explainers import SOURCE, Unrolled
+from tdahub.explainers.unrolling.chain import ChainHessian
 from tdahub.explainers.unrolling.history import backwards
 from tdahub.models.lenet import LeNet
 from tdahub.objectives import Objective
+from tdahub.objectives.resolving import resolve_objective
 from tdahub.testing import check_explainer
 from tdahub.testing.problems import default_problem
+from tdahub.training.plan import Workers
+from tdahub.training.trainer import Trainer
 from tests.explainers.runs import ROWS, run_of, smooth_mlp, text_run, trained
 from tests.training.test_fixed_run import RECIPES, Then, used_twice
 
@@ -82,14 +90,49 @@ def test_the_scores_are_the_derivative_under_each_objective(objective, outputs, 
     assert_is_the_derivative(run_of(lambda: smooth_mlp(outputs), data, objective), measurement)
 
 
-@pytest.mark.parametrize("make", [Then, used_twice])
-def test_the_scores_are_the_derivative_of_a_model_of_ones_own(make):
+def test_the_scores_are_the_derivative_under_tagging():
+    with seeded(0):
+        data = Examples(torch.randn(ROWS, 4, 5).double(), torch.randint(3, (ROWS, 4)))
+    assert_is_the_derivative(run_of(Then, data, "tagging"))
+
+
+class Skipping(nn.Sequential):
+    def forward(self, inputs):
+        return self[2](inputs + self[1](self[0](inputs)))
+
+
+def skipping():
+    return Skipping(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 3))
+
+
+def recomputing():
+    return Then(around=lambda *call: checkpoint(*call, use_reentrant=False))
+
+
+@pytest.mark.parametrize("make", [used_twice, skipping, recomputing])
+def test_the_scores_are_the_derivative_of_a_model_that_is_no_chain(make):
     assert_is_the_derivative(run_of(make))
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        return 2 * inputs
+
+    @staticmethod
+    def backward(context, grad):
+        return 2 * grad.detach()
+
+
+def test_a_layer_without_a_second_derivative_is_refused():
+    with pytest.raises(ExplainerError, match="second derivative.* Use SOURCE"):
+        run_of(lambda: Then(Opaque.apply)).explainer(Unrolled)
 
 
 @pytest.mark.parametrize("args", [{}, {"activation": "gelu", "pooling": "average"}])
 def test_the_scores_are_the_derivative_of_lenet_on_augmented_images(args):
     run = run_of(lambda: LeNet(3, **args), shape=(1, 28, 28), augmentation={"shift": 2}, epochs=1)
+    assert run.explainer(Unrolled)._pass._hessian is ChainHessian
     assert_is_the_derivative(run)
 
 
@@ -116,12 +159,18 @@ def test_a_few_kept_states_give_every_step_backwards_with_few_replays(slots, mos
 
 
 def test_members_give_each_row_the_mean_of_its_runs_at_their_median_length():
-    run = run_of(optimizer="adam", lr=0.01, epochs=1)
-    explainer, queries = run.explainer(Unrolled, members=4, eps_root=1e-4), run.queries()
+    run = run_of(Then, optimizer="adam", lr=0.01, epochs=1)
+    explainer, queries = run.explainer(Unrolled, members=4), run.queries()
     each = torch.zeros(4, 3, ROWS, dtype=torch.float64)
     for member, scores in enumerate(each):
         rows, own = explainer._run(member)
-        assert own.recipe.optimizer_kwargs == {"eps_root": 1e-4}
+        grads = own.gradients(
+            {name: w.clone().requires_grad_() for name, w in own.start().weights.items()},
+            next(own.batches()),
+            torch.ones(len(rows)),
+        )
+        squares = torch.cat([grad.flatten() for grad in grads.values()]) ** 2
+        assert own.recipe.optimizer_kwargs["eps_root"] == pytest.approx(0.1 * squares.mean())
         for row, direction in zip(rows, torch.eye(len(rows)).double(), strict=True):
             scores[:, row] = differences(own, direction, queries)
     assert ((each != 0).sum(0) == 2).all()
@@ -156,7 +205,7 @@ def test_a_model_that_the_recipe_did_not_train_gets_a_warning():
     [
         ({"members": 3}, "must be even"),
         ({"members": -2}, "members must be a positive"),
-        ({"eps_root": -1}, "eps_root must be a positive"),
+        ({"smoothing": -1}, "smoothing must be a positive"),
         ({"memory_gb": 1e-6}, "one step of training.* Raise memory_gb"),
     ],
 )
@@ -169,3 +218,22 @@ def test_without_a_trainer_the_error_says_how_to_get_one():
     run = run_of()
     with pytest.raises(ExplainerError, match=r"bench.evaluate\(Unrolled\).* Benchmark.train"):
         Unrolled(run.model, run.data)
+
+
+@pytest.mark.parametrize("cls", [Unrolled, SOURCE])
+def test_a_recipe_that_cannot_be_replayed_is_refused_with_the_remedy(cls):
+    run = run_of()
+    plateau = replace(
+        run.trainer._source(), recipe=Training(epochs=1, scheduler="reduce_on_plateau")
+    )
+    run.trainer = Trainer(lambda: plateau, 0, Workers(1))
+    with pytest.raises(ExplainerError, match="reduce_on_plateau.* Use another scheduler"):
+        run.explainer(cls)
+
+
+@pytest.mark.parametrize("kind", ["tensors", "text", "generation"])
+def test_the_trainer_of_check_explainer_replays_its_model(kind):
+    problem = default_problem(kind)
+    objective = resolve_objective("generation" if kind == "generation" else "classification")
+    final = problem.trainer(objective).main_run.end(torch.ones(60)).weights
+    torch.testing.assert_close(final, dict(problem.model.named_parameters()), rtol=0, atol=0.01)

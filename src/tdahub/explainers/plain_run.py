@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction
+
+from tdahub.errors import ExplainerError
 
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -38,6 +41,21 @@ def full_precision() -> Iterator[None]:
         for device in filter(torch.is_autocast_enabled, _DEVICES):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+@contextmanager
+def twice_differentiable(owner: str, remedy: str) -> Iterator[None]:
+    """Let `owner` take second derivatives, or say why it cannot."""
+    try:
+        # The fused kernels of attention have no second derivative.
+        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("not implemented", "differentiate twice")):
+            raise
+        raise ExplainerError(
+            f"{owner} differentiates the model's backward pass, but {error} {remedy}"
+        ) from error
 
 
 class Watch(TorchFunctionMode):

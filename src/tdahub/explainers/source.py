@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs, take
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count
-from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
+from tdahub.explainers.gradient_explainer import GradientExplainer
 from tdahub.explainers.gradients.backward import matrix_shape
 from tdahub.explainers.gradients.blocks import Gradients, dense
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
@@ -37,13 +37,13 @@ class SOURCE(GradientExplainer):
         At how many evenly spaced steps of a segment its gradients and curvature are averaged.
     trainer : Trainer
         A benchmark gives it.
-    temperature, curvature, seed
+    curvature, seed
         As for `EKFAC`.
     objective, measurement, layers, batch_size, memory_gb
         As for `GradDot`.
     """
 
-    grid: ClassVar = {"segments": (1, 3, 6), "temperature": TEMPERATURES[:2]}
+    grid: ClassVar = {"segments": (1, 3, 6)}
 
     def __init__(
         self,
@@ -55,7 +55,6 @@ class SOURCE(GradientExplainer):
         segments: int = 3,
         samples: int = 2,
         trainer: Trainer | None = None,
-        temperature: float = 1.0,
         curvature: str = "sampled",
         seed: int = 0,
         objective: ObjectiveLike | None = None,
@@ -77,7 +76,6 @@ class SOURCE(GradientExplainer):
         )
         self._trainer, engine = required(trainer, "SOURCE"), self._engine
         self._counts = segments, samples = count("segments", segments), count("samples", samples)
-        engine.set_temperature(temperature)
         check_curvature(engine, curvature)
         self._fit = KroneckerFit(engine, curvature, seed, None, self._budget)
         self._final = {

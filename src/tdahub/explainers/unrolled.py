@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,9 +18,10 @@ from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.network import even_spans, rows_of
+from tdahub.explainers.plain_run import full_precision, plain_run, twice_differentiable
 from tdahub.explainers.text_network import network_for
 from tdahub.explainers.unrolling.queries import Queries, compare_with_main_model
-from tdahub.explainers.unrolling.reverse_pass import ReversePass, Weights, twice_differentiable
+from tdahub.explainers.unrolling.reverse_pass import ReversePass, Weights
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.trainer import Trainer, required
@@ -34,6 +37,12 @@ _CURES = (
 )
 
 
+@contextmanager
+def _differentiating() -> Iterator[None]:
+    with full_precision(), plain_run(), twice_differentiable("Unrolled", "Use SOURCE."):
+        yield
+
+
 class Unrolled(Explainer):
     """The derivative of the measurement in each row's weight, back through every optimizer step.
 
@@ -46,8 +55,8 @@ class Unrolled(Explainer):
         With 0, the main run is unrolled. Otherwise this many fresh runs are, in pairs on
         complementary halves of the data, and a row gets the mean of those that trained on it. Each
         run's scores of a query are first scaled to the median length, so that none dominates.
-    eps_root : float
-        The least ``eps_root`` of the members' Adam, which keeps their runs smooth.
+    smoothing : float
+        The least ``eps_root`` of a member's Adam, as a share of its first gradient's mean square.
     trainer : Trainer
         A benchmark gives it.
     seed : int
@@ -66,7 +75,7 @@ class Unrolled(Explainer):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         members: int = 0,
-        eps_root: float = 1e-6,
+        smoothing: float = 0.1,
         trainer: Trainer | None = None,
         seed: int = 0,
         objective: ObjectiveLike | None = None,
@@ -83,19 +92,18 @@ class Unrolled(Explainer):
                 f"members must be even, not {members}, and have two or more rows to share: they "
                 "come in pairs that split the rows between them."
             )
-        self._eps_root = 0 if eps_root == 0 else positive("eps_root", eps_root)
+        self._smoothing = 0 if smoothing == 0 else positive("smoothing", smoothing)
         budget = Budget("Unrolled", memory_gb)
         batch_size = None if batch_size is None else count("batch_size", batch_size)
-        self._network = network_for(model, self._read_rows())
+        self._network = network_for(model, self._read_rows(), objective)
         self._derivatives = derivatives_for(self._network, objective, measurement)
-        with torch.inference_mode(False), torch.enable_grad():
+        with _differentiating():
             self._pass = ReversePass(self._run(0)[1], budget, batch_size)
         self._nudged: dict[int, Weights] = {}
         self.query_block_size = query_block_size(len(self.train_dataset))
 
     @reads_queries
-    @torch.inference_mode(False)
-    @torch.enable_grad()
+    @_differentiating()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         inputs, targets, places = self._network.queries(test_data, targets)
         targets = self._derivatives.targets(inputs, targets)
@@ -108,7 +116,7 @@ class Unrolled(Explainer):
                 for block in even_spans(len(targets), self._pass.block_size):
                     queries = Queries(self._derivatives, rows_of(inputs, block), targets[block])
                     scores, slopes, overshoot = self._unrolled(member, run, queries)
-                    length = _finite(scores).norm(dim=1)
+                    length = _finite(scores.norm(dim=1))
                     total[block, rows] += scores / length.masked_fill(length == 0, 1)[:, None]
                     lengths[member, block] = length * slopes
                     overshoots.append(overshoot)
@@ -129,7 +137,7 @@ class Unrolled(Explainer):
             return torch.arange(size), self._trainer.main_run
         rows = permutation(size, self._seed, "halves", member // 2).tensor_split(2)[member % 2]
         seed = derive_seed(self._seed, "member", member)
-        return rows, self._trainer.own_run(rows, seed, self._eps_root)
+        return rows, self._trainer.own_run(rows, seed, self._smoothing)
 
     def _unrolled(self, member: int, run: FixedRun, queries: Queries) -> tuple[Tensor, ...]:
         """Return the scores ``[Q, n]`` and the slopes ``[Q]`` that scale them.
@@ -139,8 +147,7 @@ class Unrolled(Explainer):
         signs = 1 - 2 * (permutation(len(run.data), 0, "nudge") % 2)
         nudge = _NUDGE * signs.to(self._network.dtype)
         if member < _TRIED_RUNS and member not in self._nudged:
-            with twice_differentiable():
-                self._nudged[member] = run.end(1 + nudge.to(run.device)).weights
+            self._nudged[member] = run.end(1 + nudge.to(run.device)).weights
             self._trainer.models_trained += 1
         slopes, changes = [], []
 
@@ -163,9 +170,9 @@ class Unrolled(Explainer):
         return scores, torch.cat(slopes).cpu(), overshoot.abs()
 
 
-def _finite(scores: Tensor) -> Tensor:
-    if not scores.isfinite().all():
+def _finite(lengths: Tensor) -> Tensor:
+    if not lengths.isfinite().all():
         raise ExplainerError(
             f"The derivative of training has blown up, and is not finite. {_CURES}"
         )
-    return scores
+    return lengths

@@ -7,11 +7,11 @@ seed. A row of weight 0 stays in its batch, and the divisor of the batch's loss 
 import hashlib
 import math
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ from tdahub.training.single import converged, epoch_order, noise_seed, resident
 from tdahub.training.stacked.models import Stack
 from tdahub.training.updates import UPDATES, Moments, Settings
 
+_T = TypeVar("_T")
 _AS_IN_BATCH_NORM = "as in batch normalisation, so a dropped row would count. Use other layers"
 
 
@@ -153,8 +154,15 @@ class FixedRun(nn.Module):
         self, weights: Mapping[str, Tensor], batch: Batch, row_weights: Tensor
     ) -> dict[str, Tensor]:
         """Return the gradients of the batch's loss, for those of `weights` that it uses."""
+        return self.holding(weights, partial(self._gradients, weights, batch, row_weights))
+
+    def holding(self, weights: Mapping[str, Tensor], work: Callable[[], _T]) -> _T:
+        """Do `work` with `weights` in the model, as a backward pass may rerun its layers."""
         named = {name: weights[source] for name, source in self._sources.items()}
-        return functional_call(self, named, (weights, batch, row_weights), tie_weights=False)
+        return functional_call(self, named, (work,), tie_weights=False)
+
+    def forward(self, work: Callable[[], _T]) -> _T:
+        return work()
 
     def clipping(self, grads: Mapping[str, Tensor]) -> Tensor:
         """Return the factor by which ``max_grad_norm`` scales `grads`."""
@@ -177,10 +185,9 @@ class FixedRun(nn.Module):
                 self.model.get_parameter(name).copy_(weight)
         self.model.eval()
 
-    def forward(
+    def _gradients(
         self, weights: Mapping[str, Tensor], batch: Batch, row_weights: Tensor
     ) -> dict[str, Tensor]:
-        """Return the gradients, while `weights` are in the model: a backward pass may rerun it."""
         options: dict[str, Any] = {"create_graph": row_weights.requires_grad, "allow_unused": True}
         grads: dict[str, Tensor] = {}
         for rows, inputs, targets in batch.parts:

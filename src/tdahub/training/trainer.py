@@ -1,6 +1,5 @@
 """What an explainer gets if its constructor names ``trainer``."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -78,15 +77,23 @@ class Trainer:
         self.models_trained += len(models)
         return [model.to(retraining.device).eval() for model in models.values()]
 
-    def own_run(self, rows: Tensor, seed: int, eps_root: float) -> FixedRun:
-        """Return a fresh run on `rows`, yet to be taken. Its Adam has `eps_root` at least."""
+    def own_run(self, rows: Tensor, seed: int, smoothing: float) -> FixedRun:
+        """Return a fresh run on `rows`, yet to be taken.
+
+        Its Adam has an ``eps_root`` of at least `smoothing` times the first gradient's mean square.
+        """
         retraining, recipe = self._retraining, self.main_run.recipe
-        if eps_root > recipe.options("optimizer").get("eps_root", math.inf):
-            options = recipe.optimizer_kwargs | {"eps_root": eps_root}
-            recipe = recipe.model_copy(update={"optimizer_kwargs": options})
         own = derive_seed(self._seed, "trainer", seed, "run")
         model = retraining.fresh_model(own).to(retraining.device)
-        return FixedRun(model, retraining.train.subset(rows), recipe, own, retraining.objective)
+        run = FixedRun(model, retraining.train.subset(rows), recipe, own, retraining.objective)
+        if (given := recipe.options("optimizer").get("eps_root")) is not None:
+            batch = next(run.batches())
+            first = run.step(run.start(), batch, torch.ones(len(rows), device=run.device))
+            squares = torch.cat([x["square"].flatten() for x in first.moments.values() if x])
+            mean = float(squares.mean()) / (1 - batch.settings["betas"][1])
+            options = recipe.optimizer_kwargs | {"eps_root": max(given, smoothing * mean)}
+            run.recipe = recipe.model_copy(update={"optimizer_kwargs": options})
+        return run
 
     @cached_property
     def _retraining(self) -> Retraining:

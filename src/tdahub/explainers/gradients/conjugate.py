@@ -1,12 +1,10 @@
 """Solving with the damped Gauss-Newton matrix, from its products alone."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tdahub._randomness import generator
 from tdahub.data.batches import Inputs
@@ -14,7 +12,9 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.gradients.engine import Engine
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import agree
+from tdahub.explainers.plain_run import twice_differentiable
 
+_ADVICE = "solver='cg'", "Use EKFAC."
 Operator = Callable[[Tensor], Tensor]
 
 
@@ -70,7 +70,7 @@ class GaussNewton:
         spans = engine.training_batches(1024)
         for _, inputs, targets in sweep(engine.training_rows(), spans, "Conjugate gradients"):
             batch, labels = engine.labelled(inputs, engine.derivatives.targets(inputs, targets))
-            with _twice_differentiable():
+            with twice_differentiable(*_ADVICE):
                 logits, forward, backward = self._jacobian(batch)
                 hessian = engine.derivatives.hessian(logits / engine.temperature, labels)
                 for vector, sums in vectors:
@@ -113,7 +113,7 @@ class GaussNewton:
 
     def _check(self) -> None:
         """Autograd silently skips a layer of one's own that has no second derivative."""
-        with _twice_differentiable():
+        with twice_differentiable(*_ADVICE):
             logits, forward, backward = self._jacobian(self._engine.network.sample)
             noise = torch.randn(logits.shape, generator=generator(0, "adjoint")).to(logits)
             pulled = backward(noise)
@@ -126,17 +126,3 @@ class GaussNewton:
 
 def _squares(tensors: list[Tensor]) -> float:
     return sum(float(x.square().sum()) for x in tensors) or 1.0
-
-
-@contextmanager
-def _twice_differentiable() -> Iterator[None]:
-    try:
-        # The fused kernels of attention have no second derivative.
-        with torch.inference_mode(False), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            yield
-    except RuntimeError as error:
-        if not any(words in str(error) for words in ("not implemented", "differentiate twice")):
-            raise
-        raise ExplainerError(
-            f"solver='cg' differentiates the model's backward pass, but {error} Use EKFAC."
-        ) from error

@@ -1,7 +1,8 @@
 """A batch's gradient, differentiated in the weights and the row weights for many queries."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -22,7 +23,7 @@ class Hessian:
     """
 
     def __init__(self, run: FixedRun, state: State, batch: Batch) -> None:
-        self.rows = torch.cat([rows for rows, _, _ in batch.parts])
+        self._run, self.rows = run, torch.cat([rows for rows, _, _ in batch.parts])
         self._weights = {name: w.detach().requires_grad_() for name, w in state.weights.items()}
         like = next(iter(self._weights.values()))
         self._row_weights = like.new_ones(len(self.rows), requires_grad=True)
@@ -47,13 +48,15 @@ class Hessian:
             grads = [self.grads[name] for name in names]
             return torch.autograd.grad(grads, leaves, each, True, materialize_grads=True)
 
-        given = [vectors[name] for name in names]
-        try:
-            with warnings.catch_warnings():
+        def pull_all() -> Iterable[Tensor]:
+            given = [vectors[name] for name in names]
+            # Some derivatives cannot be vectorised, such as max pooling's.
+            with suppress(RuntimeError), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                scores, *products = torch.vmap(pull_one)(*given)
-        except RuntimeError:  # Some derivatives cannot be vectorised, such as max pooling's.
-            scores, *products = map(torch.stack, zip(*map(pull_one, *given), strict=True))
+                return torch.vmap(pull_one)(*given)
+            return map(torch.stack, zip(*map(pull_one, *given), strict=True))
+
+        scores, *products = self._run.holding(self._weights, pull_all)
         for name, product in zip(self.grads, products, strict=True):
             totals[name].add_(product)
         return scores

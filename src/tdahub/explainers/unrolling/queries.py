@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,14 +36,14 @@ class Queries:
         found, lengths = [w.new_empty(chunk.stop - chunk.start, *w.shape) for w in weights], []
         for place, row in enumerate(range(chunk.start, chunk.stop)):
             targets = self._targets[row : row + 1]
-            logits = network.logits(
-                network.batch(rows_of(self._inputs, slice(row, row + 1)), targets)
-            )
+            batch: Any = network.batch(rows_of(self._inputs, slice(row, row + 1)), targets)
+            logits = network.logits(batch)
+            labels = (batch["labels"] if network.by_token else targets).to(network.device)
             require_finite(logits)
-            direction, length = self._derivatives.measure(logits.detach(), targets)
+            direction, length = self._derivatives.measure(logits.detach(), labels)
             grads = torch.autograd.grad(logits, weights, direction, materialize_grads=True)
             for matrix, grad in zip(found, grads, strict=True):
-                matrix[place] = grad
+                matrix[place] = grad.to_dense()
             lengths.append(length)
         return dict(zip(self._weights, found, strict=True)), torch.cat(lengths)
 

@@ -1,18 +1,15 @@
 """A run's final weights, differentiated in its row weights within a budget of memory."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from tdahub._progress import progress
-from tdahub._randomness import generator
-from tdahub.errors import ExplainerError
 from tdahub.explainers.budget import Budget
 from tdahub.explainers.network import agree, even_spans
 from tdahub.explainers.unrolling.chain import ChainHessian, may_be_chain
@@ -27,7 +24,7 @@ _CPU_CHUNK_BYTES = 2**24
 
 
 class ReversePass:
-    """Plans for runs like `run`, by trying its largest batch.
+    """Plans for runs like `run`, by trying its largest batch. Use it in `twice_differentiable`.
 
     One step's graph and working copies come out of the budget first. Of the rest, half is for the
     derivatives of a block of queries, a quarter for the kept states, and a quarter for what a step
@@ -47,11 +44,9 @@ class ReversePass:
             saved[tensor.untyped_storage().data_ptr()] = tensor.nbytes
             return tensor.detach()
 
-        with twice_differentiable():
-            state = run.step(run.start(), batch, ones)
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                Hessian(run, state, batch)
-            self._hessian = ChainHessian if _is_chain(run, state, batch) else Hessian
+        state = run.step(run.start(), batch, ones)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            Hessian(run, state, batch)
         for weight in chain(state.weights.values(), run.parameters()):
             saved.pop(weight.untyped_storage().data_ptr(), None)
         graph, adjoint = sum(saved.values()), _bytes([state.weights, state.moments])
@@ -62,6 +57,7 @@ class ReversePass:
             "one step of training",
             "train with a smaller batch_size or with fewer layers unfrozen",
         )
+        self._hessian = _checked_hessian(run, state, batch)
         quarter = (budget.bytes - step) // 4
         self.block_size, self._slots = 2 * quarter // adjoint, quarter // slot
         cached = _CPU_CHUNK_BYTES if run.device.type == "cpu" and not batch_size else quarter
@@ -77,7 +73,7 @@ class ReversePass:
         # Once glibc has freed a block this large, it reuses smaller ones and maps no fresh pages.
         torch.empty(2**25 - 2**12, dtype=torch.uint8)
         chunks, ones = even_spans(size, self._chunk), torch.ones(len(run.data), device=run.device)
-        with twice_differentiable(), progress("Unrolling", run.steps) as advance:
+        with progress("Unrolling", run.steps) as advance:
             for state, batch in backwards(run, self._slots):
                 if batch.number == run.steps - 1:
                     final = run.step(state, batch, ones).weights
@@ -98,37 +94,28 @@ class ReversePass:
         return scores.T.cpu()
 
 
-def _is_chain(run: FixedRun, state: State, batch: Batch) -> bool:
-    """Whether `ChainHessian` gives what autograd does, for one random vector."""
-    random = generator(0, "chain")
-    vectors = {
-        n: torch.randn(1, *w.shape, generator=random).to(w) for n, w in state.weights.items()
-    }
+def _checked_hessian(run: FixedRun, state: State, batch: Batch) -> type[Hessian | ChainHessian]:
+    """Return the quickest class that is right on this batch."""
+    hessian = Hessian(run, state, batch)
+    # Each parameter counts alike, so that a faint one cannot hide.
+    squares = {name: float(grad.detach().square().sum()) for name, grad in hessian.grads.items()}
+    least = 1e-6 * sum(squares.values()) or 1.0
+    vectors = {n: g.detach()[None] / max(squares[n], least) for n, g in hessian.grads.items()}
 
     def pulled(hessian: Hessian | ChainHessian) -> list[Tensor]:
         totals = {name: torch.zeros_like(vector) for name, vector in vectors.items()}
         return [hessian.pull(vectors, totals), *totals.values()]
 
-    try:
-        found = pulled(ChainHessian(run, state, batch)) if may_be_chain(run.model) else None
-    except (RuntimeError, KeyError, TypeError, ValueError, AttributeError):
-        return False
-    return found is not None and all(map(agree, found, pulled(Hessian(run, state, batch))))
-
-
-@contextmanager
-def twice_differentiable() -> Iterator[None]:
-    """Leave out the fused kernels of attention, which have no second derivative."""
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    except RuntimeError as error:
-        if not any(words in str(error) for words in ("not implemented", "differentiate twice")):
-            raise
-        raise ExplainerError(
-            f"Unrolling needs the model's second derivatives, and torch says: {error} "
-            "Replace that layer, or use SOURCE, which needs only the first."
-        ) from error
+    # The rows' shares add up to the gradient, unless autograd has skipped a layer in silence.
+    expected, whole = pulled(hessian), sum(x / max(x, least) for x in squares.values())
+    if abs(float(expected[0].sum()) - whole) > 0.01 * whole:
+        raise RuntimeError("a second derivative is not implemented, or wrong.")
+    with suppress(RuntimeError, KeyError, TypeError, ValueError, AttributeError):
+        if may_be_chain(run.model) and all(
+            map(agree, pulled(ChainHessian(run, state, batch)), expected)
+        ):
+            return ChainHessian
+    return Hessian
 
 
 def _bytes(tree: Any) -> int:
