@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from tdahub import Benchmark
 from tdahub._randomness import seeded
 from tdahub.errors import ConfigError, DataError
+from tdahub.explainers import Random
 from tdahub.hub.models import _FILES
 from tests.benchmarks.pretrained_cards import assert_is_autograd, build, own_log_prob
 from tests.tiny_models import DECODER, reviews, tiny_bert, tiny_t5, tiny_vision, word_tokenizer
@@ -53,6 +54,7 @@ def test_a_words_first_token_has_its_tag(bert, tmp_path):
     expected = [-100, 0, -100, -100, *[2] * (len(words[0]) - 2), 1, -100]
     assert Benchmark.load_pretrained(bench.path).train_dataset[0][1].tolist() == expected
     assert 0 < bench.sanity_check()["eval_tag_accuracy"] <= 1
+    assert len(bench.compare({"random": Random}).results) > 1  # with the baselines
     assert_is_autograd(bench, own_log_prob)
 
 

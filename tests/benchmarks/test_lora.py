@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -80,7 +81,7 @@ def test_cards_of_one_group_share_the_frozen_weights_too(llama, tmp_path, capsys
 
 
 def test_a_classifier_trains_its_new_head_beside_the_adapters(tmp_path):
-    bench = build(tmp_path, tiny_bert(tmp_path / "bert"), REVIEWS, lora=None)
+    bench = build(tmp_path, tiny_bert(tmp_path / "bert"), REVIEWS, lora={})
     stored = {name for name in load_file(bench.checkpoints[-1]) if "lora_" not in name}
     assert stored == {
         f"{x}.{y}" for x in ("classifier", "bert.pooler.dense") for y in ("weight", "bias")
@@ -116,6 +117,7 @@ def test_an_adapter_folder_starts_as_the_model_that_was_saved(llama, tmp_path, h
     ("args", "message"),
     [
         ({"lora": {"target_modules": ["qproj"]}}, "Did you mean 'q_proj'"),
+        ({"lora": None}, "or leave lora out"),
         ({"lora": {"rank": 2}}, "unknown key 'rank'"),
         ({"lora": {}, "freeze": 2}, "Freeze less"),
         ({"image_size": 32}, "does not apply to head: causal_lm"),
@@ -163,3 +165,11 @@ def test_init_writes_a_lora_card_for_conversations(llama, tmp_path):
     bench = Benchmark.train(load_card(card, replaced=changes))
     assert bench.task == "linear_datamodeling"
     assert all("lora_" in name for name in load_file(bench.checkpoints[-1]))
+
+
+@pytest.mark.parametrize("form", [list, pd.DataFrame])
+def test_conversations_from_python_give_the_tokens_of_their_file(bench, llama, tmp_path, form):
+    card = bench.config.to_dict() | {"task": "top_k_cardinality", "task_args": {}}
+    card["model"]["args"]["pretrained"], card["bench_save_dir"] = llama, tmp_path
+    found = Benchmark.train(card, train_dataset=form(CHATS[:12]), eval_dataset=form(CHATS[12:]))
+    assert found.train_dataset.content_hash() == bench.train_dataset.content_hash()

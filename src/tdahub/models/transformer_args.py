@@ -57,8 +57,10 @@ class TransformerArgs(Strict):
 
     @field_validator("lora", mode="before")
     @classmethod
-    def _may_be_left_empty(cls, given: Any) -> Any:
-        return {} if given is None else given
+    def _is_not_left_empty(cls, given: Any) -> Any:
+        if given is None:
+            raise ValueError("write `lora: {}` for adapters with the defaults, or leave lora out")
+        return given
 
     @model_validator(mode="after")
     def _fits_the_head(self) -> Self:

@@ -67,7 +67,7 @@ class Draft:
         return lines + [
             f"{how}: {_some([column.name for column in group])}."
             for how, group in columns.items()
-            if group and self.found.form != "images"
+            if group and self.found.form not in ("images", "chat")
         ]
 
     def remarks(self) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tdahub._progress import notice
 from tdahub.data.rows import Rows
-from tdahub.data.sources.listed import MESSAGES, holds_messages
+from tdahub.data.sources.listed import holds_messages
 from tdahub.data.tabular.coding import MAX_CATEGORIES
 from tdahub.data.tabular.column_roles import doubts_about, is_mainly_text, survey
 from tdahub.data.tabular.number_columns import is_numeric, read_numbers
@@ -20,6 +20,7 @@ from tdahub.data.tabular.text_columns import (
     is_nested,
     strings,
 )
+from tdahub.data.text.chat import MESSAGES
 from tdahub.errors import DataError
 
 _LABEL_NAMES = "labels target y outcome class species sentiment diagnosis survived"

@@ -120,7 +120,7 @@ def _row_fit(bench: LoadedBenchmark) -> dict[str, Tensor]:
     ]
     return {
         "margin": margin,
-        "loss": -margin if train.generates else objective.loss(outputs, targets),
+        "loss": -margin if objective.summarises else objective.loss(outputs, targets),
     }
 
 

@@ -21,10 +21,9 @@ from tdahub.data.rows import Rows, notice_once
 from tdahub.data.table import IGNORE, MAX_TEXTS
 from tdahub.data.tabular.coding import MAX_CLASSES, Coding
 from tdahub.data.tabular.text_columns import in_order, is_nested, read_categories, strings
-from tdahub.data.text.chat import conversation
+from tdahub.data.text.chat import MESSAGES, conversation
 from tdahub.errors import DataError
 
-MESSAGES = "messages"
 _FLAGS = {"0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0, "False": 0.0, "True": 1.0}
 # The usual names of a kind's input columns, and of its label.
 _USUAL: dict[str, tuple[list[str], str]] = {
@@ -130,7 +129,7 @@ def _conversations(rows: Rows, names: list[str]) -> list[list[str]]:
         notice_once(f"The column {tools!r} of {rows.origin} is not given to the chat template.")
     columns = [_lists(rows, name, lambda text: [text]) for name in names]
     return [
-        [normalize("NFC", conversation([*chain(*parts)], f"{rows.where(row)} of {rows.origin}"))]
+        [conversation([*chain(*parts)], f"{rows.where(row)} of {rows.origin}")]
         for row, parts in enumerate(zip(*columns, strict=True))
     ]
 

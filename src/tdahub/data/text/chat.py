@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from datetime import date
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from tdahub.errors import ConfigError, DataError
 
+MESSAGES = "messages"  # the usual name of the column
 _ASSISTANT = "assistant"
 _MARK = "\ue000"  # of private use, so that no template has it
 # Some templates write today's date, which would change a benchmark's tokens overnight.
@@ -32,14 +34,15 @@ def conversation(messages: Any, where: str) -> str:
             f"The messages in {where} have no answer with the role {_ASSISTANT!r}, so there is "
             "nothing to train on. Mend or remove the row."
         )
-    return json.dumps(messages, ensure_ascii=False, sort_keys=True, default=str)
+    return normalize("NFC", json.dumps(messages, ensure_ascii=False, sort_keys=True, default=str))
 
 
 def _without_nulls(value: Any) -> Any:
     """Arrow gives every record each field that any has."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
+    is_list = isinstance(value, list | tuple | np.ndarray)
+    return list(map(_without_nulls, value)) if is_list else value
 
 
 def _is_message(message: Any) -> bool:

@@ -16,6 +16,7 @@ from tdahub.config.card import Card
 from tdahub.config.strict import Strict
 from tdahub.data.table import Table
 from tdahub.data.text import facts
+from tdahub.data.text.chat import holds_chat, readable
 from tdahub.data.text.facts_wording import RELATIONS
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.metrics import RelevanceTruth
@@ -63,7 +64,7 @@ class FactTracing(Task[_Args]):
     makes = ("eval_dataset", "tune_dataset")
 
     def __init__(self, card: Card) -> None:
-        if card.kind != "generation":
+        if card.model.head != "causal_lm":
             raise ConfigError(
                 f"{self.name} needs model: {{name: transformers}} with head: causal_lm."
             )
@@ -140,6 +141,8 @@ class TopTracing(FactTracing[_TopArgs]):
 
 def _completions(table: Table) -> list[str]:
     assert table.texts is not None
+    if holds_chat(table.texts, generation=True):
+        return [readable(stored)[1] for (stored,) in table.texts]
     return table.texts[:, -1].tolist()
 
 
