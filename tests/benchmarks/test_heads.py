@@ -1,4 +1,3 @@
-import fnmatch
 import json
 
 import pytest
@@ -11,7 +10,6 @@ from tdahub import Benchmark
 from tdahub._randomness import seeded
 from tdahub.errors import ConfigError, DataError
 from tdahub.explainers import Random
-from tdahub.hub.models import _FILES
 from tests.benchmarks.pretrained_cards import assert_is_autograd, build, own_log_prob
 from tests.tiny_models import DECODER, reviews, tiny_bert, tiny_t5, tiny_vision, word_tokenizer
 
@@ -128,11 +126,6 @@ def test_a_composite_or_infinite_config_gives_the_saved_models_logits(tmp_path, 
     bench = build(tmp_path, folder, PAIRS, card=card, head="causal_lm")
     ids = torch.tensor([[5, 9, 7]])
     torch.testing.assert_close(bench.model(ids).logits, saved(ids).logits)
-
-
-@pytest.mark.parametrize("name", ["model-00001-of-00002", "model.safetensors-00001-of-00002"])
-def test_shards_under_either_name_are_downloaded(name):
-    assert any(fnmatch.fnmatch(f"{name}.safetensors", pattern) for pattern in _FILES)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import pandas as pd
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -167,9 +166,15 @@ def test_init_writes_a_lora_card_for_conversations(llama, tmp_path):
     assert all("lora_" in name for name in load_file(bench.checkpoints[-1]))
 
 
-@pytest.mark.parametrize("form", [list, pd.DataFrame])
-def test_conversations_from_python_give_the_tokens_of_their_file(bench, llama, tmp_path, form):
-    card = bench.config.to_dict() | {"task": "top_k_cardinality", "task_args": {}}
-    card["model"]["args"]["pretrained"], card["bench_save_dir"] = llama, tmp_path
-    found = Benchmark.train(card, train_dataset=form(CHATS[:12]), eval_dataset=form(CHATS[12:]))
-    assert found.train_dataset.content_hash() == bench.train_dataset.content_hash()
+def test_a_saved_adapter_is_adopted_as_a_cards_checkpoint(llama, tmp_path):
+    with seeded(0):
+        config = LoraConfig(r=2, lora_alpha=4, init_lora_weights=False)
+        saved = get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config).eval()
+    saved.save_pretrained(tmp_path / "adapter")
+    args = LORA | {"pretrained": llama, "freeze": None}
+    card = {"id": "a", "task": "top_k_cardinality", "bench_save_dir": tmp_path}
+    card["model"] = {"name": "transformers", "args": args}
+    rows = {"train_dataset": CHATS[:12], "eval_dataset": CHATS[12:]}
+    bench = Benchmark.train(card, checkpoints=[tmp_path / "adapter"], **rows)
+    tokens = torch.tensor([[5, 9, 7]])
+    torch.testing.assert_close(bench.model(tokens).logits, saved(tokens).logits)

@@ -36,7 +36,8 @@ def strings(rows: Rows, name: str, *, trimmed: bool = True) -> pa.ChunkedArray:
     except pa.ArrowException:
         raise DataError(
             f"The column {name!r} of {rows.origin} is {rows.table[name].type}, which is neither "
-            "numbers, text nor images. Name the columns to use with `input`."
+            "numbers, text nor images. Name the columns to use with `input`. A label that lists "
+            "several classes needs the objective multi_label."
         ) from None
 
 
