@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -138,3 +139,18 @@ def test_a_composite_or_infinite_config_gives_the_saved_models_logits(tmp_path, 
 def test_a_head_that_does_not_fit_is_refused(bert, tmp_path, card, head, message):
     with pytest.raises(ConfigError, match=message):
         build(tmp_path, bert, PAIRS, card=card, head=head)
+
+
+def test_the_truth_of_a_segmentation_follows_the_queries_tags(tmp_path):
+    images = torch.randn(16, 1, 3, 3, generator=torch.Generator().manual_seed(0))
+    tags = (images[:, 0] > 0).long()
+
+    def outcomes(name, asked):
+        card = {"id": name, "task": "linear_datamodeling", "task_args": {"subsets": 2}}
+        card |= {"training": {"lr": 0.5, "epochs": 8}, "bench_save_dir": tmp_path}
+        rows = {"train_dataset": (images[:8], tags[:8]), "eval_dataset": (images[8:], asked)}
+        model = partial(torch.nn.Conv2d, 1, 2, 1)
+        bench = Benchmark.train(card, model=model, objective="tagging", workers=1, **rows)
+        return bench.ground_truth(bench.queries()).outcomes
+
+    assert (outcomes("right", tags[8:]) > outcomes("wrong", 1 - tags[8:])).all()

@@ -1,6 +1,6 @@
 """The frozen lower layers of a transformer: without dropout, and so run once for each row."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import takewhile
 from typing import Any
@@ -117,3 +117,12 @@ class FrozenLayers:
 
 def _is_frozen(module: nn.Module) -> bool:
     return not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def own_state(model: nn.Module, make_first: Callable[[], nn.Module]) -> dict[str, Tensor]:
+    """Return the state of `model`, without the frozen weights that another model has too."""
+    state, named = model.state_dict(), model.named_parameters(remove_duplicate=False)
+    frozen = [name for name, weight in named if not weight.requires_grad]
+    first = make_first().state_dict() if frozen else {}
+    same = {name for name in frozen if name in first and first[name].equal(state[name])}
+    return {name: tensor for name, tensor in state.items() if name not in same}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from tdahub.objectives.generation import Generation
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.fixed_run import FixedRun, processor, train_fixed
-from tdahub.training.frozen import FrozenLayers
+from tdahub.training.frozen import FrozenLayers, own_state
 from tdahub.training.predict import predict
 from tdahub.training.repeatable import repeatable
 from tdahub.training.single import DivergenceError, train_model
@@ -50,7 +50,10 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """What a job gives: `logits` ``[K, Q, ...]``, `converged` ``[K]``, and K or no `weights`."""
+    """What a job gives: `logits` ``[K, Q, ...]``, `converged` ``[K]``, and K or no `weights`.
+
+    The weights leave out frozen ones that the fresh model of seed 0 has too.
+    """
 
     logits: Tensor
     converged: Tensor
@@ -124,24 +127,13 @@ class Retraining:
         flags = self._train(models, job)
         with seeded(seed, device):
             logits = predict_each(models, self.queries, objective)
-        weights = [self._own_weights(model.cpu()) for model in models if job.keep_weights]
+        weights = [
+            own_state(model.cpu(), partial(self.fresh_model, 0))
+            for model in models
+            if job.keep_weights
+        ]
         converged = torch.tensor(flags) & logits.isfinite().flatten(1).all(1)
         return Outcome(logits, converged, weights, processor(device) if job.fixed else "")
-
-    def _own_weights(self, model: nn.Module) -> dict[str, Tensor]:
-        """Return the state of `model`, without the frozen weights that `with_weights` puts back."""
-        state, named = model.state_dict(), model.named_parameters(remove_duplicate=False)
-        if frozen := [name for name, weight in named if not weight.requires_grad]:
-            first = self.fresh_model(0).state_dict()
-            same = {name for name in frozen if name in first and first[name].equal(state[name])}
-            return {name: tensor for name, tensor in state.items() if name not in same}
-        return state
-
-    def with_weights(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        """Return the model of one of an outcome's `weights`."""
-        model = self.fresh_model(0)
-        model.load_state_dict({**model.state_dict(), **weights})
-        return model
 
     def _train(self, models: list[nn.Module], job: Job) -> list[bool]:
         """Train `models` in place, and return for each whether it converged."""
@@ -185,7 +177,8 @@ class Retraining:
         )
 
     def _data_hash(self) -> str:
-        if not isinstance(self.train[0][0], Tensor):
+        # A summary of the logits depends on the queries' labels too.
+        if not isinstance(self.train[0][0], Tensor) or self.objective.summarises:
             return hash_json([self.train.content_hash(), self.queries.content_hash()])
         inputs, labels = self.train.take(torch.arange(len(self.train)))
         queries, _ = self.queries.take(torch.arange(len(self.queries)))

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from tdahub._progress import notice
 from tdahub._randomness import seeded
 from tdahub.benchmarks.core.task_data import TaskData
 from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, Kind, ModelSpec
@@ -17,7 +16,7 @@ from tdahub.data.examples import Examples
 from tdahub.data.given.fields import examples_of
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.tokenizing import spelt_special_token, tokenize
+from tdahub.data.text.tokenizing import notice_special_tokens, tokenize
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
 from tdahub.models.layers import initialise_anew
 from tdahub.models.pretrained import Pretrained, Source
@@ -142,15 +141,16 @@ class _FineTuned(Architecture):
 
     @property
     def origin(self) -> dict[str, str]:
-        return self.source.files.versions
+        lora = self.transformer.args.lora  # No weight or shape shows its scale.
+        return self.source.files.versions | ({"lora": lora.model_dump_json()} if lora else {})
 
     def fitted(
         self, card: Card, data: TaskData, objective: FullObjective
     ) -> tuple[Architecture, FullObjective]:
         is_chat = isinstance(data.train, TextExamples) and data.train.is_chat
         source = self.source.for_data(objective.num_outputs(data.train.labels), chat=is_chat)
-        if self.transformer.args.special_tokens is None and not is_chat:
-            _notice_special_tokens(data, self.tokenizer)
+        if self.transformer.args.special_tokens is None:
+            notice_special_tokens([data.train, data.pool], self.tokenizer)
         return Architecture.fitted(_FineTuned(self.spec, source=source), card, data, objective)
 
     @cached_property
@@ -218,16 +218,6 @@ class _OwnTransformer(Architecture):
     @property
     def origin(self) -> dict[str, str]:
         return self.named.origin
-
-
-def _notice_special_tokens(data: TaskData, tokenizer: Any) -> None:
-    sets = [rows.texts for rows in (data.train, data.pool) if isinstance(rows, TextExamples)]
-    if sets and (token := spelt_special_token(sets[0] + sets[1], tokenizer)):
-        notice(
-            f"The rows spell the special token {token}, which is read as plain text, in pieces. "
-            "If it is meant, as in a chat template applied by hand, set model.args.special_tokens "
-            "to true. If not, set it to false."
-        )
 
 
 def _undrawn(model: nn.Module, other: nn.Module) -> list[str]:

@@ -1,7 +1,6 @@
 """From strings to the tokens that a model reads."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
@@ -11,6 +10,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from tdahub._progress import notice
+from tdahub.data.examples import Examples
 from tdahub.data.table import Table
 from tdahub.data.text import chat
 from tdahub.data.text.examples import ANSWER, TAGS, TextExamples
@@ -72,14 +73,16 @@ def tokenize(
     )
 
 
-def spelt_special_token(texts: list[tuple[str, ...]], tokenizer: Any) -> str | None:
-    """Return the first special token that one of `texts` spells out."""
-    if not (tokens := _special(tokenizer).values()):
-        return None
-    pattern = re.compile("|".join(map(re.escape, tokens)))
-    return next(
-        (found[0] for row in texts for text in row if (found := pattern.search(text))), None
-    )
+def notice_special_tokens(sets: Iterable[Examples], tokenizer: Any) -> None:
+    """Point out the first special token that a text spells, and that was read as plain text."""
+    plain = (rows for rows in sets if isinstance(rows, TextExamples) and not rows.is_chat)
+    texts = "\n".join(text for rows in plain for row in rows.texts for text in row)
+    if texts and (token := next((x for x in _special(tokenizer).values() if x in texts), None)):
+        notice(
+            f"The rows spell the special token {token}, which is read as plain text, in pieces. "
+            "If it is meant, as in a chat template applied by hand, set model.args.special_tokens "
+            "to true. If not, set it to false."
+        )
 
 
 def _special(tokenizer: Any) -> dict[int, str]:
@@ -134,7 +137,7 @@ class _Encoder:
         for (text,), tags, (fields, cut) in zip(table.texts, table.labels, rows, strict=True):
             left, fields[TAGS] = dict(enumerate(tags.tolist())), []
             for start, end in fields.pop("offset_mapping"):
-                word = text.count(" ", 0, end) if text[start:end].strip() else None
+                word = text.count(" ", 0, end) if text[start:end].strip() else -1
                 fields[TAGS].append(left.pop(word, IGNORE))
             yield fields, cut
 

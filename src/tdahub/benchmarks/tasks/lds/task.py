@@ -105,10 +105,8 @@ class LinearDatamodelingTask(StoredSubsets[_Args]):
         lr = load_checkpoint(plan.retraining.fresh_model(0), last)
 
         def keep(name: str, weights: Tensors) -> None:
-            model, path = (
-                plan.retraining.with_weights(weights),
-                build.folder / f"{name}.safetensors",
-            )
+            model, path = plan.retraining.fresh_model(0), build.folder / f"{name}.safetensors"
+            model.load_state_dict({**model.state_dict(), **weights})
             save_checkpoint(path, model, lr, frozen_once=build.architecture.frozen_once)
 
         for subset, repeat, weights in plan.weights(PUBLIC):
