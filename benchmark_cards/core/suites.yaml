@@ -4,12 +4,12 @@ digits_core:
   - digits_fixed_lds_99
   - digits_leave_one_out
   - digits_removal_6
-  - digits_selection_40
+  - digits_selection_50
   - digits_multi_shortcut_detection
 mnist_core:
   - mnist_linear_datamodeling
   - mnist_fixed_lds_90
   - mnist_leave_one_out
   - mnist_removal_10
-  - mnist_selection_40
+  - mnist_selection_50
   - mnist_multi_shortcut_detection

@@ -30,14 +30,16 @@ class _Args(TaskArgs):
     fraction: float = Field(0.1, gt=0, lt=1)
 
 
-def flipped_labels(task: Task[Any], labels: Tensor, key: str) -> dict[str, Tensor]:
+def flipped_labels(
+    task: Task[Any], labels: Tensor, key: str, *, to_next: bool = False
+) -> dict[str, Tensor]:
     """Return the ``planted`` rows and their ``new_labels``, for the share in the argument `key`."""
     classes, index = labels.unique(return_inverse=True)
     if len(classes) < 2:
         raise DataError("The training data has one class, so no label can be flipped.")
     rows = random_share(task, torch.arange(len(labels)), key, "training rows")
     shift = 1 + permutation(len(labels), task.card.seed, "new labels")[rows] % (len(classes) - 1)
-    return {"planted": rows, "new_labels": classes[(index[rows] + shift) % len(classes)]}
+    return {"planted": rows, "new_labels": classes[(index[rows] + (1 if to_next else shift)) % len(classes)]}
 
 
 @register_task

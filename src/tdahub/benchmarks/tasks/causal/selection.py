@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -29,6 +29,9 @@ _Share = Annotated[float, Field(gt=0, lt=1)]
 class _Args(OnDemandArgs):
     keep: Annotated[list[_Share], Field(min_length=1, max_length=20), listed]
     label_noise: float = Field(0, ge=0, lt=1, description="the share of labels that are flipped")
+    flip_to: Literal["random", "next"] | None = Field(
+        None, description="by default a random class; with the next one, a row's loss cannot tell"
+    )
 
 
 @register_task
@@ -68,7 +71,8 @@ class DataSelectionTask(OnDemandTask[_Args]):
             return truth
         if self.kind == "generation" or not are_classes(train.labels):
             raise ConfigError("task_args.label_noise flips classes, and these targets are none.")
-        return truth | flipped_labels(self, train.labels, "label_noise")
+        to_next = self.args.flip_to == "next"
+        return truth | flipped_labels(self, train.labels, "label_noise", to_next=to_next)
 
     def plant(self, tables: dict[str, Table], truth: Tensors) -> None:
         if self.args.label_noise:

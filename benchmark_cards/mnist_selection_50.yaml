@@ -1,9 +1,9 @@
-id: mnist_selection_40
+id: mnist_selection_50
 description: >-
-  A smooth MLP on 2,000 MNIST images at 14×14 with 60 % wrong labels, retrained on the 40 % that a
-  method prefers.
+  A smooth MLP on 2,000 MNIST images at 14×14, half of which are labelled as the next digit. It is
+  retrained on the half that a method prefers.
 task: data_selection
-task_args: {keep: [0.4], seeds: 4, label_noise: 0.6}
+task_args: {keep: [0.5], seeds: 4, label_noise: 0.5, flip_to: next}
 seed: 42
 model: {name: mlp, args: {in_features: 196, hidden: [32], num_outputs: 10, activation: gelu}}
 training: {optimizer: adam, lr: 0.02, scheduler: linear, epochs: 15, batch_size: 100, num_checkpoints: 3}

@@ -1,8 +1,9 @@
-id: digits_selection_40
+id: digits_selection_50
 description: >-
-  A smooth MLP on 1,200 digits with 60 % wrong labels, retrained on the 40 % that a method prefers.
+  A smooth MLP on 1,200 digits, half of which are labelled as the next digit. It is
+  retrained on the half that a method prefers.
 task: data_selection
-task_args: {keep: [0.4], seeds: 4, label_noise: 0.6}
+task_args: {keep: [0.5], seeds: 4, label_noise: 0.5, flip_to: next}
 seed: 42
 model: {name: mlp, args: {in_features: 64, hidden: [64], num_outputs: 10, activation: gelu}}
 training: {optimizer: adam, lr: 0.02, scheduler: linear, epochs: 20, batch_size: 100, num_checkpoints: 4}
