@@ -145,6 +145,14 @@ def test_a_board_of_retrained_benchmarks_keeps_its_scores_through_a_review(tmp_p
         assert {row["name"]: row["score"] for row in rows if row["name"] in before} == close(before)
 
 
+def test_a_board_of_format_2_keeps_its_audit_commands_and_costs(tmp_path):
+    board = Leaderboard(shutil.copytree(FIXTURES / "v3_board/board", tmp_path / "board"))
+    stored, shown = json.loads((FIXTURES / "v3_board/standings.json").read_text()), board.to_dict()
+    assert {key: shown[key] for key in stored} == stored
+    assert "/srv/board/benchmarks/audited -e grad_dot" in board.render().read_text()
+    assert [verdict.status for verdict in board.review()] == ["accepted"]
+
+
 def test_a_saved_audit_and_a_pooled_table_still_open():
     folder = FIXTURES / "v3_audited"
     verdict = json.loads((folder / "bundles/audited/audit.json").read_text())

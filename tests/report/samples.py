@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tdahub.report.records import (
+    Audited,
     Detection,
     Entry,
     Estimate,
@@ -52,7 +53,7 @@ def section(text="tracin"):
     bottom = [Example(np.stack([image] * 3, -1), 9, "1", -2.0)]
     x = np.linspace(0, 1, 20)
     return Section(
-        scores(text, bench_id=text, label=text, measure=text),
+        scores(text, bench_id=text, label=text, measure=text, audit=Audited(False, text)),
         Detection([Series(text, x, x**0.2), Series("random", x, x)], 0.1),
         Scatter([Series(name, *rng.normal(size=(2, 50))) for name in (text, "random")], "x", "y"),
         {text: [Strip(Example(image, 0, "3"), top, bottom, tied=True, relevant=1)]},

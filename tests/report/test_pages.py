@@ -27,6 +27,7 @@ def test_the_report_draws_every_picture_with_no_request(seen):
     assert seen.requests == []
     assert seen.problems == []
     assert seen.page.locator(".planted mark").all_inner_texts() == ["planted"] * 2
+    assert seen.page.locator(".tag").all_inner_texts() == ["fails audit"] * 2
     assert "hold for this one trained model" in seen.page.inner_text("main")
 
 

@@ -23,6 +23,14 @@ def test_scores_are_drawn_with_their_intervals_and_against_their_cost():
     assert [[2.5, 0.91234]] in [line.get_xydata().tolist() for line in right.lines]
 
 
+def test_a_split_cost_gets_a_panel_for_the_set_up_and_one_for_a_query():
+    entries = [replace(scores().entries[0], setup_seconds=2, seconds_per_query=0.01)]
+    for narrow in (False, True):
+        _, setup, query = scores_plot(scores(entries=entries), narrow).axes
+        points = [axes.lines[-1].get_xydata().tolist() for axes in (setup, query)]
+        assert points == [[[2, 0.91234]], [[0.01, 0.91234]]]
+
+
 def test_plots_mark_changed_code_as_tables_do_and_name_the_metric_in_words():
     sample = section()
     first, second, *rest = sample.scores.entries

@@ -24,55 +24,62 @@ _KEY = {"†": "trivial baseline", "‡": "cached, and its code may have changed
 
 
 def scores_plot(scores: Scores, narrow: bool = False) -> Plot:
-    """Scores with their intervals and then score against time."""
+    """Scores with their intervals, and then score against each kind of cost."""
     scored = [(entry, entry.score) for entry in scores.entries if entry.score]
     if not scored:
         raise MetricError(
             f"No explainer has a score on {scores.bench_id}, so nothing can be drawn."
         )
-    timed = any(entry.seconds for entry, _ in scored)
-    metric, height = metric_words(scores.metric), max(2.5, 1 + 0.27 * len(scored))
-    with styled(*((_NARROW, height + 2.3 * timed) if narrow else (7, height))) as figure:
-        if narrow and timed:
-            parts = figure.subfigures(2, height_ratios=[height - 0.4, 2.3])
-            axes = [part.subplots() for part in np.ravel(parts)]
+    metric, styles = metric_words(scores.metric), _styles(scores)
+    costs, height = _costs([entry for entry, _ in scored]), max(2.5, 1 + 0.27 * len(scored))
+    size = (_NARROW, height + 2.2 * len(costs)) if narrow else (5 + 2 * len(costs), height)
+    with styled(*size) as figure:
+        if narrow:  # Each in a figure of its own, so that only the first makes room for names.
+            parts = figure.subfigures(1 + len(costs), height_ratios=[height, *[2.2] * len(costs)])
+            first, *others = (part.subplots() for part in np.ravel(parts))
         else:
-            axes = list(figure.subplots(1, 1 + timed, squeeze=False)[0])
-        styles = _styles(scores)
+            first, *others = figure.subplots(1, 1 + len(costs), squeeze=False)[0]
         for row, (entry, score) in enumerate(scored):
-            # The marks of the first panel are the legend of the second.
-            style = {"color": styles[entry.name][0], "marker": _MARKERS[styles[entry.name][1] % 6]}
-            axes[0].plot(
-                score.interval or [], [row, row] if score.interval else [], c=style["color"]
-            )
-            axes[0].plot(score.value, row, ms=4.5, **style)
-            if entry.seconds:
-                _cost_point(axes[1], entry.seconds, score, style)
+            # The marks of the first panel are the legend of the others.
+            color, index = styles[entry.name]
+            style: dict[str, Any] = {"color": color, "marker": _MARKERS[index % 6], "ms": 4.5}
+            ends = score.interval or ()
+            first.plot(ends, [row] * len(ends), color=color)
+            first.plot(score.value, row, **style)
+            for axes, seconds in zip(others, costs.values(), strict=True):
+                if cost := seconds[row]:
+                    axes.plot([cost] * len(ends), ends, color=color, linewidth=1)
+                    axes.plot(cost, score.value, **style)
         labels = [_name(entry, 18 if narrow else 28) for entry, _ in scored]
-        axes[0].set_yticks(range(len(scored)), labels)
-        axes[0].set_ylim(len(scored) - 0.4, -0.6)
-        axes[0].tick_params(axis="y", length=0)
-        axes[0].grid()
+        first.set_yticks(range(len(scored)), labels)
+        first.set_ylim(len(scored) - 0.4, -0.6)
+        first.tick_params(axis="y", length=0)
+        first.grid()
         intervals = any(score.interval for _, score in scored)
-        axes[0].set_xlabel(fitted(metric, 32) + "\nwith 95 % interval" * intervals)
-        if timed:
-            _cost_axes(axes[1], [entry.seconds for entry, _ in scored if entry.seconds])
-            axes[1].set_ylabel(fitted(metric, 26))
+        first.set_xlabel(fitted(metric, 30) + "\nwith 95 % interval" * intervals)
+        for axes, (label, seconds) in zip(others, costs.items(), strict=True):
+            axes.set(xlabel=f"{label} (log scale)", ylabel=fitted(metric, 26))
+            _log_seconds(axes, list(filter(None, seconds)))
         title = scores.bench_id + ("" if scores.ranked else " (a diagnostic, never ranked)")
         _title(figure, scores, title)
     return figure
 
 
-def _cost_point(axes: Axes, seconds: float, score: Estimate, style: dict) -> None:
-    if score.interval:
-        axes.plot([seconds, seconds], score.interval, color=style["color"], linewidth=1)
-    axes.plot(seconds, score.value, ms=4.5, **style)
+def _costs(entries: list[Entry]) -> dict[str, list[float | None]]:
+    """Return the kinds of cost that a table of `entries` has, by their names in words."""
+    costs = {"seconds in all": [entry.seconds for entry in entries]}
+    if any(entry.setup_seconds for entry in entries):
+        costs = {
+            "seconds to set up": [entry.setup_seconds for entry in entries],
+            "seconds a query": [entry.seconds_per_query for entry in entries],
+        }
+    return {label: seconds for label, seconds in costs.items() if any(seconds)}
 
 
-def _cost_axes(axes: Axes, seconds: list[float]) -> None:
+def _log_seconds(axes: Axes, seconds: list[float]) -> None:
     low, high = min(seconds) / 2, max(seconds) * 2
-    axes.set(xscale="log", xlim=(low, high), xlabel="time in seconds (log scale)")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    axes.set(xscale="log", xlim=(low, high))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 30 * low else (1,), numticks=4))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.grid()
