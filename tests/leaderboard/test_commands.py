@@ -66,7 +66,10 @@ def test_the_whole_path_on_the_hub(hub, tmp_path, monkeypatch):
     assert (
         run("leaderboard review alice/board --sealed alice/sealed", "alice").count("accepted") == 3
     )
-    assert run("leaderboard review alice/board --sealed alice/sealed --json", "alice") == "{}\n"
+    assert (
+        run("leaderboard review alice/board --sealed alice/sealed --json --workers 1", "alice")
+        == "{}\n"
+    )
 
     rows = {
         row["name"]: row for row in json.loads(run("leaderboard show alice/board --json"))["lds"]

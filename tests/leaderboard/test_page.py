@@ -173,7 +173,7 @@ def test_the_page_defines_the_terms_that_a_table_uses(board, visit):
     terms = set(tab.locator("section.current dt").all_inner_texts())
     assert {"Sealed score", "Public score", "Baseline", "Flagged", "Rank"} < terms
     tab.click("nav a[href='#benchmark-classes']")
-    assert "k is the number of training rows" in tab.inner_text("section.current .about")
+    assert "from the highest attribution down: 1." in tab.inner_text("section.current .about")
     assert "Flagged" not in tab.locator("section.current dt").all_inner_texts()
 
 

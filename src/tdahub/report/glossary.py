@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from tdahub.report.records import Strip
+from tdahub.report.tables import Table
 
+TOP_K = "the number of training rows that count, from the highest attribution down"
 _METRICS = {
     "average_precision": "mean average precision",
     "detection_auc": "area under the detection curve",
@@ -46,8 +48,10 @@ def metric_words(name: str) -> str:
     return _METRICS.get(name, name.replace("_", " "))
 
 
-def column_meanings(header: Iterable[str]) -> dict[str, str]:
-    return {heading: _COLUMNS[heading] for heading in header if heading in _COLUMNS}
+def terms_of(table: Table) -> dict[str, str]:
+    """Return what the headings of `table` mean, and k if its notes speak of it."""
+    terms = {heading: _COLUMNS[heading] for heading in table.header if heading in _COLUMNS}
+    return terms | ({"k": f"{TOP_K.capitalize()}."} if "top k" in " ".join(table.notes) else {})
 
 
 def hit_count(strips: Sequence[Strip]) -> str:

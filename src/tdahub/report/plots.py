@@ -177,7 +177,7 @@ def scatter_plot(scores: Scores, drawn: Scatter, narrow: bool = False) -> Plot:
             axes.remove()
         _title(figure, scores, scores.bench_id)
         figure.supxlabel(f"{drawn.predicted} (standardised)", size=8.5)
-        figure.supylabel(f"{drawn.measured} (standardised)", size=8.5)
+        figure.supylabel(f"{drawn.measured}\n(standardised)", size=8.5, ma="center")
     return figure
 
 

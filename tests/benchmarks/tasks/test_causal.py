@@ -21,6 +21,7 @@ from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot, Influence, SameLabel
 from tdahub.leaderboard import Leaderboard, pinning
+from tdahub.training.plan import Workers
 from tests.benchmarks.test_retraining import (  # noqa: F401
     ROWS,
     TINY,
@@ -214,8 +215,11 @@ def test_review_retrains_from_the_card_within_a_limit(train, home, tmp_path, job
     receipt = board.submit("influence", Influence)
     monkeypatch.setenv("TDAHUB_HOME", str(tmp_path / "reviewer"))
     jobs.clear()
+    teams, run = set(), Workers.run
+    monkeypatch.setattr(Workers, "run", lambda team, *work: teams.add(team) or run(team, *work))
     assert [verdict.status for verdict in board.review(workers=1)] == ["accepted"]
     assert jobs
+    assert teams == {Workers(1)}
     for bench in benches:
         (row,) = board.show()[bench.config.id]
         expected = bench.evaluate(Influence, max_eval_n=6)

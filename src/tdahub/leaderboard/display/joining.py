@@ -89,7 +89,7 @@ def command_of(entry: Submission, board: Board, location: str | None) -> str | N
     words = [f"{p.repo_id}@{p.commit}" if p.repo_id else f"{copies}/{p.id}" for p in pins]
     words += ["-e", run.explainer]
     for key, value in run.arguments.items():
-        words += ["--set", f"{run.explainer}.{key}={json.dumps(value)}"]
+        words += ["--set", f"{run.explainer}.{one_line(key)}={json.dumps(value)}"]
     options = {
         "--max-eval-n": pins[0].max_eval_n or max(len(pin.query_ids) for pin in pins),
         "--eval-seed": pins[0].eval_seed,
@@ -97,7 +97,7 @@ def command_of(entry: Submission, board: Board, location: str | None) -> str | N
         "--batch-size": run.batch_size,
     }
     words += [f"{option}={value}" for option, value in options.items() if value is not None]
-    return shlex.join(["tdahub", "evaluate", *map(one_line, words)])
+    return shlex.join(["tdahub", "evaluate", *words])
 
 
 def board_readme(board: Board, place: Place) -> bytes:

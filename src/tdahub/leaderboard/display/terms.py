@@ -1,7 +1,8 @@
 """What the words on a board mean."""
 
-import re
 from typing import Any
+
+from tdahub.report.glossary import TOP_K
 
 Plain = dict[str, Any]
 
@@ -48,10 +49,8 @@ def terms_of(rows: list[Plain], kind: str, ceiling: float | None) -> dict[str, s
 
 
 def k_text(summary: str, k: list[int]) -> str | None:
-    if not re.search(r"\bk\b", summary):
-        return None
-    values = f": {', '.join(map(str, k))}" if k else ", as the benchmark's card gives it"
-    return f"k is the number of training rows with the highest attributions that count{values}."
+    values = f": {', '.join(map(str, k))}" if k else ""
+    return f"Here k is {TOP_K}{values}." if "top k" in summary else None
 
 
 def audit_text(audit: Plain | None) -> str:
