@@ -22,10 +22,7 @@ from tdahub.errors import ExplainerError, TdahubError
 from tdahub.leaderboard import Leaderboard
 from tdahub.leaderboard.storage.base import names_a_repo
 
-EXPLAINERS = [
-    "Similarity", "GradDot", "GradCos", "TracIn", "Influence", "EKFAC", "KernelTRAK",
-    "RepresenterPoints",
-]  # fmt: skip
+EXPLAINERS = ["Similarity", "GradDot", "GradCos", "TracIn", "EKFAC", "KernelTRAK", "Unrolled"]
 
 
 def sealed_benchmark(name: str, workers: int | None) -> Benchmark:
@@ -67,7 +64,7 @@ def main() -> None:
     parser.add_argument("board", help="a folder, or a Hub repo that is a board")
     parser.add_argument("--suite", choices=["digits", "mnist"], default="digits")
     parser.add_argument("--max-eval-n", type=int, default=50, help="queries of a new board")
-    parser.add_argument("--explainers", nargs="+", choices=EXPLAINERS, default=EXPLAINERS)
+    parser.add_argument("--explainers", nargs="+", choices=explainers.__all__, default=EXPLAINERS)
     parser.add_argument("--fitted", action="store_true", help="add an entry that cheats")
     parser.add_argument("--sealed", action="append", help="as for tdahub leaderboard review")
     parser.add_argument("--workers", type=int, help="processes that retrain")

@@ -49,7 +49,7 @@ def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
         shape=list(bench.shape(queries)),
         description=bench.card.description,
         k=np.ravel(bench.task.metric_args().get("k", [])).tolist(),
-        audit=verdict and AuditVerdict(passed=verdict.passed, reasons=verdict.reasons),
+        audit=AuditVerdict(passed=verdict.passed, reasons=verdict.reasons) if verdict else None,
     )
 
 

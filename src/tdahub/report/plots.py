@@ -35,8 +35,9 @@ def scores_plot(scores: Scores, narrow: bool = False) -> Plot:
     size = (_NARROW, height + 2.2 * len(costs)) if narrow else (5 + 2 * len(costs), height)
     with styled(*size) as figure:
         if narrow:  # Each in a figure of its own, so that only the first makes room for names.
-            parts = figure.subfigures(1 + len(costs), height_ratios=[height, *[2.2] * len(costs)])
-            first, *others = (part.subplots() for part in np.ravel(parts))
+            heights = [height, *[2.2] * len(costs)]
+            parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)
+            first, *others = (part.subplots() for part in parts[:, 0])
         else:
             first, *others = figure.subplots(1, 1 + len(costs), squeeze=False)[0]
         for row, (entry, score) in enumerate(scored):

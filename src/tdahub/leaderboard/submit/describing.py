@@ -47,14 +47,15 @@ def measured(method: Method, seed: int, benches: Sequence[LoadedBenchmark]) -> d
 
 def _in_force(method: Method, seed: int) -> dict[str, Any]:
     """Return the explainer's own arguments: those given, and the defaults of the others."""
-    named, values = keywords(method.cls)[0], {}
+    values: dict[str, Any] = {}
     for owner in getattr(method.cls, "__mro__", (method.cls,)):
         parameters = inspect.signature(owner).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         values = {key: value for key, value in defaults.items() if key not in _GIVEN} | values
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             break
-    return values | ({"seed": seed} if "seed" in named else {}) | dict(method.kwargs or {})
+    seeded = {"seed": seed} if "seed" in keywords(method.cls)[0] else {}
+    return values | seeded | dict(method.kwargs or {})
 
 
 def _run(method: Method, seed: int) -> dict[str, Any] | None:
