@@ -70,12 +70,18 @@ def test_a_template_applied_by_hand_gives_the_templates_tokens_when_asked(tokeni
     [
         ([{"from": "human", "value": "Hi"}], "must be like"),
         ([{"role": "assistant", "content": [{"type": "image"}]}], "must be like"),
+        ([*MESSAGES, {"role": "asistant", "content": "a"}], "Did you mean 'assistant'"),
         (MESSAGES[:2], "no answer with the role 'assistant'"),
     ],
 )
 def test_messages_that_cannot_be_trained_on_are_refused(messages, message):
     with pytest.raises(DataError, match=message):
         conversation(messages, "row 3")
+
+
+def test_roles_are_read_in_any_case_and_spacing():
+    typed = [message | {"role": f"{message['role'].title()} "} for message in MESSAGES]
+    assert json.loads(conversation(typed, "")) == MESSAGES
 
 
 def test_a_model_without_a_template_is_refused(tokenizer):

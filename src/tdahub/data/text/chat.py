@@ -9,10 +9,12 @@ from unicodedata import normalize
 
 import numpy as np
 
+from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, DataError
 
 MESSAGES = "messages"  # the usual name of the column
 _ASSISTANT = "assistant"
+_ROLES = ("system", "developer", "user", _ASSISTANT, "tool", "function", "ipython")
 _MARK = "\ue000"  # of private use, so that no template has it
 # Some templates write today's date, which would change a benchmark's tokens overnight.
 _NOW, _TODAY = re.compile(r"""strftime_now\(("[^"]*"|'[^']*')\)"""), date(2025, 1, 1)
@@ -29,6 +31,14 @@ def conversation(messages: Any, where: str) -> str:
     messages = _without_nulls(messages)
     if not isinstance(messages, list) or not all(map(_is_message, messages)):
         raise DataError(f"The messages in {where} must be like {_FORM}, not {messages!r:.80}.")
+    for message in messages:
+        # A template writes any role as it is spelt, and a misspelt answer would not be trained on.
+        message["role"] = message["role"].strip().lower()
+        if message["role"] not in _ROLES:
+            raise DataError(
+                f"A message in {where} has the unknown role {message['role']!r:.60}. "
+                f"{suggest(message['role'], _ROLES)}"
+            )
     if not any(map(_is_answer, messages)):
         raise DataError(
             f"The messages in {where} have no answer with the role {_ASSISTANT!r}, so there is "
