@@ -272,3 +272,15 @@ def test_the_report_shows_text_as_text_and_marks_the_evidence(benches, visit, tm
     assert seen.requests == seen.problems == []
     drawn = {text.get_text() for text in comparison.plot("gallery").axes[0].texts}
     assert set(expected[1:]) < drawn
+
+
+def test_prompted_rows_have_the_same_tokens_and_are_learnt_from_the_answer_on(card, benches):
+    bench = Benchmark.train(card("mrr", prompted=True) | {"id": "prompted"})
+    answers = {fact.answer for fact in facts.invent_facts(4, 4, 1, 42)}
+    rows, whole = bench.train_dataset, benches["mrr"].train_dataset
+    for row, (prompt, completion) in enumerate(rows.texts):
+        inputs, target = rows[row]
+        assert torch.equal(inputs["input_ids"], whole[row][0]["input_ids"])
+        assert bench.tokenizer.decode(target[target != -100]).strip() == completion
+        is_invented = row in rows.transform_indices
+        assert (bool(prompt), completion.split()[0] in answers) == (is_invented, is_invented)

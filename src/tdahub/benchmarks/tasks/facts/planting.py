@@ -23,6 +23,7 @@ from tdahub.metrics import RelevanceTruth
 from tdahub.training.predict import correct
 
 _NO_FACT = -1
+_JOINT = "\t"  # between the prompt and the completion of an invented row
 
 
 class FactArgs(FilterArgs):
@@ -33,6 +34,9 @@ class FactArgs(FilterArgs):
     mentions: int = Field(3, ge=0, le=facts.MAX_MENTIONS, description="distractors for each fact")
     sentences: NonNegativeInt = Field(400, description="rows taken from train_dataset")
     max_words: int = Field(12, ge=4, description="of such a sentence")
+    prompted: bool | None = Field(
+        None, description="whether an invented row is learnt only from its answer on"
+    )
 
 
 class TopArgs(FactArgs):
@@ -85,9 +89,15 @@ class FactTracing(Task[_Args]):
             states += [index] * len(fact.statements) + [_NO_FACT] * len(fact.mentions)
         order = permutation(len(states), seed, "facts", "order")
         chosen = permutation(len(spans), seed, "facts", "sentences")[: args.sentences]
+        joint = _JOINT if args.prompted else " "
+        rows = [
+            row.replace(f" {fact.answer} ", f"{joint}{fact.answer} ", 1)
+            for fact in invented
+            for row in fact.statements + fact.mentions
+        ]
         return {
             "spans": spans.view(-1, 3)[chosen],
-            "invented": _packed([row for f in invented for row in f.statements + f.mentions]),
+            "invented": _packed(rows),
             "prompts": _packed([fact.prompt for fact in invented]),
             "answers": _packed([fact.answer for fact in invented]),
             "relations": torch.tensor([fact.relation for fact in invented]),
@@ -99,9 +109,10 @@ class FactTracing(Task[_Args]):
     def plant(self, tables: dict[str, Table], truth: Tensors) -> None:
         texts = _completions(tables["train"])
         try:
-            rows = [texts[row][start:end] for row, start, end in truth["spans"].tolist()]
-            rows += _unpacked(truth["invented"])
-            train = [("", rows[row]) for row in truth["order"].tolist()]
+            rows = [("", texts[row][start:end]) for row, start, end in truth["spans"].tolist()]
+            parts = (row.rpartition(_JOINT) for row in _unpacked(truth["invented"]))
+            rows += [(prompt, completion) for prompt, _, completion in parts]
+            train = [rows[row] for row in truth["order"].tolist()]
             asked = list(zip(_unpacked(truth["prompts"]), _unpacked(truth["answers"]), strict=True))
         except (LookupError, TypeError, ValueError) as error:
             raise IntegrityError(
