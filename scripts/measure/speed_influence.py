@@ -1,6 +1,6 @@
 """Time EKFAC, DataInf and Influence's conjugate gradients on the MLP of speed_explainers.py.
 
-Conjugate gradients get a few queries, as each has its own iterations. Needs MNIST.
+Conjugate gradients get a few queries and 100 iterations, as each query has its own. Needs MNIST.
 """
 
 import tempfile
@@ -13,7 +13,7 @@ from tdahub.explainers import EKFAC, DataInf, Influence
 
 CASES = [
     *((cls, {}, rows, 500) for rows in (1500, 5000, 15_000) for cls in (EKFAC, DataInf)),
-    *((Influence, {"solver": "cg"}, 5000, queries) for queries in (1, 8)),
+    *((Influence, {"solver": "cg", "max_iterations": 100}, 5000, queries) for queries in (1, 8)),
 ]
 
 if __name__ == "__main__":

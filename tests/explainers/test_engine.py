@@ -3,7 +3,7 @@ import torch
 
 from tdahub.explainers.budget import Budget
 from tdahub.explainers.gradients import blocks
-from tdahub.explainers.gradients.blocks import Gradients, Outer
+from tdahub.explainers.gradients.blocks import Blocks, Outer
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.engine import Engine
 from tdahub.explainers.network import Network
@@ -53,8 +53,8 @@ def test_every_pairing_of_forms_gives_the_matrices_products(monkeypatch):
         *(Outer(noise(t, 5), noise(t, 4), 5) for t in (1, 3)),
         *(Outer(torch.randint(5, (300, t), generator=random), noise(t, 4), 5) for t in (1, 2)),
     ]
-    for a in (Gradients([form]) for form in forms):
-        for b in (Gradients([form]) for form in forms):
+    for a in (Blocks([form]) for form in forms):
+        for b in (Blocks([form]) for form in forms):
             torch.testing.assert_close(a.dot(b[:7]), a.flat() @ b.flat()[:7].T)
             torch.testing.assert_close(a.paired_dot(b), (a.flat() * b.flat()).sum(1))
-            assert torch.equal(Gradients.cat([a, b]).flat(), torch.cat([a.flat(), b.flat()]))
+            assert torch.equal(Blocks.cat([a, b]).flat(), torch.cat([a.flat(), b.flat()]))

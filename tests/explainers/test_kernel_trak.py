@@ -3,7 +3,7 @@ import torch
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers import KernelTRAK
-from tdahub.explainers.gradients.blocks import Gradients, Outer, dense
+from tdahub.explainers.gradients.blocks import Blocks, Outer, dense
 from tdahub.explainers.gradients.sketch import Sketch
 from tests.explainers.hard_models import MODELS, make_case, save_history
 from tests.explainers.naive import Naive, assert_close
@@ -59,13 +59,13 @@ def test_the_sketch_is_one_map_for_factors_and_matrices(size):
     left, right = (torch.randn(5, 1, n, generator=random).double() for n in (7, 40))
     blocks = [Outer(left, right, 7), Outer(right, left, 40)]
     sketch = Sketch([(7, 40), (40, 7)], size, 0, torch.device("cpu"))
-    assert_close(sketch(Gradients(blocks)), sketch(Gradients([dense(b) for b in blocks])))
+    assert_close(sketch(Blocks(blocks)), sketch(Blocks([dense(b) for b in blocks])))
 
 
 def test_the_sketch_keeps_inner_products_on_average():
     random = torch.Generator().manual_seed(0)
     left, right = (torch.rand(4, 1, n, generator=random) for n in (7, 40))
-    gradients = Gradients([Outer(left, right, 7), torch.rand(4, 3, 9, generator=random)])
+    gradients = Blocks([Outer(left, right, 7), torch.rand(4, 3, 9, generator=random)])
     sketches = [Sketch([(7, 40), (3, 9)], 64, s, left.device)(gradients) for s in range(300)]
     mean = torch.stack([sketch @ sketch.T for sketch in sketches]).mean(0)
     assert_close(mean, gradients.flat() @ gradients.flat().T, 0.05)

@@ -7,7 +7,7 @@ import torch
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers import BM25, EKFAC, GradDot, Influence, KernelTRAK, Random, Similarity
-from tdahub.explainers.gradients.blocks import Gradients, dense
+from tdahub.explainers.gradients.blocks import Blocks, dense
 from tdahub.explainers.gradients.sketch import Sketch
 from tests.explainers.naive import Naive, assert_close
 from tests.explainers.test_ekfac import arrange, correct_eigenvalues, kronecker
@@ -99,7 +99,7 @@ def test_sketching_tokens_is_sketching_their_matrices(name):
     engine = KernelTRAK(case.model, case.data)._engine
     gradients = engine.gradients(*padded(case.data), engine.derivatives.loss)[0]
     sketch = Sketch(engine.shapes, 31, 0, engine.network.device)
-    assert_close(sketch(gradients), sketch(Gradients([dense(b) for b in gradients.blocks])))
+    assert_close(sketch(gradients), sketch(Blocks([dense(b) for b in gradients.blocks])))
 
 
 @pytest.mark.parametrize("in_kernel", [False, True])

@@ -61,7 +61,7 @@ class BM25(Explainer):
         if not isinstance(b, Real) or not 0 <= b <= 1:
             raise ExplainerError(f"b must be a number from 0 to 1, not {b!r}.")
         self._tokenizer: Any = tokenizer
-        self._same = (
+        self._same: Any = (
             SameLabel(model, self.train_dataset, collate_fn=collate_fn) if within_label else None
         )
         self._documents: list[list[str]] = []

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.explainers.gradients.blocks import Gradients
+from tdahub.explainers.gradients.blocks import Blocks
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.kronecker import KroneckerCurvature
 from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit, check_curvature
@@ -87,10 +87,10 @@ class EKFAC(GradientExplainer):
         self._reserve(fit.held, fit.per_query, EIGENBASES, FEWER_LAYERS)
         self._expect_several_passes()
 
-    def _precondition(self, gradients: Gradients) -> Queries:
+    def _precondition(self, gradients: Blocks) -> Queries:
         return _Preconditioned(self._layers, gradients)
 
-    def _self_products(self, gradients: Gradients) -> Tensor:
+    def _self_products(self, gradients: Blocks) -> Tensor:
         pairs = zip(self._layers, gradients.blocks, strict=True)
         return torch.stack([layer.self_products(block) for layer, block in pairs]).sum(0)
 
@@ -102,11 +102,11 @@ class EKFAC(GradientExplainer):
 class _Preconditioned:
     """Queries under the inverse curvature."""
 
-    def __init__(self, layers: list[KroneckerCurvature], queries: Gradients) -> None:
+    def __init__(self, layers: list[KroneckerCurvature], queries: Blocks) -> None:
         self._layers, self._size = layers, len(queries)
         self._blocks = [x.precondition(b) for x, b in zip(layers, queries.blocks, strict=True)]
 
-    def dot(self, other: Gradients) -> Tensor:
+    def dot(self, other: Blocks) -> Tensor:
         scores = other.new_zeros(self._size, len(other))
         for layer, ours, theirs in zip(self._layers, self._blocks, other.blocks, strict=True):
             layer.add_dots(scores, ours, theirs)

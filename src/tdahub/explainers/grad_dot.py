@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdahub.data.batches import Inputs
 from tdahub.explainers.gradient_explainer import GradientExplainer
-from tdahub.explainers.gradients.blocks import Gradients
+from tdahub.explainers.gradients.blocks import Blocks
 from tdahub.explainers.gradients.closed_forms import LogProb
 
 
@@ -43,7 +43,7 @@ class GradCos(GradientExplainer):
 
     def _queries(
         self, test_data: Inputs, targets: Tensor
-    ) -> Iterator[tuple[slice, Gradients, Tensor]]:
+    ) -> Iterator[tuple[slice, Blocks, Tensor]]:
         for rows, queries, _ in super()._queries(test_data, targets):
             yield rows, queries, _inverse_norms(queries)
             del queries
@@ -72,6 +72,6 @@ class GradCos(GradientExplainer):
         )
 
 
-def _inverse_norms(gradients: Gradients) -> Tensor:
+def _inverse_norms(gradients: Blocks) -> Tensor:
     squares = gradients.paired_dot(gradients)
     return torch.where(squares <= 0, 0, squares.rsqrt())

@@ -11,7 +11,7 @@ from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, query_block_size
-from tdahub.explainers.gradients.blocks import Gradients
+from tdahub.explainers.gradients.blocks import Blocks
 from tdahub.explainers.gradients.choosing import engine_for
 from tdahub.explainers.gradients.closed_forms import LogProb
 from tdahub.explainers.gradients.training import Queries, TrainingGradients
@@ -101,15 +101,15 @@ class GradientExplainer(Explainer):
     def _spare(self) -> float:
         return self._budget.bytes / 2 - self._held - self._training.kept_bytes
 
-    def _precondition(self, gradients: Gradients) -> Queries:
+    def _precondition(self, gradients: Blocks) -> Queries:
         """Apply ``M``."""
         return gradients
 
-    def _self_products(self, gradients: Gradients) -> Tensor:
+    def _self_products(self, gradients: Blocks) -> Tensor:
         """Return ``gᵀ M g`` of each gradient, ``[B]``."""
         return gradients.paired_dot(gradients)
 
-    def _products(self, queries: Gradients, examples: Gradients) -> Tensor:
+    def _products(self, queries: Blocks, examples: Blocks) -> Tensor:
         return self._precondition(queries).dot(examples)
 
     def _self_scores(self, training: TrainingGradients) -> Tensor:
@@ -122,7 +122,7 @@ class GradientExplainer(Explainer):
         ]
         return torch.cat(parts).cpu()
 
-    def _as_queries(self, rows: slice, products: Callable[[Gradients], Tensor]) -> Tensor:
+    def _as_queries(self, rows: slice, products: Callable[[Blocks], Tensor]) -> Tensor:
         """Return the diagonal of `products` ``[B, len(rows)]``, with these rows as the queries."""
         batch = take(self._engine.training_rows(), torch.arange(rows.start, rows.stop))
         blocks = self._queries(*batch)
@@ -134,7 +134,7 @@ class GradientExplainer(Explainer):
 
     def _queries(
         self, test_data: Inputs, targets: Tensor
-    ) -> Iterator[tuple[slice, Gradients, Tensor]]:
+    ) -> Iterator[tuple[slice, Blocks, Tensor]]:
         """Yield as many queries as fit at once: their rows, gradients and what scales those."""
         engine, slope = self._engine, self._derivatives.measure
         for rows in engine.query_blocks(test_data, targets, self._query_bytes, self._spare()):

@@ -13,7 +13,7 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, diagonal
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
+from tdahub.explainers.gradients.blocks import Blocks, is_rank_one
 from tdahub.explainers.gradients.conjugate import GaussNewton, conjugate_gradients
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.kronecker import KroneckerCurvature
@@ -50,6 +50,7 @@ class Influence(GradientExplainer):
         query and iteration.
     tolerance, max_iterations : float, int
         A query's iterations stop at this relative residual or, with a warning, at this number.
+        The defaults may take hundreds. A tolerance of 0.01 leaves errors of a few percent.
     seed : int
         Where ``"exact"`` would take over 1,000 backward passes a batch, as for a real vocabulary,
         ``"cg"`` estimates the mean eigenvalue from one random direction a token.
@@ -70,7 +71,7 @@ class Influence(GradientExplainer):
         temperature: float = 1.0,
         solver: str = "exact",
         tolerance: float = 1e-4,
-        max_iterations: int = 100,
+        max_iterations: int = 1000,
         seed: int = 0,
         objective: ObjectiveLike | None = None,
         loss_fn: PerExample | None = None,
@@ -147,11 +148,11 @@ class Influence(GradientExplainer):
         # A sure example's leverage is far below rounding error, so it cannot be 1 − λ(K + λI)⁻¹.
         return diagonal(self._scores, self._engine.network.rows, self.query_block_size or 1)
 
-    def _precondition(self, gradients: Gradients) -> Gradients:
+    def _precondition(self, gradients: Blocks) -> Blocks:
         solve = self._iterated if self._iterates else self._ridge.solve
-        return Gradients(self._engine.matrices(solve(gradients.flat())))
+        return Blocks(self._engine.matrices(solve(gradients.flat())))
 
-    def _self_products(self, gradients: Gradients) -> Tensor:
+    def _self_products(self, gradients: Blocks) -> Tensor:
         if self._iterates:
             return torch.linalg.vecdot(rows := gradients.flat(), self._iterated(rows))
         return self._ridge.whiten(gradients.flat()).square_().sum(1)
@@ -164,7 +165,7 @@ class Influence(GradientExplainer):
 
         def precondition(rows: Tensor) -> Tensor:
             pairs = zip(layers, self._engine.matrices(rows), strict=True)
-            return Gradients([layer.precondition(block) for layer, block in pairs]).flat()
+            return Blocks([layer.precondition(block) for layer, block in pairs]).flat()
 
         with torch.inference_mode(False):
             return conjugate_gradients(times, precondition, rows, *self._stop)
@@ -174,7 +175,7 @@ class Influence(GradientExplainer):
         # A rotation keeps the trace, so EK-FAC's λ is that of H itself.
         return self._fit.inverted(self._damping)
 
-    def _roots(self) -> Iterator[tuple[list[Gradients], list[Tensor]]]:
+    def _roots(self) -> Iterator[tuple[list[Blocks], list[Tensor]]]:
         """Yield each batch's rows of ``J``, and ``−∇loss`` as multiples ``[B]`` of the first."""
         engine, derivatives = self._engine, self._derivatives
         size = engine.rows_within(1 / 8, derivatives.n_roots * engine.row_bytes, 256)
@@ -185,7 +186,7 @@ class Influence(GradientExplainer):
         derivatives.require_curvature()
 
     @cached_property
-    def _kernel(self) -> tuple[list[Gradients], Ridge, Tensor]:
+    def _kernel(self) -> tuple[list[Blocks], Ridge, Tensor]:
         roots, shares = zip(*self._roots(), strict=True)
         chunks = [chunk for direction in zip(*roots, strict=True) for chunk in direction]
         ridge = Ridge(kernel(chunks), self._damping, self._engine.n_parameters)

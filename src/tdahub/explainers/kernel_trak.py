@@ -12,7 +12,7 @@ from tdahub.data.batches import Inputs
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.explainers.gradients.blocks import Gradients
+from tdahub.explainers.gradients.blocks import Blocks
 from tdahub.explainers.gradients.closed_forms import LogProb
 from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
 from tdahub.explainers.gradients.sketch import Sketch
@@ -24,7 +24,7 @@ from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths
 
 _PROJ_DIM = 2048
-_Project = Callable[[Gradients], Tensor]
+_Project = Callable[[Blocks], Tensor]
 
 
 class KernelTRAK(GradientExplainer):
@@ -160,7 +160,7 @@ class KernelTRAK(GradientExplainer):
         rank = min(n, engine.n_parameters)
         if self._size is None:
             return _Exact(self._training, self._damping, rank)
-        project: _Project = Gradients.flat
+        project: _Project = Blocks.flat
         if self._size < engine.n_parameters:
             seed = derive_seed(self._seed, "member", index)
             project = Sketch(engine.shapes, self._size, seed, engine.network.device)
@@ -175,10 +175,10 @@ class _Exact:
         self.slopes = torch.cat(slopes)
         self._ridge = Ridge(kernel(self._chunks), damping, rank)
 
-    def products(self, queries: Gradients) -> Iterator[tuple[slice, Tensor]]:
+    def products(self, queries: Blocks) -> Iterator[tuple[slice, Tensor]]:
         yield slice(None), self._ridge.solve(torch.cat([queries.dot(c) for c in self._chunks], 1))
 
-    def products_with(self, rows: slice, queries: Gradients) -> Tensor:
+    def products_with(self, rows: slice, queries: Blocks) -> Tensor:
         return next(self.products(queries))[1][:, rows]
 
     def leverages(self) -> Tensor:
@@ -200,11 +200,11 @@ class _Projected:
             add_outer_products(matrix, chunk)
         self._ridge = Ridge(matrix, damping, rank)
 
-    def products(self, queries: Gradients) -> Iterator[tuple[slice, Tensor]]:
+    def products(self, queries: Blocks) -> Iterator[tuple[slice, Tensor]]:
         solved = self._ridge.solve(self._project(queries))
         return ((rows, solved @ features.T) for rows, features in self._chunks)
 
-    def products_with(self, rows: slice, queries: Gradients) -> Tensor:
+    def products_with(self, rows: slice, queries: Blocks) -> Tensor:
         features = next(chunk for span, chunk in self._chunks if span == rows)
         return self._ridge.solve(self._project(queries)) @ features.T
 

@@ -252,19 +252,3 @@ def even_spans(total: int, size: int) -> list[slice]:
 
 def count_rows(inputs: Inputs) -> int:
     return len(inputs if isinstance(inputs, Tensor) else next(iter(inputs.values())))
-
-
-def class_targets(inputs: Inputs, targets: Tensor, n_classes: int) -> Tensor:
-    """Return `targets` as ``[B]`` class indices, or refuse them."""
-    classes, size = torch.as_tensor(targets), count_rows(inputs)
-    if classes.shape != (size,) or (size and classes.is_floating_point()):
-        raise ExplainerError(
-            f"Expected [{size}] integer targets for {size} inputs, but got "
-            f"{list(classes.shape)} of {classes.dtype}. If they are no classes, name their "
-            "objective=, such as 'regression'."
-        )
-    if len(wrong := classes[(classes < 0) | (classes >= n_classes)]):
-        raise ExplainerError(
-            f"A label or target is {int(wrong[0])}, but the classes are 0 to {n_classes - 1}."
-        )
-    return classes.long()

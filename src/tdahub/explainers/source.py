@@ -12,7 +12,7 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count
 from tdahub.explainers.gradient_explainer import GradientExplainer
 from tdahub.explainers.gradients.backward import matrix_shape
-from tdahub.explainers.gradients.blocks import Gradients, dense
+from tdahub.explainers.gradients.blocks import Blocks, dense
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.kronecker_fit import KroneckerFit, check_curvature
 from tdahub.explainers.network import Layers
@@ -113,12 +113,12 @@ class SOURCE(GradientExplainer):
                 scores.append((total * weights).cpu())
         return torch.cat(scores)
 
-    def _terms(self, queries: Gradients) -> Iterator[Gradients]:
+    def _terms(self, queries: Blocks) -> Iterator[Blocks]:
         """Load each sampled step's weights, and yield what multiplies the gradients there."""
         matrices = [dense(block) for block in queries.blocks]
         for segment, flows in reversed(self._segments):
             pairs = [flow.back(x) for flow, x in zip(flows, matrices, strict=True)]
-            matrices, term = [x for x, _ in pairs], Gradients([x for _, x in pairs])
+            matrices, term = [x for x, _ in pairs], Blocks([x for _, x in pairs])
             yield from (term for _ in self._visit(segment))
 
     def _visit(self, segment: Segment) -> Iterator[None]:

@@ -9,7 +9,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
 from tdahub.data.batches import Inputs
-from tdahub.explainers.gradients.blocks import Block, Gradients, add, compact, dense
+from tdahub.explainers.gradients.blocks import Block, Blocks, add, compact, dense
 from tdahub.explainers.gradients.tape import Tape, Use
 from tdahub.explainers.network import Network, count_rows
 
@@ -55,7 +55,7 @@ class Pass:
         wanted = {use.output.node for use in self.uses}
         wanted |= {get_gradient_edge(parameter).node for parameter in self._parameters.values()}
         seen: set[Any] = {None}
-        nodes = {self._output.grad_fn} - seen
+        nodes: set[Any] = {self._output.grad_fn} - seen
         while nodes and not nodes & wanted:
             seen |= nodes
             nodes = {earlier for node in nodes for earlier, _ in node.next_functions} - seen
@@ -71,7 +71,7 @@ class Pass:
     @torch.no_grad()
     def gradients(
         self, cotangents: Tensor, layers: Sequence[Layer], *, factored: bool = False
-    ) -> Gradients:
+    ) -> Blocks:
         """Differentiate each example's ``cotangents · logits``.
 
         With `factored`, a layer that has factors gives them even where its matrices are smaller.
@@ -102,7 +102,7 @@ class Pass:
             self._layer(layer, [reached[name] for name in layer], exact, factored)
             for layer in layers
         ]
-        return Gradients(blocks if factored else [compact(block) for block in blocks])
+        return Blocks(blocks if factored else [compact(block) for block in blocks])
 
     def _layer(
         self, layer: Layer, uses: list[dict[Use, Tensor]], exact: dict[str, Tensor], factored: bool

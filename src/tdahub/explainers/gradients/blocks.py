@@ -159,20 +159,20 @@ def _paired_dots(a: Block, b: Block) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Gradients:
+class Blocks:
     """``B`` gradients. Those of one model have the same layers in the same order."""
 
     blocks: Sequence[Block]
 
     @staticmethod
-    def cat(parts: Iterable["Gradients"]) -> "Gradients":
+    def cat(parts: Iterable["Blocks"]) -> "Blocks":
         """Join `parts`. If nothing else holds them, each layer is freed once it is copied."""
         layers = list(zip(*(part.blocks for part in parts), strict=True))[::-1]
         blocks = []
         while layers:
             same = layers.pop()
             blocks.append(same[0] if len(same) == 1 else _stack(same))
-        return Gradients(blocks)
+        return Blocks(blocks)
 
     @property
     def nbytes(self) -> int:
@@ -181,21 +181,21 @@ class Gradients:
     def __len__(self) -> int:
         return len(self.blocks[0])
 
-    def __getitem__(self, rows: slice | Tensor) -> "Gradients":
-        return Gradients([(dense(b) if isinstance(b, Tokens) else b)[rows] for b in self.blocks])
+    def __getitem__(self, rows: slice | Tensor) -> "Blocks":
+        return Blocks([(dense(b) if isinstance(b, Tokens) else b)[rows] for b in self.blocks])
 
     def new_zeros(self, *shape: int) -> Tensor:
         first = self.blocks[0]
         return (first if isinstance(first, Tensor) else first.right).new_zeros(shape)
 
-    def dot(self, other: "Gradients") -> Tensor:
+    def dot(self, other: "Blocks") -> Tensor:
         """Return every inner product, ``[B, len(other)]``."""
         scores = self.new_zeros(len(self), len(other))
         for a, b in zip(self.blocks, other.blocks, strict=True):
             add_block_dots(scores, a, b)
         return scores
 
-    def paired_dot(self, other: "Gradients") -> Tensor:
+    def paired_dot(self, other: "Blocks") -> Tensor:
         """Return the diagonal of `dot`, ``[B]``."""
         pairs = zip(self.blocks, other.blocks, strict=True)
         return torch.stack([_paired_dots(a, b) for a, b in pairs]).sum(0)

@@ -11,7 +11,7 @@ from tdahub.data.batches import Inputs
 from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ExplainerError
 from tdahub.explainers.gradients.derivatives import LEAST_CURVATURE, Derivatives, Root, Slope
-from tdahub.explainers.network import class_targets
+from tdahub.explainers.network import count_rows
 from tdahub.explainers.text_rows import Form, real_tokens
 from tdahub.models.generation import answer_tokens
 from tdahub.objectives.classification import margins
@@ -55,7 +55,7 @@ class Softmax(LogProb):
                 f"Expected logits [{len(outputs)}, C] of two or more classes, but the model "
                 f"returned {list(outputs.shape)}. For other outputs, name their objective=."
             )
-        return class_targets(inputs, targets, self.width).to(self.network.device)
+        return _class_targets(inputs, targets, self.width).to(self.network.device)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Slope:
         return _margin_gradients(outputs, targets), torch.sigmoid(-margins(outputs, targets))
@@ -126,7 +126,7 @@ class Answers(Softmax):
 
     def targets(self, inputs: Any, targets: Tensor) -> Tensor:
         tokens = targets[targets != IGNORE]
-        class_targets(tokens, tokens, self.width)
+        _class_targets(tokens, tokens, self.width)
         if self.network.rows.form is not Form.ANSWERS:
             return targets.long()
         # The last token is read by nothing, so a query may ask about another in its place.
@@ -192,3 +192,19 @@ def _random_softmax_root(logits: Tensor, signs: Tensor) -> Tensor:
     p = logits.softmax(-1)
     noise = signs * p.clamp_min(LEAST_CURVATURE).sqrt()
     return noise - p * noise.sum(-1, keepdim=True)
+
+
+def _class_targets(inputs: Inputs, targets: Tensor, n_classes: int) -> Tensor:
+    """Return `targets` as ``[B]`` class indices, or refuse them."""
+    classes, size = torch.as_tensor(targets), count_rows(inputs)
+    if classes.shape != (size,) or (size and classes.is_floating_point()):
+        raise ExplainerError(
+            f"Expected [{size}] integer targets for {size} inputs, but got "
+            f"{list(classes.shape)} of {classes.dtype}. If they are no classes, name their "
+            "objective=, such as 'regression'."
+        )
+    if len(wrong := classes[(classes < 0) | (classes >= n_classes)]):
+        raise ExplainerError(
+            f"A label or target is {int(wrong[0])}, but the classes are 0 to {n_classes - 1}."
+        )
+    return classes.long()

@@ -11,7 +11,7 @@ from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.explainers.budget import Budget, count, positive
 from tdahub.explainers.gradients.backward import Layer, Pass, matrix_shape
-from tdahub.explainers.gradients.blocks import Block, Gradients, dense
+from tdahub.explainers.gradients.blocks import Block, Blocks, dense
 from tdahub.explainers.gradients.derivatives import Derivatives, Slope
 from tdahub.explainers.gradients.exact import one_by_one, vectorised
 from tdahub.explainers.network import (
@@ -150,18 +150,18 @@ class Engine:
     @full_precision()
     def gradients(
         self, inputs: Inputs, targets: Tensor, slope: Callable[[Tensor, Tensor], Slope]
-    ) -> tuple[Gradients, Tensor]:
+    ) -> tuple[Blocks, Tensor]:
         """Return the gradients along the directions of a `slope`, and its lengths ``[B]``."""
         lengths = []
 
-        def parts() -> Iterator[Gradients]:
+        def parts() -> Iterator[Blocks]:
             for run, wanted in self.passes(inputs, targets):
                 direction, length = slope(run.logits, wanted)
                 lengths.append(length)
                 yield run.gradients(direction, self.layers)
                 del run, direction  # before the next pass is made
 
-        return Gradients.cat(parts()), torch.cat(lengths)
+        return Blocks.cat(parts()), torch.cat(lengths)
 
     def _exact(
         self,

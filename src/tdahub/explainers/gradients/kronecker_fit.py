@@ -11,7 +11,7 @@ from tdahub.config.names import suggest
 from tdahub.errors import ExplainerError
 from tdahub.explainers.budget import Budget
 from tdahub.explainers.gradients.backward import Pass
-from tdahub.explainers.gradients.blocks import Gradients, is_rank_one
+from tdahub.explainers.gradients.blocks import Blocks, is_rank_one
 from tdahub.explainers.gradients.engine import FEWER_LAYERS, Engine
 from tdahub.explainers.gradients.kronecker import KroneckerCurvature, has_factors
 from tdahub.explainers.gradients.tokens import Tokens
@@ -120,7 +120,7 @@ class KroneckerFit:
                 for layer, block in zip(layers, gradients.blocks, strict=True):
                     layer.add_eigenvalues(block)
 
-    def _roots(self, description: str, factored: bool) -> Iterator[Gradients]:
+    def _roots(self, description: str, factored: bool) -> Iterator[Blocks]:
         """Yield gradients whose outer products sum to the curvature."""
         engine = self._engine
         # All of an example's directions are C² numbers.

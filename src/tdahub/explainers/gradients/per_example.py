@@ -13,8 +13,7 @@ from tdahub.data.given.rows import given_batch
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import Budget, count, query_block_size
-from tdahub.explainers.gradients.blocks import Block, add_block_dots
-from tdahub.explainers.gradients.blocks import Gradients as Blocks
+from tdahub.explainers.gradients.blocks import Block, Blocks, add_block_dots
 from tdahub.explainers.gradients.choosing import engine_for
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.sketch import Sketch

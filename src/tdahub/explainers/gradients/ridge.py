@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import ExplainerError
-from tdahub.explainers.gradients.blocks import Gradients
+from tdahub.explainers.gradients.blocks import Blocks
 
 _STRIP = 512
 
 
-def kernel(chunks: Sequence[Gradients]) -> Tensor:
+def kernel(chunks: Sequence[Blocks]) -> Tensor:
     """Return the inner products of all the gradients with one another, ``[M, M]``."""
     edges = [0, *accumulate(len(chunk) for chunk in chunks)]
     matrix = chunks[0].new_zeros(edges[-1], edges[-1])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tdahub._randomness import generator
-from tdahub.explainers.gradients.blocks import Gradients, dense_parts, is_rank_one
+from tdahub.explainers.gradients.blocks import Blocks, dense_parts, is_rank_one
 from tdahub.explainers.gradients.tokens import Term, Tokens
 
 _TOKENS = 128  # transformed at once
@@ -33,7 +33,7 @@ class Sketch:
         self._size = size
         self._hashes = [(draw(height), draw(width)) for height, width in shapes]
 
-    def __call__(self, gradients: Gradients) -> Tensor:
+    def __call__(self, gradients: Blocks) -> Tensor:
         """Return ``[B, size]``."""
         features = gradients.new_zeros(len(gradients), self._size)
         spectra: list[Tensor] = []

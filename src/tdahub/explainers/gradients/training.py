@@ -9,11 +9,11 @@ from torch import Tensor
 from tdahub._progress import progress
 from tdahub.data.batches import Inputs, take
 from tdahub.explainers.gradients.backward import Pass
-from tdahub.explainers.gradients.blocks import Gradients
+from tdahub.explainers.gradients.blocks import Blocks
 from tdahub.explainers.gradients.engine import Engine
 
 Chunk = tuple[
-    slice, Gradients, Tensor
+    slice, Blocks, Tensor
 ]  # the rows, and minus their losses' gradients, as a `Slope` has them
 
 
@@ -39,7 +39,7 @@ def training_passes(
 
 
 class Queries(Protocol):
-    def dot(self, other: Gradients, /) -> Tensor: ...
+    def dot(self, other: Blocks, /) -> Tensor: ...
 
 
 class TrainingGradients:
@@ -76,7 +76,7 @@ class TrainingGradients:
             scores[:, rows].add_(queries.dot(gradients).mul_(slopes).mul_(weights[:, None]).cpu())
             del gradients
 
-    def each(self, function: Callable[[Gradients], Tensor]) -> tuple[Tensor, Tensor]:
+    def each(self, function: Callable[[Blocks], Tensor]) -> tuple[Tensor, Tensor]:
         """Return a number from each example's gradient ``[N]``, and the slopes, on the CPU."""
         values, slopes = zip(*((function(g), slopes) for _, g, slopes in self), strict=True)
         return torch.cat(values).cpu(), torch.cat(slopes).cpu()
