@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("-e", "--explainer", action="append")
     parser.add_argument("--card-seeds", type=int, default=1, help="only the first is recorded")
     parser.add_argument("--max-eval-n", type=int, default=200)
+    parser.add_argument("--no-tune", action="store_true")
     parser.add_argument("--no-retrain", action="store_true")
     parser.add_argument("--workers", type=int)
     args = parser.parse_args()
@@ -49,7 +50,10 @@ def main() -> None:
         for bench in builds:
             started = time.process_time()
             audit = bench.audit(
-                args.explainer or METHODS, max_eval_n=args.max_eval_n, retrain=not args.no_retrain
+                args.explainer or METHODS,
+                max_eval_n=args.max_eval_n,
+                tune=not args.no_tune,
+                retrain=not args.no_retrain,
             )
             seconds = time.process_time() - started
             print(

@@ -67,7 +67,8 @@ def test_several_shortcuts_pass_but_only_if_their_cause_is_checked(digits):
     assert audit.passed
     assert audit.scores["best_query_blind"]["score"] < 0.6 < audit.scores["ekfac"]["score"]
     assert "The truth is causal" in repr(audit)
-    unchecked = bench.audit(["grad_cos"], max_eval_n=24, retrain=False)
+    unchecked = bench.audit(["ekfac"], max_eval_n=24, tune=False, retrain=False)
+    assert "the best of ekfac (not tuned) does not beat" in unchecked.reasons[0]
     assert not unchecked.passed
     assert unchecked.reasons[-1].endswith("was not checked.")
 

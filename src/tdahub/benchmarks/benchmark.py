@@ -329,17 +329,19 @@ class Benchmark:
         explainers: Sequence[str] = auditing.METHODS,
         *,
         max_eval_n: int | None = 200,
+        tune: bool = True,
         retrain: bool = True,
         save: bool = False,
     ) -> Audit:
         """Test whether this benchmark can be won without attributing.
 
-        It passes if its truth is causal, and if the best of the built-in `explainers`, chosen and
-        tuned on the tune split, beats every trivial score beyond noise. Planted truth is checked by
-        retraining up to four models, so with ``retrain=False`` it cannot pass. `save` writes the
-        verdict into the bundle, whose fingerprint stays the same.
+        It passes if its truth is causal, and if the best of the built-in `explainers`, chosen on
+        the tune split, beats every trivial score beyond noise. With ``tune=False`` they keep their
+        default arguments. Planted truth is checked by retraining up to four models, so with
+        ``retrain=False`` it cannot pass. `save` writes the verdict into the bundle, whose
+        fingerprint stays the same.
         """
-        return auditing.audit(loaded_of(self), explainers, Draw(max_eval_n), retrain, save)
+        return auditing.audit(loaded_of(self), explainers, Draw(max_eval_n), tune, retrain, save)
 
     def queries(
         self, max_eval_n: int | None = 1000, eval_seed: int = 42, *, split: str = "test"

@@ -21,6 +21,7 @@ def audit(
         ),
     ] = None,
     max_eval_n: Annotated[int, Option(min=1, help="The most queries to score.")] = 200,
+    tune: Annotated[bool, Option(help="Try each method over its grid.")] = True,
     retrain: Annotated[bool, Option(help="Check planted truth by retraining.")] = True,
     save: Annotated[bool, Option("--save", help="Write the verdict into the bundle.")] = False,
     device: Annotated[str, Option(help="Where models run, such as cuda.")] = "cpu",
@@ -40,7 +41,7 @@ def audit(
     for name, bench in benches.items():
         with redirect_stdout(sys.stderr):
             found = bench.audit(
-                explainers or METHODS, max_eval_n=max_eval_n, retrain=retrain, save=save
+                explainers or METHODS, max_eval_n=max_eval_n, tune=tune, retrain=retrain, save=save
             )
         verdicts[name] = found._verdict.model_dump()
         if not as_json:

@@ -1,6 +1,6 @@
 """The audit: the best built-in method against every trivial score, and the truth's causality."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class _Finding(NamedTuple):
 
 
 def audit(
-    bench: LoadedBenchmark, names: Sequence[str], draw: Draw, retrain: bool, save: bool
+    bench: LoadedBenchmark, names: Sequence[str], draw: Draw, tune: bool, retrain: bool, save: bool
 ) -> Audit:
     methods = _built_in([names] if isinstance(names, str) else names)
     if save and bench.commit:
@@ -48,9 +48,9 @@ def audit(
         options, queries = Options(draw), bench.queries(draw)
         truth = bench.ground_truth(queries)
         trivials = _trivial_scores(bench, truth, options)
-        scores = _best_method(bench, methods, options)
+        scores = _best_method(bench, methods, options, tune)
         figures = _headroom(bench, truth, draw, list(trivials.values()))
-        findings = [_lead(scores, trivials, methods)]
+        findings = [_lead(scores, trivials, ", ".join(methods) + ("" if tune else " (not tuned)"))]
         if _is_planted(truth) and bench.task.passes[0].has_queries:
             findings.append(_causality(bench, queries, truth, retrain, figures))
     passed, scores = all(finding.holds for finding in findings), scores | trivials
@@ -105,13 +105,16 @@ def _trivial_scores(
 
 
 def _best_method(
-    bench: LoadedBenchmark, methods: dict[str, Method], options: Options
+    bench: LoadedBenchmark, methods: dict[str, Method], options: Options, tune: bool
 ) -> dict[str, BenchmarkResult]:
     """Only the tune split's winner meets the test split, so that luck has one chance."""
+    if not tune and len(methods) == 1:
+        with suppress(*REFUSALS):
+            return {name: evaluation.run(bench, each, options) for name, each in methods.items()}
     choices = {}
     for name, method in methods.items():
         with suppress(ExplainerError):
-            points = tuning.declared_points(method) or [{}]
+            points = (tune and tuning.declared_points(method)) or [{}]
             choices[name] = tuning.choose(bench, method, points, options)
     best = sorted(choices, key=lambda name: -choices[name].merit)[:1]
     return {name: choices[name].run(bench, options) for name in best}
@@ -133,10 +136,10 @@ def _headroom(
 
 
 def _lead(
-    scores: dict[str, BenchmarkResult], trivials: dict[str, BenchmarkResult], tried: Collection[str]
+    scores: dict[str, BenchmarkResult], trivials: dict[str, BenchmarkResult], tried: str
 ) -> _Finding:
     if not scores or not trivials:
-        return _Finding(False, f"None of {', '.join(tried)} can be set against a trivial score.")
+        return _Finding(False, f"None of {tried} can be set against a trivial score.")
     ((name, result),) = scores.items()
     compared = Compared({key: each._record for key, each in (scores | trivials).items()})
     unbeaten = [other for other in trivials if not compared.beats(name, other)]
@@ -147,7 +150,7 @@ def _lead(
     who = "One ranking for all queries" if rival == BLIND else f"The trivial {rival}"
     return _Finding(
         False,
-        f"{who} scores {theirs}, which the best of {', '.join(tried)} does not beat beyond noise "
+        f"{who} scores {theirs}, which the best of {tried} does not beat beyond noise "
         f"({name}: {ours}).",
     )
 

@@ -39,7 +39,10 @@ def flipped_labels(
         raise DataError("The training data has one class, so no label can be flipped.")
     rows = random_share(task, torch.arange(len(labels)), key, "training rows")
     shift = 1 + permutation(len(labels), task.card.seed, "new labels")[rows] % (len(classes) - 1)
-    return {"planted": rows, "new_labels": classes[(index[rows] + (1 if to_next else shift)) % len(classes)]}
+    return {
+        "planted": rows,
+        "new_labels": classes[(index[rows] + (1 if to_next else shift)) % len(classes)],
+    }
 
 
 @register_task
