@@ -159,18 +159,22 @@ def test_a_few_kept_states_give_every_step_backwards_with_few_replays(slots, mos
 
 
 def test_members_give_each_row_the_mean_of_its_runs_at_their_median_length():
-    run = run_of(Then, optimizer="adam", lr=0.01, epochs=1)
-    explainer, queries = run.explainer(Unrolled, members=4), run.queries()
+    run = run_of(Then, optimizer="adam", lr=0.01)
+    explainer, queries = (
+        run.explainer(Unrolled, members=4, member_training={"epochs": 1}),
+        run.queries(),
+    )
     each = torch.zeros(4, 3, ROWS, dtype=torch.float64)
     for member, scores in enumerate(each):
         rows, own = explainer._run(member)
+        assert own.steps == 2
         grads = own.gradients(
             {name: w.clone().requires_grad_() for name, w in own.start().weights.items()},
             next(own.batches()),
             torch.ones(len(rows)),
         )
         squares = torch.cat([grad.flatten() for grad in grads.values()]) ** 2
-        assert own.recipe.optimizer_kwargs["eps_root"] == pytest.approx(0.1 * squares.mean())
+        assert own.recipe.optimizer_kwargs["eps_root"] == pytest.approx(squares.mean())
         for row, direction in zip(rows, torch.eye(len(rows)).double(), strict=True):
             scores[:, row] = differences(own, direction, queries)
     assert ((each != 0).sum(0) == 2).all()
@@ -205,6 +209,8 @@ def test_a_model_that_the_recipe_did_not_train_gets_a_warning():
     [
         ({"members": 3}, "must be even"),
         ({"members": -2}, "members must be a positive"),
+        ({"member_training": {"epochs": 1}}, "Set members too"),
+        ({"members": 2, "member_training": {"epoch": 1}}, "member_training.*epoch"),
         ({"smoothing": -1}, "smoothing must be a positive"),
         ({"memory_gb": 1e-6}, "one step of training.* Raise memory_gb"),
     ],

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,17 +11,20 @@ from torch import Tensor, nn
 
 from tdahub._progress import progress
 from tdahub._randomness import derive_seed, permutation
+from tdahub.config.training import Training
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
 from tdahub.explainers.gradients.choosing import derivatives_for
+from tdahub.explainers.gradients.derivatives import as_explainer_error
 from tdahub.explainers.network import even_spans, rows_of
 from tdahub.explainers.plain_run import full_precision, plain_run, twice_differentiable
 from tdahub.explainers.text_network import network_for
+from tdahub.explainers.unrolling.links import Weights
 from tdahub.explainers.unrolling.queries import Queries, compare_with_main_model
-from tdahub.explainers.unrolling.reverse_pass import ReversePass, Weights
+from tdahub.explainers.unrolling.reverse_pass import ReversePass
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.trainer import Trainer, required
@@ -57,6 +60,9 @@ class Unrolled(Explainer):
         run's scores of a query are first scaled to the median length, so that none dominates.
     smoothing : float
         The least ``eps_root`` of a member's Adam, as a share of its first gradient's mean square.
+    member_training : dict, optional
+        Keys of the card's ``training`` that members have otherwise. A rate that falls to 0 makes
+        their scores less noisy, and fewer ``epochs`` buy more members in the same time.
     trainer : Trainer
         A benchmark gives it.
     seed : int
@@ -75,7 +81,8 @@ class Unrolled(Explainer):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         members: int = 0,
-        smoothing: float = 0.1,
+        smoothing: float = 1.0,
+        member_training: Mapping[str, Any] | None = None,
         trainer: Trainer | None = None,
         seed: int = 0,
         objective: ObjectiveLike | None = None,
@@ -93,6 +100,12 @@ class Unrolled(Explainer):
                 "come in pairs that split the rows between them."
             )
         self._smoothing = 0 if smoothing == 0 else positive("smoothing", smoothing)
+        if member_training and not self._members:
+            raise ExplainerError("member_training changes the members' runs. Set members too.")
+        with as_explainer_error():
+            changes = {"num_checkpoints": 1, **(member_training or {})}
+            recipe = self._trainer.main_run.recipe.model_dump() | changes
+            self._recipe = Training.parse(recipe, "member_training")
         budget = Budget("Unrolled", memory_gb)
         batch_size = None if batch_size is None else count("batch_size", batch_size)
         self._network = network_for(model, self._read_rows(), objective)
@@ -137,7 +150,7 @@ class Unrolled(Explainer):
             return torch.arange(size), self._trainer.main_run
         rows = permutation(size, self._seed, "halves", member // 2).tensor_split(2)[member % 2]
         seed = derive_seed(self._seed, "member", member)
-        return rows, self._trainer.own_run(rows, seed, self._smoothing)
+        return rows, self._trainer.own_run(rows, seed, self._recipe, self._smoothing)
 
     def _unrolled(self, member: int, run: FixedRun, queries: Queries) -> tuple[Tensor, ...]:
         """Return the scores ``[Q, n]`` and the slopes ``[Q]`` that scale them.

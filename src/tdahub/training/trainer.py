@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed
+from tdahub.config.training import Training
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.training.fixed_run import Batch, FixedRun, State
 from tdahub.training.on_demand import checked_masks, is_fixed, require_converged, train_each
@@ -77,12 +78,13 @@ class Trainer:
         self.models_trained += len(models)
         return [model.to(retraining.device).eval() for model in models.values()]
 
-    def own_run(self, rows: Tensor, seed: int, smoothing: float) -> FixedRun:
+    def own_run(self, rows: Tensor, seed: int, recipe: Training, smoothing: float) -> FixedRun:
         """Return a fresh run on `rows`, yet to be taken.
 
         Its Adam has an ``eps_root`` of at least `smoothing` times the first gradient's mean square.
         """
-        retraining, recipe = self._retraining, self.main_run.recipe
+        retraining = replace(self._retraining, recipe=recipe)
+        _as_refusal(retraining.require_replayable)
         own = derive_seed(self._seed, "trainer", seed, "run")
         model = retraining.fresh_model(own).to(retraining.device)
         run = FixedRun(model, retraining.train.subset(rows), recipe, own, retraining.objective)

@@ -1,6 +1,6 @@
 """A run's final weights, differentiated in its row weights within a budget of memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -15,10 +15,10 @@ from tdahub.explainers.network import agree, even_spans
 from tdahub.explainers.unrolling.chain import ChainHessian, may_be_chain
 from tdahub.explainers.unrolling.hessian import Hessian
 from tdahub.explainers.unrolling.history import backwards
+from tdahub.explainers.unrolling.links import Weights
 from tdahub.explainers.unrolling.optimizer import WEIGHT, OptimizerStep
 from tdahub.training.fixed_run import Batch, FixedRun, State
 
-Weights = Mapping[str, Tensor]
 # On a CPU, a step is quickest while what it makes for its queries stays in the cache.
 _CPU_CHUNK_BYTES = 2**24
 
