@@ -1,5 +1,6 @@
 """The contract between a benchmark and an attribution method."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, wraps
@@ -13,8 +14,11 @@ from tdahub.data.batches import Inputs, batches
 from tdahub.data.given.containers import Collate, indexed
 from tdahub.data.given.reader import Reader
 from tdahub.data.given.rows import given_batch
+from tdahub.errors import ExplainerError
+from tdahub.explainers.budget import count
 from tdahub.explainers.last_checkpoint import trained_model
 from tdahub.explainers.rows import readable
+from tdahub.explainers.showing import MAX_SHOWN, Gallery, Viewer
 from tdahub.metrics.blocks import as_float, check_shape
 from tdahub.training.checkpoint_files import checkpoint_paths, learning_rates, load_weights
 
@@ -72,6 +76,34 @@ class Explainer(ABC):
     def self_influence(self, batch_size: int = 32) -> Tensor:
         """Return ``[N]``: each training example's attribution to itself, under its own label."""
         return diagonal(self.explain, self._read_rows(), self.query_block_size or batch_size)
+
+    def show(
+        self,
+        test_data: Any,
+        targets: Any,
+        k: int = 5,
+        *,
+        tokenizer: Any = None,
+        class_names: Sequence[str] | None = None,
+    ) -> Gallery:
+        """Explain some queries, and put each beside its `k` highest and lowest training rows.
+
+        A notebook draws the result. With a `tokenizer` it shows text in place of token ids.
+        """
+        viewer = Viewer(self._read_rows(), tokenizer, class_names)
+        queries = given_batch(test_data, targets, self._row_reader)
+        if targets is None or not 0 < 2 * count("k", k) * len(queries[1]) <= MAX_SHOWN:
+            raise ExplainerError(
+                f"show needs queries with their targets, and draws at most {MAX_SHOWN:,} examples. "
+                "Pass a few queries, or call explain."
+            )
+        scores = as_float(self.explain(*queries))
+        check_shape(scores.shape, [len(queries[1]), len(self.train_dataset)])
+        with warnings.catch_warnings(action="ignore"):  # The constructor has given them.
+            given = vars(self)  # A subclass may have skipped this class's constructor.
+            checkpoints, load = given.get("checkpoints", []), given.get("checkpoints_load_func")
+            model = trained_model(given.get("model", nn.Module()), checkpoints, load)
+        return viewer.gallery(type(self).__name__, queries, scores, k, model)
 
     @cached_property
     def _row_reader(self) -> Reader:

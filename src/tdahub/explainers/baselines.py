@@ -40,7 +40,9 @@ class Random(Explainer):
         collate_fn: Collate | None = None,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
-        self.seed, self._collate = seed, collate_fn
+        self.seed = seed
+        if collate_fn:
+            self._read_rows(collate_fn)
 
     @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ class Random(Explainer):
         return scores
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
-        rows = self._read_rows(self._collate)
+        rows = self._read_rows()
         streams = (s for batch in batches(rows, 1024) for s in self._streams(*batch))
         return torch.tensor([_uniform(s.advance(i), 1).item() for i, s in enumerate(streams)])
 
