@@ -15,6 +15,7 @@ from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config.documents import read_yaml
 from tdahub.leaderboard import Leaderboard
+from tests.fixtures.given import GIVEN
 from tests.fixtures.runs import QUERIES, RUNS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The entry .* may not be what")
@@ -163,3 +164,13 @@ def test_a_saved_audit_and_a_pooled_table_still_open():
     for name, scores in stored.items():
         expected = scores["values"]["score"], *scores["ci"]["score"]
         assert suite.score("audited", name) == close(expected)
+
+
+@pytest.mark.parametrize("name", GIVEN)
+def test_inputs_of_several_tensors_come_back_as_they_were_given(name):
+    model, rows = GIVEN[name]
+    bench = Benchmark.load_pretrained(FIXTURES / "v3_given/bundles" / name, model=model)
+    for (found, label), (inputs, given) in zip(bench.train_dataset, rows, strict=True):
+        assert label == given
+        for key, tensor in inputs.items():
+            assert (found[key].dtype, found[key].tolist()) == (tensor.dtype, tensor.tolist())

@@ -15,6 +15,7 @@ from tdahub import Benchmark, explainers
 from tdahub.data.given import containers
 from tdahub.errors import DataError, ExplainerError
 from tdahub.explainers import GradDot
+from tests.fixtures.given import GIVEN
 
 X = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0] > 0).long()
@@ -65,6 +66,7 @@ HALVES = X[:, :1], X[:, 1:]
 FORMS = {
     "arrays": (Net, lambda: (X.double().numpy(), Y.numpy()), X[:3].numpy()),
     "lists": (Net, lambda: (X.tolist(), Y.tolist()), X[:3].tolist()),
+    "tuples": (Net, lambda: (tuple(X.tolist()), tuple(Y.tolist())), X[:3]),
     "pairs of lists": (Net, lambda: list(zip(X.tolist(), Y.tolist(), strict=True)), X[:3]),
     "a frame and a series": (Net, lambda: (FRAME, LABELS), FRAME[list("dcba")][:3]),
     "a frame": (Net, lambda: FRAME.assign(id=range(30), Label=LABELS), FRAME.assign(label=0)[:3]),
@@ -142,6 +144,12 @@ def test_several_inputs_retrain_and_load_as_one_does(build, run):
     assert found.evaluate(GradDot)["score"] == pytest.approx(expected)
 
 
+def test_a_model_that_takes_a_mask_is_built_on_rows_of_any_length(build):
+    model, rows = GIVEN["tokens"]
+    found = build(model, lambda: rows).train_dataset
+    assert [x["input_ids"].tolist() for x, _ in found] == [x["input_ids"].tolist() for x, _ in rows]
+
+
 def test_a_build_scales_pil_images_as_it_does_image_files(build):
     images = [(Image.new("L", (2, 2), 8 * row), row % 2) for row in range(30)]
     bench = build(lambda: nn.Sequential(nn.Flatten(), Net()), lambda: images)
@@ -158,6 +166,7 @@ def test_a_build_scales_pil_images_as_it_does_image_files(build):
         (FRAME.assign(label="cat"), "Replace each class name"),
         ((FRAME.assign(d="red"), LABELS), "'d' of train_dataset is no number"),
         (table(a=X.tolist(), b=X.tolist()), r"Which of \['a', 'b'\]"),
+        (FRAME.assign(weight=1.0, label=LABELS), r"cannot read .* \[5\].*only the columns"),
         (DatasetDict(train=table(), test=table()), "has the splits"),
         (DataLoader(PLAIN, sampler=torch.utils.data.SubsetRandomSampler([1, 2])), "Subset"),
         ([(Image.new("L", (2, 2)), 0)], "PIL images.*ToTensor"),

@@ -1,6 +1,7 @@
 import argparse
 import copy
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -37,7 +38,11 @@ def with_rate(model, lr):
     "wrap",
     [
         lambda state: state,
-        lambda state: {"model_state_dict": state, "epoch": 3},
+        lambda state: {
+            "model_state_dict": state,
+            "top": np.float64(0.9),
+            "args": argparse.Namespace(),
+        },
         lambda state: prefixed("module._orig_mod.", state),
         lambda state: {"state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(2)}},
     ],
@@ -53,7 +58,7 @@ def test_a_state_dict_is_found_inside_the_usual_wrappers(tmp_path, wrap):
     ("value", "message"),
     [
         (net(), "holds Python objects"),
-        ({"model": net().state_dict(), "args": argparse.Namespace()}, "holds Python objects"),
+        ({"model": net().state_dict(), "loss": nn.MSELoss()}, "holds Python objects"),
         ([1, 2], "holds no state dict"),
         (net(6).state_dict(), r"0.weight is \[6, 4\]"),
         (net()[:2].state_dict(), "lacks 2.weight"),

@@ -58,6 +58,24 @@ def test_one_that_reads_few_of_the_rows_is_pointed_out():
         trained(lambda model, rows: fit(model, [rows[row] for row in range(8)]))
 
 
+def test_so_is_one_that_only_scores_its_dataset_after_each_epoch():
+    def train_fn(model, rows):
+        for _ in range(2):
+            fit(model, TensorDataset(X, Y))
+            with torch.no_grad():
+                list(rows)
+
+    with pytest.warns(UserWarning, match="with gradients on"):
+        trained(train_fn)
+
+
+def test_a_global_model_that_would_go_on_learning_is_refused():
+    shared = net()
+    trained(lambda model, rows: fit(shared, rows))
+    with pytest.raises(ConfigError, match="an earlier call had trained"):
+        trained(lambda model, rows: fit(shared, rows))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize(
     "train_fn",

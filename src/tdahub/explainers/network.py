@@ -75,7 +75,15 @@ class Network:
     def _watch_sample(self, original: nn.Module) -> None:
         own = set(self.model.parameters())
         with Watch({id(p): n for n, p in original.named_parameters() if p not in own}) as watch:
-            self.sample_outputs = self._outputs(self.sample)
+            try:
+                self.sample_outputs = self._outputs(self.sample)
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) or not torch.is_tensor(self.sample):
+                    raise
+                raise ExplainerError(
+                    f"The model cannot read rows of shape {list(self.sample.shape[1:])}: {error}. "
+                    "Give only the columns that it was trained on, prepared as they were then."
+                ) from error
         if watch.used:
             raise ExplainerError(
                 f"An explainer works on a copy of the model, and this one's copy still uses the "

@@ -7,6 +7,7 @@ import json
 import re
 import warnings
 import zipfile
+from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -14,6 +15,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +31,10 @@ _WEIGHTS = ("adapter_model.*", "model*.safetensors", "pytorch_model*.bin")
 _ADAPTER = "adapter_config.json"
 # What scales an adapter without showing in the shapes of its weights.
 _ADAPTER_SCALES = ("lora_alpha", "use_rslora", "alpha_pattern")
-_OWN_LOADER = "or, for an explainer, read it with your own checkpoints_load_func"
+# What training scripts save beside their weights: their arguments, and a score as NumPy gives it.
+_PLAIN_VALUES: list[Any] = [Namespace, np.dtype, np.float64(0).__reduce__()[0]]
+_PLAIN_VALUES += [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")]
+_OWN_LOADER = "An explainer can also read it with a checkpoints_load_func of your own."
 
 
 def checkpoint_paths(given: File | Iterable[Any] | None) -> list[Any]:
@@ -83,7 +88,7 @@ def load_weights(model: nn.Module, checkpoint: File) -> None:
     if fault := _misfit(model, state):
         raise IntegrityError(
             f"The checkpoint {checkpoint} does not fit the model: {fault}. Give the model that "
-            f"saved it {_OWN_LOADER}."
+            f"saved it. {_OWN_LOADER}"
         )
     model.load_state_dict(_renamed(model, state), strict=False)
 
@@ -104,11 +109,12 @@ def _numbers(path: File) -> list[int]:
 
 def _saved(file: Path) -> Any:
     try:
-        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        with torch.serialization.safe_globals(_PLAIN_VALUES):
+            return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:  # An unpickler raises errors of every kind.
         raise IntegrityError(
             f"Cannot read {file} as plain weights: it is damaged, or holds Python objects, which "
-            f"could run code. Save model.state_dict() alone {_OWN_LOADER}."
+            f"could run code. Save model.state_dict() alone. {_OWN_LOADER}"
         ) from error
 
 
@@ -120,7 +126,7 @@ def _state(file: Path) -> Mapping[str, Tensor]:
                 return state
     raise IntegrityError(
         f"{file} holds no state dict, alone or under a key such as 'state_dict' or 'model'. "
-        f"Save model.state_dict() {_OWN_LOADER}."
+        f"Save model.state_dict(). {_OWN_LOADER}"
     )
 
 

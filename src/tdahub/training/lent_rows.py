@@ -21,13 +21,14 @@ class LentRows(Dataset[Any]):
 
     Attributes
     ----------
-    read : Tensor
-        ``[N]``: which rows were read, by this process or by the workers of a `DataLoader`.
+    read, read_to_train : Tensor
+        ``[N]``: which rows were read, by this process or by the workers of a `DataLoader`, and
+        which of them while gradients were on.
     """
 
     def __init__(self, rows: Examples, input_name: str, on_first_read: Callable[[], Any]) -> None:
         self._rows, self._input_name, self._pending = rows, input_name, [on_first_read]
-        self.read = torch.zeros(len(rows), dtype=torch.bool).share_memory_()
+        self.read, self.read_to_train = torch.zeros(2, len(rows), dtype=torch.bool).share_memory_()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -71,6 +72,8 @@ class LentRows(Dataset[Any]):
         while self._pending:
             self._pending.pop()()
         self.read[rows] = True
+        if torch.is_grad_enabled():
+            self.read_to_train[rows] = True
 
 
 class _Dicts(Dataset[dict[str, Any]]):

@@ -22,6 +22,8 @@ from tdahub.training.single import DivergenceError, converged
 
 TrainFn = Callable[[nn.Module, Any, int], object]
 
+# A mark on the layers themselves, so that it reaches the processes that retrain.
+_RETURNED = "_tdahub_returned"
 _ADAPTERS = (
     "Attributions are taken in the weights that were trained, so add any adapter in model= or "
     "with the card's `lora`, and leave out merge_and_unload()."
@@ -74,7 +76,7 @@ def train_by(
             "train_fn left the model's weights as they were. It must train the model that it is "
             "given, or return the trained one."
         )
-    _require_read(0 if at_first_read == after else int(rows.read.sum()), len(rows))
+    _require_read(rows, too_late=at_first_read == after)
     frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
     if (merged := changed & frozen) and stepped - {*model.parameters()}:
         raise ConfigError(
@@ -125,6 +127,14 @@ def _take_over(model: nn.Module, returned: nn.Module) -> None:
     if {*model.parameters()} == {*returned.parameters()}:  # itself, or in a wrapper
         return
     returned = getattr(returned, "_orig_mod", returned)
+    for layer in returned.modules():
+        if any(weight.requires_grad for weight in layer.parameters(recurse=False)):
+            if _RETURNED in vars(layer):
+                raise ConfigError(
+                    "train_fn returned a model that an earlier call had trained, so each run would "
+                    "go on from the last. Train the `model` argument, and not a global one."
+                )
+            vars(layer)[_RETURNED] = True
     try:
         model.load_state_dict(returned.state_dict())
     except RuntimeError as error:
@@ -136,17 +146,17 @@ def _take_over(model: nn.Module, returned: nn.Module) -> None:
         weight.requires_grad_(theirs[name].requires_grad)
 
 
-def _require_read(read: int, total: int) -> None:
-    if read < min(2, total):
+def _require_read(rows: LentRows, too_late: bool) -> None:
+    if too_late or rows.read.sum() < min(2, len(rows)):
         raise ConfigError(
             "train_fn changed the model's weights without training on its `dataset`. A benchmark "
             "passes rows with planted changes, or a subset, so make the DataLoader from that "
             "argument. For a model that is trained already, pass checkpoints= instead."
         )
-    if 2 * read < total:
+    if 2 * rows.read_to_train.sum() < len(rows):
         warnings.warn(
-            "train_fn read under half of the rows in its `dataset`, and the others can have no "
-            "influence. Check that it trains on that argument, and for long enough.",
+            "train_fn read under half of the rows in its `dataset` with gradients on. Check that "
+            "it trains on that argument and no other, and for long enough to see every row.",
             stacklevel=2,
         )
 

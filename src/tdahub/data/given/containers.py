@@ -130,9 +130,9 @@ def _is_inputs_and_labels(data: Any) -> bool:
     """Tell ``(X, y)`` from two examples, each of which is a tuple or a dict."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return False
-    return _is_array(data[1]) or (
-        isinstance(data, tuple) and not isinstance(data[1], tuple | Mapping)
-    )
+    last = data[1]
+    is_example = isinstance(last, Mapping) or (isinstance(last, tuple) and len(last) == 2)
+    return _is_array(last) or (isinstance(data, tuple) and not is_example)
 
 
 def _by_position(values: Any) -> Any:

@@ -15,6 +15,7 @@ from tdahub.config.card import Kind
 from tdahub.data.given.fields import DECODED, packed, packed_tokens, token_targets
 from tdahub.data.given.reader import Reader
 from tdahub.data.given.rows import given_rows
+from tdahub.data.given.signature import Signature
 from tdahub.data.images.decoding import image_bytes
 from tdahub.data.table import DTYPES, MAX_TEXTS, Labels, Table, allocate
 from tdahub.data.text.chat import conversation
@@ -52,11 +53,17 @@ def table_of(data: Any, name: str, reader: Reader, *, labels: Labels = "classes"
         first = _input(dataset[0][0], f"{name}[0]")
         if isinstance(first, Tensor):
             return _tensors(dataset, name, labels, first)
-        transformer = reader.model.transformer
-        if transformer is not None and "input_ids" in first and first["input_ids"].ndim == 1:
-            return _tokens(dataset, name, labels, transformer)
+        if _are_tokens(first, reader.model):
+            return _tokens(dataset, name, labels, reader.model.transformer)
         rows = [(x, _label(label, where, labels)) for where, x, label in _read(dataset, name)]
         return packed([x for x, _ in rows], _stacked([label for _, label in rows], name), name)
+
+
+def _are_tokens(row: Mapping[str, Tensor], model: Signature) -> bool:
+    """Whether a row is one run of tokens, for a model that can leave padding out."""
+    masks = model.transformer is not None or "attention_mask" in (model.names or ())
+    ids = row.get("input_ids", torch.tensor(0))
+    return masks and ids.ndim == 1 and all(x.shape == ids.shape for x in row.values())
 
 
 def _read(dataset: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
@@ -75,6 +82,8 @@ def _tensors(dataset: Any, name: str, form: Labels, first: Tensor) -> Table:
             raise DataError(
                 f"The input of {where} is {list(tensor.shape)} of {tensor.dtype}, and the "
                 f"first is {list(first.shape)} of {first.dtype}. Resize or pad them alike."
+                + " For an image, use .convert('RGB').resize(size)."
+                * (first.dtype == torch.uint8)
             )
         inputs[row] = tensor
         labels.append(_label(label, where, form))
@@ -97,7 +106,7 @@ def _tokens(dataset: Any, name: str, form: Labels, transformer: Any) -> Table:
             raise DataError(f"{where} has no token to {'predict' if key else 'read'}. Remove it.")
         rows.append(row)
         labels.append(np.array(0) if key else _label(label, where, form))
-    pad_id = getattr(transformer.config, "pad_token_id", None) or 0
+    pad_id = getattr(getattr(transformer, "config", None), "pad_token_id", None) or 0
     return packed_tokens(rows, _stacked(labels, name), pad_id)
 
 
