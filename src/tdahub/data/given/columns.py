@@ -53,7 +53,8 @@ def choose(row: Mapping[Any, Any], model: Signature, kind: Kind, name: str, whol
     if named and set(model.required) <= set(named):
         alone = named == model.positional[:1] != ["input_ids"]
         return Choice(named, "single" if alone else "named")
-    if model.takes_dict:
+    # A baseline's model may be an empty module, which names nothing.
+    if model.takes_dict or ("input_ids" in ranks and not model.positional):
         return Choice(list(ranks), "named")
     if len(model.required) > 1:
         raise DataError(
