@@ -24,6 +24,7 @@ from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.evaluators.api import ApiModel
 from tdahub.evaluators.in_context import InContextModel
+from tdahub.explainers.showing import Gallery
 from tdahub.leaderboard.review.reviewing import Verdict
 from tdahub.leaderboard.submit.submission import Receipt
 from tdahub.training.fixed_run import Batch, State
@@ -46,6 +47,7 @@ PROMISED = {
     Trainer: "replay step train",
     State: "moments steps weights",
     Batch: "lr rows",
+    Gallery: "scores top",
 }
 # Users get these, and never import them.
 RETURNED = (Receipt, Verdict, *(cls for cls in PROMISED if cls not in (Task, TaskArgs)))

@@ -35,6 +35,7 @@ def test_a_query_stands_beside_its_highest_and_lowest_rows():
     found, page = captions(gallery)
     assert found == ["1 query 0", "1 row 5 5", "0 row 4 4", "1 row 1 1", "0 row 0 0"]
     assert len(page.select("img")) == 5
+    assert "& {" in page.style.string  # The colours are set on the gallery, not on the notebook.
     assert gallery.top.tolist() == [[5, 4]]
 
 

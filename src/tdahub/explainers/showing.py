@@ -127,7 +127,8 @@ class Viewer:
 def _predictions(model: nn.Module, inputs: Inputs, targets: Tensor) -> list[Tensor | None]:
     """Return each query's predicted class, where the model is a classifier."""
     if are_classes(targets):
-        with suppress(ExplainerError, NotImplementedError):  # A baseline needs no model that runs.
+        # A baseline needs no model that runs.
+        with suppress(ExplainerError, NotImplementedError, TypeError):
             logits = Network(model).logits(right_padded(inputs, targets)[0])
             return list(default_objective(logits).classes(logits).to(targets.device))
     return [None] * len(targets)
