@@ -210,7 +210,7 @@ def test_a_model_that_the_recipe_did_not_train_gets_a_warning():
         ({"members": 3}, "must be even"),
         ({"members": -2}, "members must be a positive"),
         ({"member_training": {"epochs": 1}}, "Set members too"),
-        ({"members": 2, "member_training": {"epoch": 1}}, "member_training.*epoch"),
+        ({"members": 2, "member_training": {"epoch": 1}}, "Did you mean .epochs"),
         ({"smoothing": -1}, "smoothing must be a positive"),
         ({"memory_gb": 1e-6}, "one step of training.* Raise memory_gb"),
     ],
