@@ -45,6 +45,13 @@ def test_card_seeds_are_the_same_card_built_under_the_next_seeds(make_card, tmp_
         suite.score("s7", "dot", "scor")
 
 
+def test_a_trained_module_is_no_start_for_another_seed(make_card):
+    built = Benchmark.train(make_card())
+    loaded = Benchmark.load_pretrained(built.path, model=built.model)
+    with pytest.raises(ConfigError, match="must make a new, untrained module"):
+        compare_suite(loaded, METHODS, card_seeds=2)
+
+
 def test_only_other_seeds_of_one_card_are_pooled(make_card, digits):
     bench = Benchmark.train(make_card())
     for column in ([bench, bench], [bench, digits("class_detection")]):

@@ -59,6 +59,7 @@ def reseeded(bench: LoadedBenchmark, step: int) -> LoadedBenchmark:
     edition = hash_json([bench.bundle.fingerprint, step])[:12]
     folder = settings.home() / "benchmarks" / edition / card.id
     try:
+        bench.user.check_for_training()
         bundle = build_bundle(
             card, BuildOptions(folder, bench.device, None, bench.workers), bench.user
         )
