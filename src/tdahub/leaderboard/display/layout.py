@@ -32,7 +32,9 @@ class View:
 
     @property
     def terms(self) -> dict[str, str]:
-        return terms_of(self.rows, self.kind, self.ceiling)
+        terms = terms_of(self.rows, self.kind, self.ceiling)
+        # A suite's table has no room for the split of the cost.
+        return {key: text for key, text in terms.items() if key != "Set-up" or not self.members}
 
     @cached_property
     def span(self) -> tuple[float, float]:
