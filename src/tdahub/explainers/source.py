@@ -43,7 +43,7 @@ class SOURCE(GradientExplainer):
         As for `GradDot`.
     """
 
-    grid: ClassVar = {"segments": (1, 3, 6)}
+    grid: ClassVar = {"segments": (1, 2, 3, 6), "samples": (1, 2, 4)}
 
     def __init__(
         self,
