@@ -279,7 +279,7 @@ def test_a_train_fn_can_batch_text(card):
 
     rows = {"train_dataset": reviews(80), "eval_dataset": reviews(20)}
     assert len(Benchmark.train(card(), train_fn=fit, **rows).checkpoints) == 1
-    with pytest.raises(ConfigError, match="exclude each other"):
+    with pytest.raises(ConfigError, match="model= is used as it is"):
         Benchmark.train(card(), model=lambda: torch.nn.Linear(1, 2), **rows)
 
 

@@ -76,7 +76,7 @@ def load_weights(model: nn.Module, checkpoint: File) -> None:
     if stored_rate(files[0]) is not None:
         load_checkpoint(model, files[0])
         return
-    state = {name: tensor for file in files for name, tensor in _state(file).items()}
+    state: Mapping[str, Tensor] = {k: x for file in files for k, x in _state(file).items()}
     folder = files[0].parent
     if files[0].stem == "adapter_model":
         _load_adapter(model, state, folder)

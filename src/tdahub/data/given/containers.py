@@ -83,7 +83,7 @@ def indexed(data: Any, name: str) -> Any:
     if isinstance(data, DataLoader):
         return _of_loader(data, name)
     if _is_inputs_and_labels(data):
-        return zipped(*data, name)
+        return zipped(data[0], data[1], name)
     if isinstance(data, Mapping) and any(hasattr(part, "features") for part in data.values()):
         raise DataError(f"{name} has the splits {list(data)}. Pass one, as data[{min(data)!r}].")
     if is_frame(data) or (isinstance(data, Mapping) and 0 not in data):
