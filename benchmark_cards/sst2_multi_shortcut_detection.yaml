@@ -1,0 +1,26 @@
+id: sst2_multi_shortcut_detection
+description: >-
+  BERT-Tiny (Turc et al.) on 1,000 sentences of SST-2 (Socher et al.). Each of three words marks its
+  own positive sentences, which are relabelled as negative. Twelve more are decoys, each on 15 % of
+  all sentences. Only its top block, its pooler and its head are trained.
+task: shortcut_detection
+task_args:
+  label: 0
+  fraction: 0.27
+  triggers: [norway, tuesday, violin]
+  decoys: [algebra, cathedral, kidney, otter, purple, senator, sergeant, sodium, tennis, tractor, walnut, yacht]
+  decoy_fraction: 0.15
+  min_queries: 45
+seed: 42
+model:
+  name: transformers
+  args:
+    pretrained: google/bert_uncased_L-2_H-128_A-2
+    revision: 30b0a37ccaaa32f332884b96992754e246e48c5f
+    head: classification
+    freeze: 1
+    max_length: 28
+    dropout: 0
+training: {optimizer: adamw, lr: 0.001, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 8, batch_size: 32, num_checkpoints: 2}
+train_dataset: {source: SetFit/sst2, split: train, input: text, label: label, limit: 1000}
+eval_dataset: {source: SetFit/sst2, split: test, input: text, label: label, limit: 800}

@@ -1,0 +1,20 @@
+id: sst2_tiny_fixed_lds_99
+description: >-
+  BERT-Tiny (Turc et al.) on 400 sentences of SST-2 (Socher et al.), whose run is repeated 48 times
+  with one in a hundred of the rows dropped. Only its pooler and head are trained.
+task: linear_datamodeling
+task_args: {subsets: 48, alpha: 0.99, run: fixed}
+seed: 42
+model:
+  name: transformers
+  args:
+    pretrained: google/bert_uncased_L-2_H-128_A-2
+    revision: 30b0a37ccaaa32f332884b96992754e246e48c5f
+    head: classification
+    freeze: 2
+    max_length: 32
+    dropout: 0
+training: {optimizer: adamw, lr: 0.002, optimizer_kwargs: {eps_root: 1.0e-8}, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 2, batch_size: 10, num_checkpoints: 2}
+train_dataset: {source: SetFit/sst2, split: train, input: text, label: label, limit: 400}
+eval_dataset: {source: SetFit/sst2, split: test, input: text, label: label, limit: 125}
+explanations_group: sst2_tiny
