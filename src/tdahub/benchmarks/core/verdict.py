@@ -22,7 +22,7 @@ class Verdict(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
-    format_version: int = Field(FORMAT_VERSION, le=FORMAT_VERSION)
+    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     passed: bool
     reasons: list[str] = Field(min_length=1)
     figures: dict[str, float]

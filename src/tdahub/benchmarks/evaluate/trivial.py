@@ -12,7 +12,7 @@ from tdahub.errors import ExplainerError, MetricError
 from tdahub.explainers.registry import resolve_explainer
 
 _TUNE_QUERIES = 100  # enough to tell a family's members apart
-_BY_LABEL = ({}, {"within_label": True})
+_BY_LABEL: Points = ({}, {"within_label": True})
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def scores_of(comparison: Compared) -> Scores:
         _remarks(comparison),
         rules.axes if rules else None,
         len(comparison.builds),
-        verdict and Audited(verdict.passed, " ".join(verdict.reasons)),
+        Audited(verdict.passed, " ".join(verdict.reasons)) if verdict else None,
     )
 
 
