@@ -192,10 +192,10 @@ class TextNetwork(Network):
                 "targets [B] and, if it is a decoder, config.pad_token_id; a causal language model "
                 "needs targets [B, T]."
             ) from error
-        if self.form is Form.ANSWERS:
-            self._require_causal()
 
     def _matches(self, alone: Tensor) -> bool:
+        if self.form is Form.ANSWERS and super()._matches(alone):
+            self._require_causal(alone)
         if not (self.by_token or super()._matches(alone)):
             # A model that reads the last position, as XLNet does, wants its padding on the left.
             self._pads_left = True
@@ -203,10 +203,9 @@ class TextNetwork(Network):
             self.sample_outputs = self._outputs(self.sample)
         return super()._matches(alone)
 
-    @torch.no_grad()
-    def _require_causal(self) -> None:
+    def _require_causal(self, alone: Tensor) -> None:
         row: Any = self.row(self.sample, 2)
-        before = self.logits(row)
+        before = alone[-int((row["labels"][:, 1:] != IGNORE).sum()) :]
         row["input_ids"] = ids = row["input_ids"].clone()
         ids[0, -1] = ids[0, -1] == 0
         if (self.logits(row) - before).abs().max() > 1e-5 * before.abs().max():

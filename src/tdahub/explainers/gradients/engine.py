@@ -62,9 +62,7 @@ class Engine:
         self._budget = budget
         self.n_parameters = sum(p.numel() for p in self.parameters.values())
         self.itemsize = network.dtype.itemsize
-        self._check_rules(network.sample)
-
-        run = self.forward(network.sample)
+        run = self._check_rules(network.sample)
         self.layers = self._pair_biases(run)
         self.shapes = [
             (shapes[0][0], sum(width for _, width in shapes))
@@ -174,7 +172,8 @@ class Engine:
             return vectorised(self.network, parameters, inputs, cotangents)
         return one_by_one(self.network, parameters, inputs, cotangents, outputs)
 
-    def _check_rules(self, sample: Inputs) -> None:
+    def _check_rules(self, sample: Inputs) -> Pass:
+        """Choose which parameters get rules, and return a pass of `sample` under that choice."""
         parameters = self.parameters
         run = self._pass(self.network, sample, parameters, list(parameters), lambda *_: {})
         if not run.reaches_parameters():
@@ -198,6 +197,7 @@ class Engine:
         rest = {name: p for name, p in parameters.items() if name not in self._ruled}
         traced = self._traced(rest, cotangents) if rest else {}
         self._traceable = {name for name, found in traced.items() if right(name, found)}
+        return self.forward(sample) if rest else run
 
     def _judge(self, run: Pass, cotangents: Tensor) -> Callable[[str, Block], bool]:
         """Return a test of whether a parameter's gradients on the sample are autograd's."""

@@ -26,6 +26,7 @@ class TextEngine(Engine):
     network: TextNetwork
     _pass = TextPass
     _keeps_frozen = False
+    _unclaimed = 0.0  # of the queries' share of the budget, which the passes may use
 
     def _measure(self, run: Pass, batch_size: int | None) -> None:
         network, self.batch_size = self.network, batch_size or 1024
@@ -71,7 +72,7 @@ class TextEngine(Engine):
 
     def _pass_spans(self, found: Tensor, most: int) -> list[slice]:
         row, token, answer = self._pass_costs
-        limit = self._budget.bytes / 4
+        limit = self._budget.bytes / 4 + self._unclaimed
         costs = (row, max(token, limit / self.network.pass_tokens), answer)
         return spans(found, costs, limit, min(most, self.batch_size), self.network.pass_padding)
 
@@ -92,7 +93,11 @@ class TextEngine(Engine):
         found = sizes(inputs, targets, self.network.form)
         if len(found):
             self._require(found)
-        return self._held_spans(found, self._budget.bytes / 8 + spare, extra)
+        share, (row, *others) = self._budget.bytes / 8 + spare, self._costs
+        needed = len(found) * (row + extra) + float(found.double().sum(0) @ _vector(others))
+        # Joining the gradients of several passes holds them twice.
+        self._unclaimed = max(share - 2 * needed, 0)
+        return self._held_spans(found, share, extra)
 
     def keep_frozen_outputs(self, room: float) -> int:
         size = self.network.frozen_bytes()
@@ -117,12 +122,12 @@ class TextEngine(Engine):
             yield run, labels
             del run  # before the next is made
 
-    def _check_rules(self, sample: Inputs) -> None:
+    def _check_rules(self, sample: Inputs) -> Pass:
         try:
-            super()._check_rules(sample)
+            return super()._check_rules(sample)
         except RuntimeError:
             self.network.broadcasts = False  # prompt tuning makes the copies itself
-            super()._check_rules(sample)
+            return super()._check_rules(sample)
 
     def _judge(self, run: Pass, cotangents: Tensor) -> Callable[[str, Block], bool]:
         """Compare one random mixture of the sample's gradients, each matrix times a random vector.
