@@ -10,6 +10,7 @@ from datasets import Dataset
 from tdahub import Benchmark
 from tdahub.errors import ConfigError, DataError
 from tdahub.explainers import BM25, GradDot, TracIn
+from tdahub.leaderboard import Leaderboard
 from tdahub.training.checkpoint_files import checkpoint_paths, learning_rates
 from tests.tiny_models import reviews, tiny_bert, tiny_gpt2
 
@@ -129,6 +130,15 @@ def test_an_adapter_on_strings_uses_the_tokenizer_of_its_source(build, gpt2):
     assert loaded.train_dataset.texts[1] == (ROWS[1][0], "yes")
     for explainer in (BM25, GradDot):
         assert loaded.evaluate(explainer)["score"] == built.evaluate(explainer)["score"]
+
+
+def test_a_board_passes_on_the_model_that_a_transformer_was_built_with(build, gpt2, tmp_path):
+    data = [{"prompt": text, "completion": ["no", "yes"][label]} for text, label in ROWS]
+    built = build(LDS | RECIPE, data, model=lambda: adapted(gpt2))
+    board = Leaderboard.init(tmp_path / "board", [built])
+    board.submit("dot", GradDot, model=lambda: adapted(gpt2))
+    board.review()
+    assert "dot" in str(board.show())
 
 
 def test_a_pretrained_model_is_randomized_whole(build, gpt2):

@@ -162,7 +162,7 @@ def load_pinned(
         located = locate(place.folder / "benchmarks" / pin.id)
     else:
         raise IntegrityError(f"{BOARD} of {place.name} names no commit for {pin.id}. Restore it.")
-    needed = user and task_for(located.bundle.card).needed_of(user)
+    needed = user and task_for(located.bundle.card).needed_of(user, located.bundle)
     bench = load(located, device, needed, workers=workers)
     found = pin_of(bench, draw := Draw(pin.max_eval_n, pin.eval_seed))
     for key in ("fingerprint", "seal", "kind", "query_ids", "shape"):

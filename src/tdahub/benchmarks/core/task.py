@@ -27,7 +27,7 @@ from tdahub.models.registry import is_registered
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.registry import OBJECTIVES
 from tdahub.objectives.resolving import card_objective
-from tdahub.store.bundle import MODEL, Bundle
+from tdahub.store.bundle import EVIDENCE, MODEL, Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.training.plan import Plan
 from tdahub.training.retraining import Subsets
@@ -180,9 +180,10 @@ class Task(Generic[_Args]):
             )
         return architecture_for(card.model, user.model, bundle)
 
-    def needed_of(self, user: UserObjects) -> UserObjects:
+    def needed_of(self, user: UserObjects, bundle: Bundle) -> UserObjects:
         """Return those of the objects given for a whole board that this benchmark needs."""
-        model = None if is_registered(self.card.model.name) else user.model
+        is_own = "model" in bundle.read_json(EVIDENCE).get("origin", {})
+        model = user.model if is_own or not is_registered(self.card.model.name) else None
         named = self.card.objective
         objective = user.objective if named and named.name not in OBJECTIVES else None
         return UserObjects(model, objective=objective)

@@ -47,7 +47,7 @@ def scores_of(comparison: Compared) -> Scores:
     return Scores(
         bench_id,
         task,
-        (first and first.label) or label or task,
+        (first.label if first else "") or label or task,
         measure[:1].lower() + measure[1:].removesuffix("."),
         ranked,
         entries,

@@ -106,7 +106,7 @@ class InContextDatamodelingTask(Task[_Args]):
         _given(user)  # refused at once if it is no evaluator
         return _Prompted(self.card.model)
 
-    def needed_of(self, user: UserObjects) -> UserObjects:
+    def needed_of(self, user: UserObjects, bundle: Bundle) -> UserObjects:
         return UserObjects(evaluator=user.evaluator)
 
     def metric_args(self) -> dict[str, Any]:
