@@ -21,6 +21,7 @@ from tdahub.training.fixed_run import Batch, FixedRun, State
 
 # On a CPU, a step is quickest while what it makes for its queries stays in the cache.
 _CPU_CHUNK_BYTES = 2**24
+_LEAST_CHUNK = 8  # fewer queries do not repay the work that a chunk shares
 
 
 class ReversePass:
@@ -60,8 +61,10 @@ class ReversePass:
         self._hessian = _checked_hessian(run, state, batch)
         quarter = (budget.bytes - step) // 4
         self.block_size, self._slots = 2 * quarter // adjoint, quarter // slot
-        cached = _CPU_CHUNK_BYTES if run.device.type == "cpu" and not batch_size else quarter
-        self._chunk = min(max(1, min(quarter, cached) // work), batch_size or self.block_size)
+        suited = (
+            max(_CPU_CHUNK_BYTES // work, _LEAST_CHUNK) if run.device.type == "cpu" else quarter
+        )
+        self._chunk = min(quarter // work, batch_size or suited)
 
     def scores(
         self, run: FixedRun, size: int, gradients: Callable[[Weights, slice], Weights]
