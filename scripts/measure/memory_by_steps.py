@@ -40,8 +40,8 @@ def measure(epochs: int, memory_gb: float) -> str:
         before, start = resident("VmRSS"), time.process_time()
         bench.evaluate(Unrolled, {"memory_gb": memory_gb}, max_eval_n=8)
         rise, seconds = resident("VmHWM") - before, time.process_time() - start
-    steps = epochs * len(bench.train_dataset) // 50
-    states = 3 * steps * sum(weight.nbytes for weight in bench.model.parameters()) / 2**30
+        steps = epochs * len(bench.train_dataset) // 50
+        states = 3 * steps * sum(weight.nbytes for weight in bench.model.parameters()) / 2**30
     return f"| {steps} | {states:.2f} | {rise:.2f} | {seconds:.0f} |"
 
 
