@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+import peft
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tdahub._randomness import seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
+from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ExplainerError
 from tdahub.explainers import SOURCE, Unrolled
 from tdahub.explainers.unrolling.chain import ChainHessian
@@ -22,6 +25,7 @@ from tdahub.testing.problems import default_problem
 from tdahub.training.plan import Workers
 from tdahub.training.trainer import Trainer
 from tests.explainers.runs import ROWS, run_of, smooth_mlp, text_run, trained
+from tests.explainers.test_model_kinds import bart
 from tests.training.test_fixed_run import RECIPES, Then, used_twice
 
 
@@ -64,6 +68,19 @@ def test_the_scores_are_the_derivative_on_bert_and_gpt2(kind, frozen, request):
     request.getfixturevalue("float64")
     options = {"optimizer_kwargs": {"eps_root": 1e-4}, "max_grad_norm": 1}
     assert_is_the_derivative(text_run(kind, frozen, optimizer="adamw", lr=0.002, **options))
+
+
+def test_the_scores_are_the_derivative_on_an_encoder_decoder_with_lora():
+    def make():
+        adapter = peft.LoraConfig(r=2, target_modules=["v_proj", "fc1"], init_lora_weights=False)
+        return peft.get_peft_model(bart(), adapter)
+
+    with seeded(0):
+        lengths, zeros = 2 + torch.arange(ROWS) % 4, torch.zeros(ROWS).long()
+        fields = {"input_ids": torch.randint(3, 11, (int(lengths.sum()),))}
+        texts, answers = np.full((ROWS, 2), "", object), torch.randint(3, 11, (ROWS, 3))
+    data = TextExamples(fields, lengths, zeros, zeros.bool(), texts, 0, answers)
+    assert_is_the_derivative(run_of(make, data, "generation", epochs=1, lr=0.01))
 
 
 class Huber(Objective):
@@ -189,6 +206,16 @@ def test_it_keeps_the_contract(kind, members):
     run = run_of(epochs=1, lr=0.2) if kind == "tensors" else text_run(kind, batch_size=ROWS)
     kwargs = {"trainer": run.trainer, "members": members}
     check_explainer(Unrolled, kwargs, model=run.model, train_dataset=run.data, kind=kind)
+
+
+@pytest.mark.parametrize("cls", [Unrolled, SOURCE])
+def test_inference_mode_changes_nothing_and_no_queries_give_no_scores(cls):
+    run = run_of()
+    with torch.inference_mode():
+        explainer = run.explainer(cls)
+        scores = explainer.explain(*run.queries())
+    torch.testing.assert_close(scores, run.explainer(cls).explain(*run.queries()))
+    assert explainer.explain(*run.queries(0)).shape == (0, ROWS)
 
 
 def test_a_chaotic_run_gets_a_warning_that_names_the_cures():

@@ -23,6 +23,7 @@ from tdahub.explainers.network import even_spans, rows_of
 from tdahub.explainers.plain_run import full_precision, plain_run, twice_differentiable
 from tdahub.explainers.text_network import network_for
 from tdahub.explainers.unrolling.links import Weights
+from tdahub.explainers.unrolling.optimizer import dots
 from tdahub.explainers.unrolling.queries import Queries, compare_with_main_model
 from tdahub.explainers.unrolling.reverse_pass import ReversePass
 from tdahub.objectives.resolving import ObjectiveLike
@@ -122,6 +123,8 @@ class Unrolled(Explainer):
         targets = self._derivatives.targets(inputs, targets)
         runs, overshoots = max(1, self._members), []
         total = torch.zeros(len(targets), len(self.train_dataset), dtype=self._network.dtype)
+        if not len(targets):
+            return total
         lengths = total.new_zeros(runs, len(targets))
         with progress("Runs", runs) as advance:
             for member in range(runs):
@@ -134,7 +137,7 @@ class Unrolled(Explainer):
                     lengths[member, block] = length * slopes
                     overshoots.append(overshoot)
                 advance(1)
-        if (overshoot := torch.cat(overshoots or [total[:, 0]]).nanmedian()) > _OVERSHOOT:
+        if (overshoot := torch.cat(overshoots).nanmedian()) > _OVERSHOOT:
             warnings.warn(
                 f"The derivative of training has blown up, so Unrolled's scores are mostly noise: "
                 f"they predict {overshoot:.3g} times the change that retraining shows. {_CURES}",
@@ -172,9 +175,7 @@ class Unrolled(Explainer):
             found, lengths = queries.gradients(chunk)
             slopes.append(lengths)
             if nudged := self._nudged.get(member):
-                changes.append(
-                    sum(found[n].flatten(1) @ (nudged[n] - w).flatten() for n, w in final.items())
-                )
+                changes.append(dots(found, {name: nudged[name] - w for name, w in final.items()}))
             return found
 
         scores = self._pass.scores(run, len(queries), gradients)

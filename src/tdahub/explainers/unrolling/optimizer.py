@@ -34,7 +34,8 @@ class OptimizerStep:
                 found = torch.autograd.grad(factor, list(leaves.values()))
                 self._factor_slopes = dict(zip(leaves, found, strict=True))
                 self._factor = factor.item()
-        inputs, outputs = {}, defaultdict(list)
+        inputs: dict[tuple[str, str], Tensor] = {}
+        outputs = defaultdict(list)
         for name, grad in self._grads.items():
             given = {_GRADIENT: grad * self._factor, **state.moments[name]}
             given[WEIGHT] = state.weights[name]
@@ -69,10 +70,15 @@ class OptimizerStep:
                 before[kind] = _combined(after, own, kind if spent else None)
             pulled[name], adjoint[name] = before.pop(_GRADIENT), before
         if self._factor_slopes:
-            along = sum(x.flatten(1) @ self._grads[name].flatten() for name, x in pulled.items())
+            along = dots(pulled, self._grads)
             for name, x in pulled.items():
                 x.mul_(self._factor).flatten(1).addr_(along, self._factor_slopes[name].flatten())
         return pulled
+
+
+def dots(vectors: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Tensor:
+    """Return ``[Q]``: the inner product of each of `vectors` ``[Q, ...]`` with `other`."""
+    return torch.stack([x.flatten(1) @ other[name].flatten() for name, x in vectors.items()]).sum(0)
 
 
 def _combined(adjoints: Mapping[str, Tensor], slopes: _Slopes, spent: str | None) -> Tensor:
