@@ -1,9 +1,9 @@
 id: sst2_tiny_linear_datamodeling
 description: >-
-  BERT-Tiny (Turc et al.) on 400 sentences of SST-2 (Socher et al.), retrained twice on each of 48
+  BERT-Tiny (Turc et al.) on 400 sentences of SST-2 (Socher et al.), retrained twice on each of 56
   halves. Only its pooler and head are trained.
 task: linear_datamodeling
-task_args: {subsets: 48, alpha: 0.5, seeds: 2}
+task_args: {subsets: 56, alpha: 0.5, seeds: 2}
 seed: 42
 model:
   name: transformers
@@ -14,7 +14,6 @@ model:
     freeze: 2
     max_length: 32
     dropout: 0
-training: {optimizer: adamw, lr: 0.002, optimizer_kwargs: {eps_root: 1.0e-8}, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 2, batch_size: 10, num_checkpoints: 2}
+training: {optimizer: adamw, lr: 0.004, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 5, batch_size: 20, num_checkpoints: 2}
 train_dataset: {source: SetFit/sst2, split: train, input: text, label: label, limit: 400}
 eval_dataset: {source: SetFit/sst2, split: test, input: text, label: label, limit: 125}
-explanations_group: sst2_tiny
