@@ -80,7 +80,7 @@ def test_the_scores_are_the_derivative_on_an_encoder_decoder_with_lora():
         fields = {"input_ids": torch.randint(3, 11, (int(lengths.sum()),))}
         texts, answers = np.full((ROWS, 2), "", object), torch.randint(3, 11, (ROWS, 3))
     data = TextExamples(fields, lengths, zeros, zeros.bool(), texts, 0, answers)
-    assert_is_the_derivative(run_of(make, data, "generation", epochs=1, lr=0.01))
+    assert_is_the_derivative(run_of(make, data, "generation", epochs=1, lr=2))
 
 
 class Huber(Objective):
