@@ -9,7 +9,7 @@ digits_core:
 mnist_core:
   - mnist_linear_datamodeling
   - mnist_fixed_lds_90
-  - mnist_leave_one_out
+  - mnist_mlp_leave_one_out
   - mnist_removal_10
   - mnist_selection_50
   - mnist_multi_shortcut_detection
