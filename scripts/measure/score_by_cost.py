@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from tdahub import Benchmark
 from tdahub.explainers.registry import resolve_explainer
-from tdahub.report.figure import ACCENT, INK
+from tdahub.report.figure import ACCENT
 
 CARDS = {
     "digits_linear_datamodeling": "Fresh runs on halves",
@@ -53,16 +53,19 @@ def draw(found: dict[str, dict[str, list[float]]], path: Path) -> None:
     for axes, (card, title) in zip(panels, CARDS.items(), strict=True):
         ensembles = [found[card][label][:2] for label in MEMBERS if label in found[card]]
         axes.plot(*zip(*ensembles, strict=True), color=ACCENT, linewidth=1)
-        height = 2.0
-        for label, (seconds, score, *ends) in sorted(found[card].items(), key=lambda x: -x[1][1]):
-            color = ACCENT if label in ("unrolled", *MEMBERS) else INK
+        for index, (label, (seconds, score, *ends)) in enumerate(found[card].items()):
+            color = ACCENT if label in ("unrolled", *MEMBERS) else f"C{1 + index % 9}"
+            marker = "o" if label in MEMBERS else "sD^vP"[index % 5]
             axes.plot([seconds] * 2, ends, color=color, linewidth=1)
-            axes.plot(seconds, score, "o", color=color, markersize=4)
-            height = min(score, height - 0.028) if seconds < 2 else score  # where labels crowd
-            axes.text(1.15 * seconds, height, label, color=color, size=8, va="center")
-        axes.set(xscale="log", xlabel="CPU seconds", title=f"{title}\n{card}", xmargin=0.17)
+            axes.plot(
+                seconds, score, marker, color=color, label=None if label in MEMBERS else label
+            )
+            if label in MEMBERS:
+                axes.text(seconds, ends[1] + 0.015, label, color=color, size=8, ha="center")
+        axes.set(xscale="log", xlabel="CPU seconds", title=f"{title}\n{card}")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("LDS, with its 95 % interval")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path)
 
 
