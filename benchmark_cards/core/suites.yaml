@@ -14,7 +14,9 @@ mnist_core:
   - mnist_selection_50
   - mnist_multi_shortcut_detection
 text_core:
+  - sst2_tiny_linear_datamodeling
   - sst2_tiny_fixed_lds_99
   - sst2_tiny_leave_one_out
+  - sst2_tiny_removal_8
   - sst2_tiny_selection_50
   - sst2_multi_shortcut_detection
