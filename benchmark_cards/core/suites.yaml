@@ -18,5 +18,4 @@ text_core:
   - sst2_tiny_fixed_lds_99
   - sst2_tiny_leave_one_out
   - sst2_tiny_removal_8
-  - sst2_tiny_selection_50
   - sst2_multi_shortcut_detection
