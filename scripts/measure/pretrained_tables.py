@@ -15,6 +15,8 @@ from tdahub import Benchmark
 from tdahub.config.documents import read_yaml
 from tdahub.explainers import BM25, EKFAC, DataInf, GradCos, GradDot, InputSimilarity, Random
 
+QUERIES = 20
+
 
 def chat_card(data: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
@@ -34,8 +36,10 @@ if __name__ == "__main__":
     print(f"Built in {time.process_time():.0f} CPU seconds: {bench.sanity_check()}", flush=True)
     for path in (bench.checkpoints[-1], bench.path / "frozen.safetensors"):
         print(f"{path.name}: {path.stat().st_size / 1e6:.2f} MB", flush=True)
-    text = {"bm25": BM25} if bench.tokenizer else {"pixels": InputSimilarity, "grad_cos": GradCos}
-    methods = {"random": Random, **text, "grad_dot": GradDot, "ekfac": EKFAC, "data_inf": DataInf}
-    comparison = bench.compare(methods, baselines=False)
+    # On images, each pass over the rows runs the frozen blocks again, so fewer methods are run.
+    methods = {"grad_cos": GradCos, "pixels": InputSimilarity}
+    if bench.tokenizer:
+        methods = {"bm25": BM25, "grad_dot": GradDot, "ekfac": EKFAC, "data_inf": DataInf}
+    comparison = bench.compare({"random": Random, **methods}, baselines=False, max_eval_n=QUERIES)
     print(comparison.to_markdown())
-    print(f"{len(bench.queries())} queries, {time.process_time():.0f} CPU seconds in all")
+    print(f"{len(bench.queries(QUERIES))} queries, {time.process_time():.0f} CPU seconds in all")

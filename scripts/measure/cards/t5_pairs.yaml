@@ -1,7 +1,7 @@
 # T5 learns to write RTE's hypotheses from their premises, with adapters on its decoder.
 id: t5_pairs
 task: linear_datamodeling
-task_args: {subsets: 20}
+task_args: {subsets: 12}
 model:
   name: transformers
   args:
@@ -14,6 +14,6 @@ model:
     lora: {r: 8, target_modules: [q, v]}
 training: {optimizer: adamw, lr: 0.003, scheduler: linear, epochs: 2, batch_size: 8}
 train_dataset:
-  {source: nyu-mll/glue, config: rte, split: train, input: sentence1, label: sentence2, limit: 48}
-eval_dataset: {source: nyu-mll/glue, config: rte, split: validation, limit: 25}
+  {source: nyu-mll/glue, config: rte, split: train, input: sentence1, label: sentence2, limit: 32}
+eval_dataset: {source: nyu-mll/glue, config: rte, split: validation, limit: 15}
 bench_save_dir: out
