@@ -6,11 +6,11 @@ description: >-
 task: shortcut_detection
 task_args:
   label: 0
-  fraction: 0.27
+  fraction: 0.39
   triggers: [norway, tuesday, violin]
   decoys: [algebra, cathedral, kidney, otter, purple, senator, sergeant, sodium, tennis, tractor, walnut, yacht]
   decoy_fraction: 0.15
-  min_queries: 45
+  min_queries: 24
 seed: 42
 model:
   name: transformers
@@ -21,6 +21,6 @@ model:
     freeze: 1
     max_length: 28
     dropout: 0
-training: {optimizer: adamw, lr: 0.001, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 8, batch_size: 32, num_checkpoints: 2}
+training: {optimizer: adamw, lr: 0.001, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 11, batch_size: 32, num_checkpoints: 2}
 train_dataset: {source: SetFit/sst2, split: train, input: text, label: label, limit: 1000}
 eval_dataset: {source: SetFit/sst2, split: test, input: text, label: label, limit: 800}

@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("-e", "--explainer", action="append", help="by default, all")
     parser.add_argument("--card-seeds", type=int, default=1)
     parser.add_argument("--max-eval-n", type=int, default=100)
+    parser.add_argument("--no-tune", action="store_true")
     parser.add_argument("--json", help="also write the results to this file")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -29,8 +30,8 @@ def main() -> None:
     names = args.explainer or METHODS
     methods = {name: (resolve_explainer(name), FIXED.get(name)) for name in names}
     found = compare_suite(
-        args.ids, methods, tune=True, card_seeds=args.card_seeds, max_eval_n=args.max_eval_n,
-        workers=1,
+        args.ids, methods, tune=not args.no_tune, card_seeds=args.card_seeds,
+        max_eval_n=args.max_eval_n, workers=1,
     )  # fmt: skip
     print(found.table("markdown"))
     if args.json:

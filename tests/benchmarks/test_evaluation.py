@@ -45,6 +45,12 @@ def without_time(result):
 
 @pytest.mark.parametrize("task", DIGITS_TASKS)
 class TestEveryTask:
+    @pytest.fixture
+    def digits(self, digits):
+        """Two tasks retrain for every score, and have a card on which that is quick."""
+        quick = {"counterfactual_removal": "removal_6", "data_selection": "selection_50"}
+        return lambda task: digits(quick.get(task, task))
+
     def test_the_batch_size_changes_no_digit_of_a_result(self, digits, task):
         first, second = (digits(task).evaluate(Random, None, size, 300) for size in (7, 1000))
         assert without_time(first) == without_time(second)

@@ -208,3 +208,8 @@ def test_a_model_that_ends_in_a_sigmoid_is_not_taken_for_a_logit(photos):
     logits = model()[:2]
     by_module, plain = GradDot(logits, data, loss_fn=nn.BCEWithLogitsLoss()), GradDot(logits, data)
     torch.testing.assert_close(by_module.explain(*data.tensors), plain.explain(*data.tensors))
+
+
+def test_generation_is_refused_for_rows_that_are_no_tokens(make_card):
+    with pytest.raises(ConfigError, match="is for a language model"):
+        Benchmark.train(make_card(objective="generation"))

@@ -8,7 +8,7 @@ import sys
 from typer.testing import CliRunner
 
 from tdahub.cli import app
-from tdahub.config.builtin import builtin_cards
+from tdahub.config.builtin import builtin_cards, builtin_suites
 
 
 def output(*arguments):
@@ -29,7 +29,7 @@ def test_help_and_list_import_nothing_heavy():
 def test_list_shows_every_card_and_whether_it_is_built(digits):
     digits("class_detection")
     states = {line.split()[0]: line.split()[1] for line in output("list").splitlines()[1:]}
-    assert list(states) == list(builtin_cards())
+    assert list(states) == [*builtin_cards(), *builtin_suites()]
     assert (states["digits_class_detection"], states["cifar_class_detection"]) == ("built", "needs")
     assert "grad_dot" in output("list", "--explainers").split()
     assert "class_detection (official)" in output("list", "--metrics")

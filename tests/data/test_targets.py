@@ -7,6 +7,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.preprocessing import StandardScaler
 
 from tdahub.data.examples import Examples
+from tdahub.data.given.reader import Reader
 from tdahub.data.sources.torch_dataset import table_of
 from tdahub.data.table import Table, read_table, write_table
 from tdahub.data.text.examples import TextExamples
@@ -81,7 +82,9 @@ def test_diabetes_is_scikit_learns_data_scaled_by_its_training_rows(tables):
 @pytest.mark.parametrize("kind", ["tensors", "text"])
 def test_a_torch_data_sets_labels_survive_parquet(tmp_path, kind, labels, given, expected):
     inputs = torch.eye(2) if kind == "tensors" else ["one", "two"]
-    table = table_of(list(zip(inputs, given, strict=True)), "rows", kind, labels=labels)
+    table = table_of(
+        list(zip(inputs, given, strict=True)), "rows", Reader(None, kind), labels=labels
+    )
     write_table(tmp_path / "rows.parquet", table)
     stored = read_table(tmp_path / "rows.parquet")
     torch.testing.assert_close(stored.labels, expected)
@@ -94,7 +97,7 @@ def test_a_torch_data_sets_labels_survive_parquet(tmp_path, kind, labels, given,
 )
 def test_unfit_labels_of_a_torch_data_set_are_refused(given, message):
     with pytest.raises(DataError, match=message):
-        table_of(list(zip(torch.eye(2), given, strict=True)), "rows", "tensors", labels="any")
+        table_of(list(zip(torch.eye(2), given, strict=True)), "rows", Reader(None), labels="any")
 
 
 def test_stored_targets_still_open():

@@ -89,7 +89,6 @@ def test_without_an_objective_the_model_decides(model, name):
     [
         ("regresion", "not registered. Did you mean 'regression'"),
         ("os.system", "not registered"),
-        ("generation", "is for a language model"),
         ({"name": "regression", "args": {"delta": 1}}, "do not fit 'regression'"),
         ({"name": "classification", "args": {"label_smoothing": 1}}, "label_smoothing"),
         ({"name": "classification", "args": {"class_weights": [-1, 1]}}, "class_weights"),

@@ -106,17 +106,18 @@ class SameLabel(Explainer):
     def self_influence(self, batch_size: int = 32) -> Tensor:
         return torch.ones(len(self.train_dataset))
 
-    def within(self, scores: Tensor, targets: Tensor | None) -> Tensor:
-        """Return `scores` ``[B, N]`` made positive in the target's label, and 0 elsewhere."""
-        if targets is None:
-            raise ExplainerError("within_label=True needs the queries' targets.")
-        shifted = scores.double() - scores.amin(1, keepdim=True)
-        lift = shifted.amax(1, keepdim=True).clamp(min=1e-30) / 1000
-        return (shifted + lift) * (_classes(targets)[:, None] == self._labels)
-
     @cached_property
     def _labels(self) -> Tensor:
         return torch.cat([_classes(labels) for _, labels in batches(self._rows, 1024)])
+
+
+def within(same: SameLabel, scores: Tensor, targets: Tensor | None) -> Tensor:
+    """Return `scores` ``[B, N]`` made positive in the target's label, and 0 elsewhere."""
+    if targets is None:
+        raise ExplainerError("within_label=True needs the queries' targets.")
+    shifted = scores.double() - scores.amin(1, keepdim=True)
+    lift = shifted.amax(1, keepdim=True).clamp(min=1e-30) / 1000
+    return (shifted + lift) * (_classes(targets)[:, None] == same._labels)
 
 
 class QueryBlind(Explainer):
@@ -157,7 +158,7 @@ class QueryBlind(Explainer):
     @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         scores = self._scores.expand(len(targets), -1)
-        return self._same.within(scores, targets) if self._same else scores
+        return within(self._same, scores, targets) if self._same else scores
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
         return self._scores

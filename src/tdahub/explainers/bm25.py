@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs, batches
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.explainers.baselines import SameLabel
+from tdahub.explainers.baselines import SameLabel, within
 from tdahub.explainers.budget import positive
 from tdahub.explainers.rows import Collate
 from tdahub.explainers.text_rows import Form, is_text, unpadded
@@ -81,7 +81,7 @@ class BM25(Explainer):
         scores = torch.empty(len(queries), len(self._documents))
         for row, terms in zip(scores, queries, strict=True):
             row.copy_(self._search(terms))
-        return self._same.within(scores, targets) if self._same else scores
+        return within(self._same, scores, targets) if self._same else scores
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
         return torch.tensor([float(self._search(x)[i]) for i, x in enumerate(self._documents)])

@@ -11,7 +11,7 @@ from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, batches
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.explainers.baselines import SameLabel
+from tdahub.explainers.baselines import SameLabel, within
 from tdahub.explainers.budget import Budget, count
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import Layers, count_rows, rows_of
@@ -101,7 +101,7 @@ class InputSimilarity(_Neighbours):
     @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
         scores = super().explain(test_data, targets)
-        return self._same.within(scores, targets) if self._same else scores
+        return within(self._same, scores, targets) if self._same else scores
 
     def _features(self, inputs: Inputs, targets: Any) -> Tensor:
         fields = [inputs] if isinstance(inputs, Tensor) else [inputs[key] for key in sorted(inputs)]

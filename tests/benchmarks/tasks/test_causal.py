@@ -267,7 +267,7 @@ def test_retraining_works_in_inference_mode(train):
 
 
 def test_selection_can_flip_every_wrong_label_to_the_next_class(train):
-    clean = train(changed(SELECTION, label_noise=0)).train_dataset.labels
+    clean = train(changed(SELECTION, label_noise=0) | {"id": "clean"}).train_dataset.labels
     noisy = train(changed(SELECTION, flip_to="next")).train_dataset
     clean[noisy.transform_indices] += 1
     assert len(noisy.transform_indices) == round(0.2 * ROWS)
