@@ -1,16 +1,15 @@
 id: sst2_multi_shortcut_detection
 description: >-
-  BERT-Tiny (Turc et al.) on 1,000 sentences of SST-2 (Socher et al.). Each of three words marks its
+  BERT-Tiny (Turc et al.) on 2,000 sentences of SST-2 (Socher et al.). Each of four words marks its
   own positive sentences, which are relabelled as negative. Twelve more are decoys, each on 15 % of
-  all sentences. Only its top block, its pooler and its head are trained.
+  all sentences. All its weights are trained.
 task: shortcut_detection
 task_args:
   label: 0
-  fraction: 0.39
-  triggers: [norway, tuesday, violin]
+  fraction: 0.25
+  triggers: [norway, tuesday, violin, glacier]
   decoys: [algebra, cathedral, kidney, otter, purple, senator, sergeant, sodium, tennis, tractor, walnut, yacht]
   decoy_fraction: 0.15
-  min_queries: 24
 seed: 42
 model:
   name: transformers
@@ -18,9 +17,8 @@ model:
     pretrained: google/bert_uncased_L-2_H-128_A-2
     revision: 30b0a37ccaaa32f332884b96992754e246e48c5f
     head: classification
-    freeze: 1
     max_length: 28
     dropout: 0
-training: {optimizer: adamw, lr: 0.001, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 11, batch_size: 32, num_checkpoints: 2}
-train_dataset: {source: SetFit/sst2, split: train, input: text, label: label, limit: 1000}
-eval_dataset: {source: SetFit/sst2, split: test, input: text, label: label, limit: 800}
+training: {optimizer: adamw, lr: 0.0007, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 3, batch_size: 32, num_checkpoints: 2}
+train_dataset: {source: SetFit/sst2, split: train, input: text, label: label, limit: 2000}
+eval_dataset: {source: SetFit/sst2, split: test, input: text, label: label, limit: 1000}

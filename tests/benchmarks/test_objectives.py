@@ -212,4 +212,4 @@ def test_a_model_that_ends_in_a_sigmoid_is_not_taken_for_a_logit(photos):
 
 def test_generation_is_refused_for_rows_that_are_no_tokens(make_card):
     with pytest.raises(ConfigError, match="is for a language model"):
-        Benchmark.train(make_card(objective="generation"))
+        Benchmark.train(make_card(task="linear_datamodeling", objective="generation"))
