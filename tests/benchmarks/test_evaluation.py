@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score
 from tdahub import BenchmarkResult
 from tdahub.config.builtin import builtin_cards
 from tdahub.errors import ConfigError, IntegrityError, MetricError
-from tdahub.explainers import InputSimilarity, Random, SameLabel
+from tdahub.explainers import Influence, InputSimilarity, Random, SameLabel
 from tdahub.metrics import (
     QueryMetric,
     TaskType,
@@ -279,3 +279,12 @@ def test_a_damaged_result_file_is_refused(digits, tmp_path, change, message):
     (tmp_path / "r.json").write_text(json.dumps(saved | change))
     with pytest.raises(IntegrityError, match=message):
         BenchmarkResult.from_json(tmp_path / "r.json")
+
+
+def test_an_explainers_doubt_stays_with_its_result_and_shows_in_the_table(digits):
+    methods = {"cg": (Influence, {"solver": "cg", "max_iterations": 1}), "random": Random}
+    with pytest.warns(UserWarning, match="Raise max_iterations"):
+        found = digits("class_detection").compare(methods, max_eval_n=5, baselines=False)
+    assert found.results["cg"].caveats[0].startswith("After 1 iterations, conjugate gradients")
+    assert found.results["random"].caveats == []
+    assert "‡ cg: After 1 iterations" in found.to_markdown()

@@ -224,6 +224,14 @@ def test_a_chaotic_run_gets_a_warning_that_names_the_cures():
         run.explainer(Unrolled).explain(*run.queries())
 
 
+def test_a_step_under_gradient_checkpointing_is_taken_but_not_differentiated():
+    trainer = run_of(recomputing).trainer
+    state, batch = next(trainer.replay())
+    assert trainer.step(state, batch).steps == 1
+    with pytest.raises(ExplainerError, match="gradient checkpointing"):
+        trainer.step(state, batch, torch.ones(ROWS, requires_grad=True))
+
+
 def test_a_model_that_the_recipe_did_not_train_gets_a_warning():
     run = run_of()
     run.model = run_of(lr=0.2).model

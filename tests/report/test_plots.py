@@ -38,7 +38,7 @@ def test_plots_mark_changed_code_as_tables_do_and_name_the_metric_in_words():
     changed = replace(sample.scores, entries=[first, stale, *rest], metric="detection_auc")
     plot = scores_plot(changed)
     assert plot.axes[0].get_yticklabels()[1].get_text() == "tracin ‡"
-    assert "‡ cached" in plot.get_suptitle()
+    assert "‡ in doubt" in plot.get_suptitle()
     assert plot.axes[0].get_xlabel().startswith("area under the detection curve")
     legend = detection_plot(changed, sample.detection).legends[0]
     assert legend.get_texts()[0].get_text() == "tracin ‡ (0.900)"

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 
 import typer
 
@@ -54,5 +55,6 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take every name
         sys.stdout.reconfigure(encoding="utf-8")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     with stopping_cleanly():
         app(prog_name="tdahub")

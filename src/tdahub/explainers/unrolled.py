@@ -1,7 +1,6 @@
 """The derivative of a measurement through all of training (MAGIC; Ilyas and Engstrom, 2025)."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
+from tdahub.explainers.doubts import doubt
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.derivatives import as_explainer_error
 from tdahub.explainers.network import even_spans, rows_of
@@ -138,10 +138,10 @@ class Unrolled(Explainer):
                     overshoots.append(overshoot)
                 advance(1)
         if (overshoot := torch.cat(overshoots).nanmedian()) > _OVERSHOOT:
-            warnings.warn(
-                f"The derivative of training has blown up, so Unrolled's scores are mostly noise: "
-                f"they predict {overshoot:.3g} times the change that retraining shows. {_CURES}",
-                stacklevel=2,
+            doubt(
+                "The derivative of training has blown up, so Unrolled's scores are mostly noise: "
+                f"they predict {overshoot:.3g} times the change that retraining shows.",
+                _CURES,
             )
         total *= lengths.quantile(0.5, 0)[:, None] / math.ceil(runs / 2)
         return total if places is None else total[places]

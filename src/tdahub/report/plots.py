@@ -20,7 +20,7 @@ from tdahub.report.tables import number
 _MARKERS = "osD^vP"
 _DASHES = ["-", (0, (5, 1.5)), "-."]
 _NARROW = 3.6  # inches
-_KEY = {"†": "trivial baseline", "‡": "cached, and its code may have changed"}
+_KEY = {"†": "trivial baseline", "‡": "in doubt, as the table's notes say"}
 
 
 def scores_plot(scores: Scores, narrow: bool = False) -> Plot:

@@ -25,7 +25,7 @@ class Entry:
     baseline: bool = False
     refusal: str | None = None
     curves: dict[str, dict[float, Estimate]] = field(default_factory=dict)  # by key, then by x
-    caveats: tuple[str, ...] = ()  # why a cached score may not be what the explainer gives now
+    caveats: tuple[str, ...] = ()  # why the score is in doubt
     setup_seconds: float | None = None
     seconds_per_query: float | None = None
     models: int = 0  # trained or replayed

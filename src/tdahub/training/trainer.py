@@ -1,12 +1,14 @@
 """What an explainer gets if its constructor names ``trainer``."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 from tdahub._randomness import derive_seed
 from tdahub.config.training import Training
@@ -52,7 +54,7 @@ class Trainer:
                 f"row_weights must have shape [N] = [{rows}], not {list(row_weights.shape)}."
             )
         weights = torch.ones(rows) if row_weights is None else row_weights
-        with repeatable(self._retraining.device):
+        with repeatable(self._retraining.device), _keeping_activations(weights.requires_grad):
             return self.main_run.step(state, batch, weights.to(self._retraining.device))
 
     def train(self, keep: Any, *, seed: int = 0, run: str = "fresh") -> list[nn.Module]:
@@ -124,6 +126,19 @@ def required(trainer: Trainer | None, owner: str) -> Trainer:
             "benchmark with Benchmark.train, from a card that has a training section."
         )
     return trainer
+
+
+@contextmanager
+def _keeping_activations(wanted: bool) -> Iterator[None]:
+    """Layers that are run again in the caller's backward pass would not have the step's weights."""
+    refusal = "A step cannot be differentiated under gradient checkpointing. Turn that off."
+    try:
+        with disable_saved_tensors_hooks(refusal) if wanted else nullcontext():
+            yield
+    except RuntimeError as error:
+        if refusal not in str(error):
+            raise
+        raise ExplainerError(refusal) from None
 
 
 def _as_refusal(work: Callable[[], Any]) -> Any:

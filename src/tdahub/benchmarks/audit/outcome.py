@@ -26,11 +26,15 @@ class Audit:
         retraining. Each is there only where it can be computed.
     """
 
-    def __init__(self, verdict: Verdict, comparison: Comparison) -> None:
-        self._verdict, self._comparison = verdict, comparison
-        self.passed, self.reasons = verdict.passed, list(verdict.reasons)
-        self.scores: dict[str, BenchmarkResult] = dict(comparison.results)
-        self.figures = dict(verdict.figures)
+    passed: bool
+    reasons: list[str]
+    scores: dict[str, BenchmarkResult]
+    figures: dict[str, float]
+
+    def __init__(self, _verdict: Verdict, _comparison: Comparison) -> None:
+        self._verdict, self._comparison = _verdict, _comparison
+        self.passed, self.reasons = _verdict.passed, list(_verdict.reasons)
+        self.scores, self.figures = dict(_comparison.results), dict(_verdict.figures)
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {value:.3f}" for name, value in self.figures.items())

@@ -19,6 +19,7 @@ from tdahub.benchmarks.evaluate.scoring import Scoring
 from tdahub.benchmarks.explain.attribution import in_step, passes_of
 from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.errors import ExplainerError
+from tdahub.explainers.doubts import noting_doubts
 from tdahub.metrics.base import UndefinedScore
 from tdahub.metrics.suite import NEEDS_COMPARE, NEEDS_EXPLAINER, Metrics
 from tdahub.store.tensors import load_tensors, save_tensors
@@ -57,7 +58,7 @@ def run(
         _warm_up()
     caveats: list[str] = []
     trained, setup = 0, 0.0
-    with caching.running(method):
+    with caching.running(method), noting_doubts(caveats):
         for repeat, seed in enumerate(options.seeds):
             passes = passes_of(bench, method, scoring.queries, seed)
             sources = (caching.blocks(each, caveats) for each in passes)

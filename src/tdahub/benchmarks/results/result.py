@@ -36,7 +36,8 @@ class BenchmarkResult(Mapping[str, float]):
     setup_seconds, seconds_per_query
         The two parts of `seconds`, after ``compare(cost=True)``; else None.
     caveats
-        Why cached attributions may not be what the explainer computes now, such as changed code.
+        Why the score is in doubt, such as a solver that did not converge, or a cache entry whose
+        code has changed.
     bench_id, task, fingerprint, repo_id, commit
         The benchmark. `commit` is None for a local build.
     split, max_eval_n, eval_seed, n_queries

@@ -32,6 +32,8 @@ class SuiteComparison:
         Benchmark -> a `Comparison` for each card seed.
     """
 
+    comparisons: dict[str, list[Comparison]]
+
     def __init__(self, comparisons: Mapping[str, Sequence[Comparison]]) -> None:
         self.comparisons = {name: list(seeds) for name, seeds in comparisons.items()}
         self._columns = {

@@ -1,6 +1,5 @@
 """Where a reverse pass starts: the queries' gradients at the end of a run."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
+from tdahub.explainers.doubts import doubt
 from tdahub.explainers.gradients.derivatives import Derivatives
 from tdahub.explainers.network import require_finite, rows_of
 from tdahub.training.fixed_run import FixedRun
@@ -58,9 +58,9 @@ def compare_with_main_model(
         return torch.stack([(weights[name].to(w) - w).norm() for name, w in final.items()]).norm()
 
     if (gap := distance(dict(model.named_parameters())) / distance(run.start().weights)) > 0.1:
-        warnings.warn(
+        doubt(
             f"{owner} explains a replay of training, which has ended away from the benchmark's "
-            f"model by {gap:.0%} of the way that it came. Either the card's recipe did not train "
-            "this model, or the run is so rough that rounding changes its course.",
-            stacklevel=2,
+            f"model by {gap:.0%} of the way that it came.",
+            "Either the card's recipe did not train this model, or the run is so rough that "
+            "rounding changes its course.",
         )
