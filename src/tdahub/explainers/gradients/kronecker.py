@@ -1,5 +1,7 @@
 """One layer's curvature, as a diagonal in the eigenbasis of its two Kronecker factors."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,10 @@ from tdahub.explainers.network import in_float64
 
 def has_factors(block: Block) -> bool:
     return not isinstance(block, Tensor) and not block.one_hot
+
+
+def _is_sparse(block: Block) -> TypeGuard[Tokens]:
+    return isinstance(block, Tokens) and block.sparse
 
 
 class KroneckerCurvature:
@@ -51,6 +57,8 @@ class KroneckerCurvature:
         elif isinstance(rotated, Tokens) and rotated.single:
             left, right = rotated.terms[0].left, rotated.right
             self.eigenvalues.addmm_(left.square().T, right.square())
+        elif _is_sparse(rotated):
+            self.eigenvalues.index_add_(0, *rotated.squared_rows()[1:])
         elif isinstance(rotated, Tokens):
             for window in windows(rotated, len(rotated)):
                 self.eigenvalues[window] += rotated.piece(window).square_().sum(0)
@@ -72,6 +80,9 @@ class KroneckerCurvature:
     def precondition(self, block: Block) -> Block:
         """Apply the inverse curvature, or do the half of that which `add_dots` leaves."""
         rotated = self._rotate(block)
+        if _is_sparse(rotated):
+            scales = self._inverse[rotated.terms[0].left]
+            return rotated.mapped(lambda ids: ids, scales.mul)
         if isinstance(rotated, Tokens):
             if self._terms is None:
                 return rotated  # applied whole, it would make every query's matrix dense
@@ -84,7 +95,7 @@ class KroneckerCurvature:
 
     def add_dots(self, scores: Tensor, queries: Block, block: Block) -> None:
         """Add the inner products of `precondition`'s result with other gradients."""
-        if not isinstance(queries, Tokens) or self._terms is not None:
+        if not isinstance(queries, Tokens) or queries.sparse or self._terms is not None:
             add_block_dots(scores, queries, block)
             return
         rotated = self._rotate(block)
@@ -97,6 +108,10 @@ class KroneckerCurvature:
         if is_rank_one(rotated):
             left, right = rotated.left[:, 0].square(), rotated.right[:, 0].square()
             return (left @ self._inverse * right).sum(1)
+        if _is_sparse(rotated):
+            examples, ids, squares = rotated.squared_rows()
+            by_row = torch.linalg.vecdot(squares, self._inverse[ids])
+            return by_row.new_zeros(len(rotated)).index_add_(0, examples, by_row)
         if isinstance(rotated, Tokens):
             sums = rotated.right.new_zeros(len(rotated))
             for window in windows(rotated, len(rotated)):

@@ -89,6 +89,18 @@ class Tokens:
         return any(term.one_hot for term in self.terms)
 
     @property
+    def sparse(self) -> bool:
+        """Whether each matrix has only the rows of its tokens, as an untied embedding does."""
+        return len(self.terms) == 1 and self.one_hot
+
+    def squared_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Of `sparse` matrices, return the example, id and squared values of each row in use."""
+        term = self.terms[0]
+        used, places = (term.owners * self.height + term.left).unique(return_inverse=True)
+        rows = term.right.new_zeros(len(used), term.right.shape[1])
+        return used // self.height, used % self.height, rows.index_add_(0, places, term.right) ** 2
+
+    @property
     def single(self) -> bool:
         """Whether no matrix is more than one outer product of two vectors."""
         return len(self.terms) == 1 and not self.one_hot and max(self.terms[0].counts) <= 1
