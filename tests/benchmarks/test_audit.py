@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from itertools import permutations
 
 import pytest
@@ -8,7 +9,8 @@ from typer.testing import CliRunner
 
 from tdahub import Benchmark, Comparison
 from tdahub.benchmarks.audit.blind import best_blind_ranking
-from tdahub.benchmarks.core.verdict import shipped_verdict
+from tdahub.benchmarks.benchmark import loaded_of
+from tdahub.benchmarks.core.verdict import shipped_verdict, verdict_of
 from tdahub.cli import app
 from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites
 from tdahub.config.card import load_card
@@ -19,6 +21,7 @@ from tdahub.metrics.builtin.average_precision import AveragePrecision
 from tdahub.metrics.builtin.reciprocal_rank import ReciprocalRank
 from tdahub.metrics.builtin.top_k_precision import TopKPrecision
 from tdahub.metrics.builtin.top_k_recall import TopKRecall
+from tdahub.store.manifest import write_manifest
 from tdahub.testing import local_hub
 
 
@@ -131,3 +134,19 @@ def test_every_core_benchmark_has_passed_and_a_changed_card_has_no_verdict():
         card = load_card(builtin_cards()[name])
         assert shipped_verdict(card).passed, name
     assert shipped_verdict(card.model_copy(update={"seed": 1})) is None
+
+
+def test_a_cards_verdict_says_if_it_is_of_another_build_and_is_not_for_other_weights(
+    digits, tmp_path
+):
+    built = digits("class_detection")
+    bundle, shipped = loaded_of(built).bundle, shipped_verdict(built.config)
+    rebuilt = shutil.copytree(bundle.path, tmp_path / "rebuilt")
+    write_manifest(rebuilt, replace(bundle.manifest, fingerprint="0" * 64))
+    assert verdict_of(replace(bundle, path=rebuilt)).reasons == [
+        *shipped.reasons,
+        "The audit was of another build of this card.",
+    ]
+    card = built.config.model_copy(update={"bench_save_dir": tmp_path})
+    adopted = Benchmark.train(card, checkpoints=built.checkpoints[:1])
+    assert verdict_of(loaded_of(adopted).bundle) is None

@@ -175,6 +175,8 @@ def test_an_interrupted_pass_resumes_at_its_last_block(bench, cache, through):
     assert SEEN == [10, 10, 5]
     if through == "evaluate":
         assert_same(resumed, direct)
+        # The time of the last 25 queries is not the cost of all 45.
+        assert (resumed.cached, resumed.models_trained, direct.cached) == (True, None, False)
     assert_same(bench.evaluate(**run, cache_dir=cache, use_cached_expl=True), direct)
 
 

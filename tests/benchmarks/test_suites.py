@@ -39,6 +39,7 @@ def test_card_seeds_are_the_same_card_built_under_the_next_seeds(make_card, tmp_
     assert gap[0] == pytest.approx(mean - suite.score("s7", "chance")[0])
     assert suite.ranks == {"s7": {"dot": 1, "chance": 2}}
     assert "include the spread between seeds" in suite.table("latex")
+    assert tuple(suite.plot("s7").axes[0].lines[0].get_xdata()) == (low, high)
     suite.to_json(tmp_path / "suite.json")
     assert SuiteComparison.from_json(tmp_path / "suite.json").table() == suite.table()
     with pytest.raises(MetricError, match="no key"):
@@ -57,6 +58,44 @@ def test_only_other_seeds_of_one_card_are_pooled(make_card, digits):
     for column in ([bench, bench], [bench, digits("class_detection")]):
         with pytest.raises(ConfigError, match="each under another seed"):
             compare_suite([column], METHODS)
+
+
+def test_one_comparison_does_not_count_as_two_seeds(digits):
+    once = digits("class_detection").compare(METHODS, **QUICK)
+    with pytest.raises(MetricError, match="Only different builds"):
+        SuiteComparison({"twice": [once, once]})
+
+
+def test_the_cards_of_a_group_share_a_cache_under_each_seed(make_card, tmp_path):
+    benches = [Benchmark.train(make_card(id=name, explanations_group="both")) for name in "ab"]
+    options = {"card_seeds": 2, "cache_dir": tmp_path / "cache", **QUICK}
+    first = compare_suite(benches, {"dot": GradDot}, **options)
+    again = compare_suite(benches[1], {"dot": GradDot}, use_cached_expl=True, **options)
+    assert again.score("b", "dot") == first.score("b", "dot")
+
+
+def test_a_pooled_interval_stays_within_the_range_of_its_score(make_card):
+    bench = Benchmark.train(make_card())
+    suite = compare_suite(bench, {"label": SameLabel, "chance": Random}, card_seeds=2, **QUICK)
+    mean, low, high = suite.score("small", "label")
+    assert low < mean == high == 1
+    assert suite.score("small", "chance")[1] >= 0
+    assert suite.difference("small", "label", "chance")[2] <= 1
+
+
+def test_a_failed_audit_of_any_seed_shows_and_so_does_a_missing_grid(make_card, capsys):
+    builds = [Benchmark.train(make_card(id=f"s{seed}", seed=seed)) for seed in (1, 2)]
+    builds[1].audit(["grad_dot"], max_eval_n=10, retrain=False, save=True)
+    suite = compare_suite([builds], {"dot": GradDot}, tune=True, **QUICK)
+    assert "FAILS its audit" in suite.table()
+    assert "no tuned row: dot." in capsys.readouterr().err
+
+
+def test_given_checkpoints_have_no_other_seed(make_card):
+    trained = Benchmark.train(make_card()).checkpoints
+    adopted = Benchmark.train(make_card(id="adopted"), checkpoints=trained)
+    with pytest.raises(ConfigError, match="gives no other model"):
+        compare_suite(adopted, METHODS, card_seeds=2)
 
 
 def test_an_explainer_that_one_seed_refuses_has_no_pooled_score(make_card):

@@ -51,7 +51,7 @@ def test_show_counts_what_awaits_review(board):
 def test_init_warns_of_open_lds_and_two_benchmarks_make_a_suite(tmp_path, capsys):
     members = [FIXTURES / "v1_text/bundles/table", FIXTURES / "v1/bundles/classes"]
     board = Leaderboard.init(tmp_path / "board", members)
-    assert capsys.readouterr().err.count("has no sealed truth") == 1
+    assert capsys.readouterr().err.count("is no sealed truth") == 1
     assert board.render().read_text().count("<section id=") == 4  # the last says how to take part
 
 

@@ -119,3 +119,9 @@ def test_sealed_truth_that_anyone_can_read_is_refused(on_hub):
     leak.commit({name: Path(on_hub.sealed, name)}, "Oops", parent=leak.resolve())
     with pytest.raises(HubError, match="anyone can fit"):
         on_hub.board().review("alice/leak")
+
+
+def test_a_score_of_which_less_is_better_cannot_be_ranked_upside_down(tmp_path, monkeypatch):
+    monkeypatch.setattr("tdahub.metrics.TopKPrecision.higher_is_better", False)
+    with pytest.raises(ConfigError, match="on classes lower is better"):
+        Leaderboard.init(tmp_path / "board", [built("classes")])

@@ -7,10 +7,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from tdahub._progress import progress
+from tdahub._progress import notice, progress
 from tdahub.benchmarks.benchmark import Benchmark, Device, front_of, loaded_of
 from tdahub.benchmarks.core.registry import recipe_differences
 from tdahub.benchmarks.evaluate.comparing import check_request
+from tdahub.benchmarks.evaluate.tuning import declared_points
 from tdahub.benchmarks.load.loading import load, reseeded
 from tdahub.benchmarks.load.locating import PathLike, locate_built
 from tdahub.benchmarks.results.comparison import Comparison
@@ -55,10 +56,17 @@ def compare_suite(
     device, offline, workers, ray
         As in `Benchmark.load_pretrained`.
     """
-    check_request(explainers, tune=tune, **options)
+    check_ahead(explainers, tune=tune, **options)
     loading = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     columns = load_columns(benchmarks, card_seeds, **loading)
     return SuiteComparison(dict(compared(columns, explainers, tune=tune, cost=cost, **options)))
+
+
+def check_ahead(explainers: Mapping[str, Any], *, tune: bool, **options: Any) -> None:
+    """Refuse wrong arguments, and name the methods that `tune` leaves out, before the long work."""
+    _, methods = check_request(explainers, tune=tune, **options)
+    if fixed := [name for name, method in methods.items() if tune and not declared_points(method)]:
+        notice(f"No grid to tune, and so no tuned row: {', '.join(fixed)}.")
 
 
 def load_columns(

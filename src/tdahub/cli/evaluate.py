@@ -122,10 +122,9 @@ def evaluate(
     with redirect_stdout(sys.stderr):
         methods = parse_methods(explainers, settings)
         from tdahub.benchmarks import SuiteComparison, suites
-        from tdahub.benchmarks.evaluate.comparing import check_request
         from tdahub.benchmarks.results.reporting import render
 
-        check_request(methods, **options)
+        suites.check_ahead(methods, **options)
         columns = suites.load_columns(ids, card_seeds, **loading)
         with _showing_finished(found):
             timed = is_suite if cost is None else cost

@@ -67,6 +67,7 @@ def create(
         raise ConfigError(f"A board has 1 to {MAX_BENCHMARKS} benchmarks, not {len(benchmarks)}.")
     pins: dict[str, Pin] = {}
     files: dict[str, Content] = {}
+    unsealed = []
     for given in benchmarks:
         if isinstance(given, Benchmark):
             bench = loaded_of(given)
@@ -74,20 +75,23 @@ def create(
             bench = load(locate(given, token=token, build_on="cpu"))
         pin = pin_of(bench, draw)
         _check_fit(pin, place, pins)
+        _check_direction(bench)
         if bench.task.scoring_plan(bench, queries := bench.queries(draw)):
             load(Located(bench.bundle, token=token)).retraining()  # Review has no user's objects.
             _check_retraining(bench, queries)
         pins[pin.id] = pin
         if bench.task.retrains and not (pin.seal or bench.task.credit()):
-            notice(
-                f"{pin.id} has no sealed truth, so an entry can fit its public truth without "
-                "attributing anything. To prevent that, build it with task_args.sealed_subsets, or "
-                "sealed_rows for leave-one-out."
-            )
+            unsealed.append(pin.id)
         # A copy, so that the board outlives the cache and anyone who can read it can submit.
         # The manifest is read anew, as an audit may have joined it since the bundle was opened.
         for name in () if pin.repo_id else (*read_manifest(bench.bundle.path).files, MANIFEST):
             files[f"benchmarks/{pin.id}/{name}"] = bench.bundle.path / name
+    if unsealed:
+        notice(
+            f"There is no sealed truth for {', '.join(unsealed)}, so an entry can fit the public "
+            "truth without attributing anything. To prevent that, build with "
+            "task_args.sealed_subsets, or sealed_rows for leave-one-out."
+        )
     title = place.folder.resolve().name if place.folder else place.name
     board = Board.parse({"title": title, **said, "benchmarks": list(pins.values())}, "The board")
     if place.folder and not (place.folder / BOARD).exists():
@@ -135,6 +139,15 @@ def _check_fit(pin: Pin, place: Place, earlier: dict[str, Pin]) -> None:
         )
 
 
+def _check_direction(bench: LoadedBenchmark) -> None:
+    official = bench.suite()._official
+    if bench.task.ranked and official and official.higher_is_better is False:
+        raise ConfigError(
+            f"A board puts the highest score first, and on {bench.card.id} lower is better. Let "
+            "the task's official metric return the negative, with higher_is_better = True."
+        )
+
+
 def _check_retraining(bench: LoadedBenchmark, queries: Queries) -> None:
     models = sum(each.count * each.seeds for each in bench.task.scoring_plan(bench, queries))
     if models > MAX_RETRAININGS:
@@ -171,6 +184,7 @@ def load_pinned(
                 f"{bench.bundle.path} is not the version of {pin.id} that {place.name} pins: "
                 f"they differ in {key}. Restore the bundle, or {BOARD}."
             )
+    _check_direction(bench)
     _check_retraining(bench, queries := bench.queries(draw))
     return bench, queries
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tdahub.errors import MetricError
+from tdahub.metrics.intervals import UNLIMITED, Interval
 
 
 class MetricResult(NamedTuple):
@@ -34,6 +35,7 @@ class Metric:
 
     name: str
     higher_is_better: bool | None = True
+    _limits: Interval = UNLIMITED  # of its official score
 
 
 class QueryMetric(Metric, ABC):

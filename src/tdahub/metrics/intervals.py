@@ -8,6 +8,7 @@ import numpy as np
 import scipy  # loads scipy.stats, which is slow to import, when it is first used
 
 Interval = tuple[float, float]
+UNLIMITED: Interval = (-math.inf, math.inf)
 
 _NORMAL = NormalDist()
 _Z = _NORMAL.inv_cdf(0.975)

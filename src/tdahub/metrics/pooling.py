@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from tdahub.metrics.intervals import Interval
+from tdahub.metrics.intervals import UNLIMITED, Interval
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -21,10 +21,11 @@ class SeedScore(NamedTuple):
     by_query: Mapping[int, float] | None = None
 
 
-def pool(seeds: Sequence[SeedScore]) -> tuple[float, Interval | None]:
+def pool(seeds: Sequence[SeedScore], limits: Interval = UNLIMITED) -> tuple[float, Interval | None]:
     """Return the mean over two or more `seeds`, and an interval for that over all seeds.
 
     Their spread shows all noise but that of the queries which they share. So that is added.
+    The interval ends at the `limits` of what the score can be.
     """
     count, centre = len(seeds), fmean(seed.value for seed in seeds)
     widths = [seed.interval[1] - seed.interval[0] for seed in seeds if seed.interval]
@@ -38,7 +39,7 @@ def pool(seeds: Sequence[SeedScore]) -> tuple[float, Interval | None]:
     banerjee = math.sqrt(float(stdtrit(count - 1, 0.975)) ** 2 * between + _Z**2 * shared)
     # Seeds that agree by luck must not make a noisy score look exact.
     half = max(math.sqrt(welch * banerjee), _Z / 2 * math.sqrt(within / count))
-    return centre, (centre - half, centre + half)
+    return centre, (max(centre - half, limits[0]), min(centre + half, limits[1]))
 
 
 def _shared(seeds: Sequence[SeedScore], within: float) -> float:

@@ -14,6 +14,11 @@ _SEEDS = (
 _TIES = "Explainers share a rank where their paired difference cannot separate them."
 _DIAGNOSTIC = "A diagnostic, never ranked."
 _MORE = "The Markdown, LaTeX and HTML tables also give arguments, definitions and fingerprints."
+_COSTS = (
+    "Seconds are means over the benchmarks that an explainer ran on. Set-up includes one query."
+)
+_PASSES = "This benchmark passes its audit, which makes its own runs and may tune them."
+_FAILS = "This benchmark FAILS its audit."
 _BASELINE = "† A trivial baseline."
 
 
@@ -86,9 +91,7 @@ def scores_table(scores: Scores) -> Table:
     notes = [f"Score: {scores.measure}."] if "score" in keys else []
     notes += [_DIAGNOSTIC] if keys and not scores.ranked else []
     if audit := scores.audit:
-        notes.append(
-            f"This benchmark {'passes' if audit.passed else 'FAILS'} its audit. {audit.reason}"
-        )
+        notes.append(f"{_PASSES if audit.passed else _FAILS} {audit.reason}")
     notes += [f"Sample: {provenance(scores)}.", *scores.remarks]
     notes += [*_edges([scores], [scores.label]), *_caveats([scores])]
     return Table(
@@ -127,7 +130,7 @@ def overview_table(benchmarks: Sequence[Scores]) -> Table:
     urgent += [*_audits(benchmarks, labels), *_edges(benchmarks, labels)]
     remarks = _remarks(benchmarks, labels)
     notes = [*urgent, *remarks, *_caveats(benchmarks)]
-    notes += ["Costs are means over the benchmarks, after one query as a warm-up."] * bool(costs)
+    notes += [_COSTS] * bool(costs)
     notes += [f"{label}: {s.measure}." for label, s in zip(labels, benchmarks, strict=True)]
     brief = [*urgent, *(remark for remark in remarks if remark.startswith("‡"))]
     brief += [" ".join(_caveats(benchmarks)), _MORE]

@@ -10,11 +10,12 @@ from tdahub.config.builtin import builtin_cards, cards_folder
 from tdahub.config.card import Card, load_card
 from tdahub.config.documents import read_json
 from tdahub.errors import IntegrityError
-from tdahub.store.bundle import AUDIT, Bundle, attach
+from tdahub.store.bundle import AUDIT, EVIDENCE, Bundle, attach
 from tdahub.store.manifest import read_manifest
 
 FORMAT_VERSION = 1
 SHIPPED = cards_folder() / "core" / "audits.json"
+_OTHER_BUILD = "The audit was of another build of this card."
 
 
 class Verdict(BaseModel):
@@ -39,7 +40,7 @@ def verdict_of(bundle: Bundle) -> Verdict | None:
     # An audit may have been saved since the bundle was opened.
     bundle = replace(bundle, manifest=read_manifest(bundle.path))
     if AUDIT not in bundle.manifest.files:
-        return shipped_verdict(bundle.card)
+        return _inherited(bundle)
     try:
         verdict = Verdict.model_validate(bundle.read_json(AUDIT))
     except ValidationError as error:
@@ -49,6 +50,15 @@ def verdict_of(bundle: Bundle) -> Verdict | None:
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}."
         ) from None
     return verdict if verdict.fingerprint == bundle.fingerprint else None
+
+
+def _inherited(bundle: Bundle) -> Verdict | None:
+    verdict = shipped_verdict(bundle.card)
+    if verdict is None or verdict.fingerprint == bundle.fingerprint:
+        return verdict
+    if "checkpoints" in bundle.read_json(EVIDENCE).get("origin", {}):  # not the card's model
+        return None
+    return verdict.model_copy(update={"reasons": [*verdict.reasons, _OTHER_BUILD]})
 
 
 def save_verdict(bundle: Bundle, verdict: Verdict) -> None:

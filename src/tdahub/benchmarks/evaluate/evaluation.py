@@ -57,7 +57,7 @@ def run(
     if not caching.reads:
         _warm_up()
     caveats: list[str] = []
-    trained, setup = 0, 0.0
+    trained, setup, read = 0, 0.0, False
     with caching.running(method), noting_doubts(caveats):
         for repeat, seed in enumerate(options.seeds):
             passes = passes_of(bench, method, scoring.queries, seed)
@@ -69,6 +69,7 @@ def run(
                     scoring.add_repeat(blocks, reference.blocks(repeat, len(scoring.runs)))
                 else:
                     scoring.add_repeat(reference.keep(blocks, repeat))
+            read |= not all(each.computed_in_full for each in passes)
             trained = max(trained, sum(each.models_trained for each in passes))
             setup += sum(each.warm_up.seconds for each in passes) / options.repeats
             for metric in suite._isolated():
@@ -78,9 +79,9 @@ def run(
         explainer=qualified_name(method.cls),
         expl_kwargs=described(method.kwargs),
         seed=int(options.seed),
-        cached=caching.reads,
-        models_trained=None if caching.reads else trained,
-        setup=setup or None,
+        cached=read,
+        models_trained=None if read else trained,
+        setup=None if read else setup or None,
         caveats=list(dict.fromkeys(caveats)),
     )
 

@@ -47,6 +47,12 @@ class Attribution:
     seed: int
     kind: Pass
     warm_up: WarmUp = field(default_factory=WarmUp)
+    _starts: list[int] = field(default_factory=list)
+
+    @property
+    def computed_in_full(self) -> bool:
+        """Whether its cost is the method's, as no row was read from a cache."""
+        return 0 in self._starts
 
     @property
     def models_trained(self) -> int:
@@ -100,6 +106,7 @@ class Attribution:
 
     def blocks(self, start: int = 0) -> Iterator[Tensor]:
         """Yield consecutive ``[B, N]`` blocks on the CPU, from the query in row `start` on."""
+        self._starts.append(start)
         queries, seed = self.queries[start:], self.kind.seed(self.seed)
         started, explainer = time.perf_counter(), self.explainer()
         blocks = partial(self.kind.blocks, explainer, self.method, self.bench, seed=seed)

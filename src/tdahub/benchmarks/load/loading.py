@@ -1,5 +1,6 @@
 """From a bundle to a loaded benchmark. No model is made, as scoring a matrix needs none."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -55,6 +56,12 @@ def load(
 
 def reseeded(bench: LoadedBenchmark, step: int) -> LoadedBenchmark:
     """Return the build of the same card under a seed that is `step` higher, and keep it."""
+    if bench.adopted:
+        raise ConfigError(
+            f"The model of {bench.card.id} came from checkpoints=, so another card seed gives no "
+            "other model. Train one under each seed, build a benchmark of each, and give "
+            "compare_suite the list of them."
+        )
     card = bench.written.model_copy(update={"seed": bench.card.seed + step, "repo_id": None})
     edition = hash_json([bench.bundle.fingerprint, step])[:12]
     folder = settings.home() / "benchmarks" / edition / card.id
@@ -69,6 +76,8 @@ def reseeded(bench: LoadedBenchmark, step: int) -> LoadedBenchmark:
             "local, give its card's file in place of the bundle. Or build each seed yourself, and "
             "give compare_suite the list of them."
         ) from error
-    return load(
-        Located(bundle, offline=bench.offline), bench.device, bench.user, card, bench.workers
-    )
+    located = Located(bundle, offline=bench.offline)
+    built = load(located, bench.device, bench.user, card, bench.workers)
+    # In the cache, a group's cards must have one model, and that holds only within a seed.
+    group = card.explanations_group and f"{card.explanations_group}_seed_{card.seed}"
+    return replace(built, card=built.card.model_copy(update={"explanations_group": group}))

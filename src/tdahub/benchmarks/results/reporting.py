@@ -108,9 +108,8 @@ def _remarks(comparison: Compared) -> list[str]:
         chosen = [_arguments(build.records[name]) for build in comparison.builds]
         if any(build.records[name].expl_kwargs for build in comparison.builds):
             tuned = f", the best of {len(result.trials)} on the tune split" if result.trials else ""
-            remarks.append(
-                f"{name}: {' | '.join(chosen if len(set(chosen)) > 1 else chosen[:1])}{tuned}."
-            )
+            said = f"by card seed, ({'), ('.join(chosen)})" if len(set(chosen)) > 1 else chosen[0]
+            remarks.append(f"{name}: {said}{tuned}.")
         if result.models_trained:
             remarks.append(f"{name} trained or replayed {result.models_trained:,} models.")
         remarks += [f"‡ {name}: {caveat}." for caveat in result.caveats]

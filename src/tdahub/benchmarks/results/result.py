@@ -32,7 +32,8 @@ class BenchmarkResult(Mapping[str, float]):
         The name of the official metric.
     seconds
         The time taken to get the attributions of one repeat, set-up included and scoring not.
-        If `cached`, or if `explainer` is None, they were only read.
+        It is not the method's cost if `explainer` is None, or if `cached`: then they were read,
+        all of them or, in a resumed run, some.
     setup_seconds, seconds_per_query
         The two parts of `seconds`, after ``compare(cost=True)``; else None.
     caveats
@@ -46,7 +47,7 @@ class BenchmarkResult(Mapping[str, float]):
         The method. Paths and objects among its arguments are replaced by placeholders.
     models_trained
         How many models one repeat replayed or trained through its ``trainer``. It is None if the
-        attributions were only read.
+        attributions were read.
     trials
         After `tune`, each candidate's ``expl_kwargs`` with its ``score`` or its ``refusal``.
     """

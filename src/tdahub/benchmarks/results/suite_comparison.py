@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tdahub.benchmarks.results import reporting
 from tdahub.benchmarks.results.compared import Compared
@@ -18,6 +18,9 @@ from tdahub.benchmarks.results.result_file import (
 from tdahub.config.names import suggest
 from tdahub.errors import MetricError
 from tdahub.metrics.outputs import SCORE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class SuiteComparison:
@@ -80,6 +83,10 @@ class SuiteComparison:
     def to_html(self, path: str | Path) -> None:
         """Write the tables and pictures as one page. Galleries are of the first seed."""
         write_output(reporting.report(list(self._columns.values())), path)
+
+    def plot(self, benchmark: str, kind: str = "scores") -> "Figure":
+        """Draw as `Comparison.plot` does, with the pooled scores of one `benchmark`."""
+        return reporting.plot(self._column(benchmark, SCORE), kind)
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain data: every seed's comparison, and the pooled ``scores``."""

@@ -42,6 +42,7 @@ class AveragePrecision(QueryMetric):
     """Average precision of the relevant training examples."""
 
     name = "average_precision"
+    _limits = (0.0, 1.0)
 
     def compute(self, prediction: Tensor, ground_truth: RelevanceTruth) -> dict[str, Tensor]:
         relevant = require(RelevanceTruth, ground_truth, self.name).relevant.numpy()

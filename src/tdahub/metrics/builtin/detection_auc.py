@@ -36,6 +36,7 @@ class DetectionAUC(ResampledMetric):
     """Area under the cumulative detection curve: 0.5 by chance, at best 1 − fraction / 2."""
 
     name = "detection_auc"
+    _limits = (0.0, 1.0)
 
     def measure(
         self, prediction: Tensor, ground_truth: RelevanceTruth

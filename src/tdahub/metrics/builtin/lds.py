@@ -38,6 +38,7 @@ class LDS(ResampledMetric):
     """
 
     name = "lds"
+    _limits = (-1.0, 1.0)
 
     def __init__(self, correlation: str = "spearman") -> None:
         if correlation not in ("spearman", "kendall"):

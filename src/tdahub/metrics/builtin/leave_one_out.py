@@ -38,6 +38,7 @@ class LeaveOneOutPearson(ResampledMetric):
     """Pearson's correlation, across rows, of attribution and the measurement lost without one."""
 
     name = "leave_one_out_pearson"
+    _limits = (-1.0, 1.0)
 
     def measure(
         self, prediction: Tensor, ground_truth: SubsetTruth

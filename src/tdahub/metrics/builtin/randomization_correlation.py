@@ -15,6 +15,7 @@ class RandomizationCorrelation(QueryMetric):
     """Rank correlation of attributions under trained and random weights; near 0 is good."""
 
     name = "randomization_correlation"
+    _limits = (-1.0, 1.0)
     higher_is_better = None
 
     def compute(self, prediction: Tensor, ground_truth: None) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ class ReciprocalRank(QueryMetric):
     """One over the rank of the first relevant training example."""
 
     name = "reciprocal_rank"
+    _limits = (0.0, 1.0)
 
     def compute(self, prediction: Tensor, ground_truth: RelevanceTruth) -> dict[str, Tensor]:
         relevant = require(RelevanceTruth, ground_truth, self.name).relevant.numpy()

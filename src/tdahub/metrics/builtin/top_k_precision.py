@@ -25,6 +25,7 @@ class TopKPrecision(QueryMetric):
     """Whether the top training example is relevant, or the relevant share of the top `k`."""
 
     name = "top_k_precision"
+    _limits = (0.0, 1.0)
 
     def __init__(self, k: int = 1) -> None:
         self.k = checked_k(k)

@@ -24,6 +24,7 @@ class TopKRecall(QueryMetric):
     """Whether any of the top `k` training examples is relevant."""
 
     name = "top_k_recall"
+    _limits = (0.0, 1.0)
 
     def __init__(self, k: int = 3) -> None:
         self.k = checked_k(k)
