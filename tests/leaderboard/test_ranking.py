@@ -48,6 +48,17 @@ def test_a_suites_interval_is_that_of_a_mean_of_independent_means():
     assert (row.ci[1] - row.ci[0]) / 2 == pytest.approx(half, rel=0.08)
 
 
+def test_benchmarks_that_share_their_queries_do_not_count_as_more_evidence():
+    stream = np.random.default_rng(0)
+    samples = stream.normal(0.5, 0.2, 400) + stream.normal(0, 0.1, (4, 400))
+    [row] = rank([{"a": scores(sample)} for sample in samples]).rows
+    half = 1.96 * samples.mean(0).std() / np.sqrt(400)
+    assert (row.ci[1] - row.ci[0]) / 2 == pytest.approx(half, rel=0.08)
+    wobble = samples[0] - samples[0].mean()
+    one = {"a": scores(samples[1]), "near": scores(samples[1] + wobble - 0.015)}
+    assert [row.rank for row in rank([one] * 4).rows] == [1, 1]
+
+
 def test_a_suite_ties_what_differs_within_noise_only():
     stream = np.random.default_rng(0)
     benchmarks = []

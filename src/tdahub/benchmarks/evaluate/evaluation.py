@@ -55,7 +55,7 @@ def run(
     if reference is None or not reference.ready:
         suite._leave_out(pairwise, NEEDS_COMPARE if reference is None else None)
     if not caching.reads:
-        _warm_up()
+        warm_up_autograd()
     caveats: list[str] = []
     trained, setup, read = 0, 0.0, False
     with caching.running(method), noting_doubts(caveats):
@@ -86,7 +86,7 @@ def run(
     )
 
 
-def _warm_up() -> None:
+def warm_up_autograd() -> None:
     """Let autograd do its lazy imports, which would count as the first explainer's time."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.ones(1, requires_grad=True)

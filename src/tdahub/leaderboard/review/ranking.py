@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import combinations
 from statistics import fmean
 
 import numpy as np
@@ -81,18 +82,30 @@ def _row(
 
 
 def _mean(scores: Sequence[Score]) -> tuple[float, Interval | None]:
-    return _combine([score.value for score in scores], [score.ci for score in scores])
+    values, intervals = [score.value for score in scores], [score.ci for score in scores]
+    return _combine(values, intervals, [score.values for score in scores])
 
 
 def _combine(
-    values: Sequence[float], intervals: Sequence[Interval | None]
+    values: Sequence[float], intervals: Sequence[Interval | None], by_query: Sequence[np.ndarray]
 ) -> tuple[float, Interval | None]:
-    """Return the mean of independent estimates, whose margins on each side add in quadrature."""
+    """Return the mean of estimates, whose margins on each side add as their queries correlate."""
     known = [(value, ends) for value, ends in zip(values, intervals, strict=True) if ends]
     if len(values) == 1 or len(known) < len(values):
         return fmean(values), intervals[0] if len(values) == 1 else None
-    below, above = (math.hypot(*(ends[side] - value for value, ends in known)) for side in (0, 1))
+    correlations = np.eye(len(values))
+    for i, j in combinations(range(len(values)), 2):
+        correlations[i, j] = correlations[j, i] = _correlation(by_query[i], by_query[j])
+    margins = np.abs([np.subtract(ends, value) for value, ends in known]).T
+    below, above = (math.sqrt(side @ correlations @ side) for side in margins)
     return fmean(values), (fmean(values) - below / len(values), fmean(values) + above / len(values))
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Benchmarks often share their queries. For those that do not, this is near 0 anyway."""
+    if len(first) != len(second) or not (first.std() and second.std()):
+        return 0.0
+    return max(float(np.corrcoef(first, second)[0, 1]), 0.0)
 
 
 def _beats(first: Sequence[Score], second: Sequence[Score]) -> bool:
@@ -100,7 +113,8 @@ def _beats(first: Sequence[Score], second: Sequence[Score]) -> bool:
     if any(a.ci is None or b.ci is None for a, b in pairs):
         return False
     gaps = [a.value - b.value for a, b in pairs]
-    interval = _combine(gaps, [_gap_interval(a, b) for a, b in pairs])[1]
+    intervals = [_gap_interval(a, b) for a, b in pairs]
+    interval = _combine(gaps, intervals, [a.values - b.values for a, b in pairs])[1]
     return interval is not None and interval[0] > 0
 
 

@@ -16,7 +16,7 @@ import torch
 from tdahub._progress import notice
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.user_objects import UserObjects
-from tdahub.benchmarks.evaluate.evaluation import REFUSALS
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS, warm_up_autograd
 from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config import settings
 from tdahub.errors import ConfigError, ExplainerError, MetricError
@@ -150,6 +150,7 @@ def _write(path: Path, judge: Judge, source: Source, given: Any) -> tuple[_Cost,
     if source.method is None:
         write_matrix(path, judge.pin, blocks_of(judge.pin, given))
         return {}, 0
+    warm_up_autograd()
     start, method = time.perf_counter(), replace(source.method, warms_up=True)
     passes = passes_of(judge.bench, method, judge.queries, source.seed)
     write_matrix(path, judge.pin, explained(judge.pin, passes))
