@@ -162,7 +162,8 @@ def test_a_saved_audit_and_a_pooled_table_still_open():
     stored = json.loads((folder / "suite.json").read_text())["scores"]["audited"]
     suite = SuiteComparison.from_json(folder / "suite.json")
     for name, scores in stored.items():
-        expected = scores["values"]["score"], *scores["ci"]["score"]
+        low, high = scores["ci"]["score"]  # stored before intervals ended at a score's limits
+        expected = scores["values"]["score"], max(low, 0), min(high, 1)
         assert suite.score("audited", name) == close(expected)
 
 

@@ -71,7 +71,7 @@ def init(
     path = f"./{out}" if str(out).startswith("-") else str(out.expanduser())
     notice(
         f"Next:\n  {shlex.join(['tdahub', 'build', path])}\n"
-        f"  tdahub evaluate {card.bench_save_dir}/{card.id} -e grad_dot -e random"
+        f"  tdahub evaluate {card.bench_save_dir}/{card.id} -e grad_dot -e ekfac"
     )
 
 

@@ -17,8 +17,8 @@ _MORE = "The Markdown, LaTeX and HTML tables also give arguments, definitions an
 _COSTS = (
     "Seconds are means over the benchmarks that an explainer ran on. Set-up includes one query."
 )
-_PASSES = "This benchmark passes its audit, which makes its own runs and may tune them."
-_FAILS = "This benchmark FAILS its audit."
+_PASSES = "This benchmark passes its audit. {} Those scores are from the audit's own runs."
+_FAILS = "This benchmark FAILS its audit. {}"
 _BASELINE = "† A trivial baseline."
 
 
@@ -91,7 +91,7 @@ def scores_table(scores: Scores) -> Table:
     notes = [f"Score: {scores.measure}."] if "score" in keys else []
     notes += [_DIAGNOSTIC] if keys and not scores.ranked else []
     if audit := scores.audit:
-        notes.append(f"{_PASSES if audit.passed else _FAILS} {audit.reason}")
+        notes.append((_PASSES if audit.passed else _FAILS).format(audit.reason))
     notes += [f"Sample: {provenance(scores)}.", *scores.remarks]
     notes += [*_edges([scores], [scores.label]), *_caveats([scores])]
     return Table(

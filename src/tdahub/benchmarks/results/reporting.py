@@ -110,8 +110,8 @@ def _remarks(comparison: Compared) -> list[str]:
             tuned = f", the best of {len(result.trials)} on the tune split" if result.trials else ""
             said = f"by card seed, ({'), ('.join(chosen)})" if len(set(chosen)) > 1 else chosen[0]
             remarks.append(f"{name}: {said}{tuned}.")
-        if result.models_trained:
-            remarks.append(f"{name} trained or replayed {result.models_trained:,} models.")
+        if count := result.models_trained:
+            remarks.append(f"{name} trained or replayed {count:,} model{'s' * (count > 1)}.")
         remarks += [f"‡ {name}: {caveat}." for caveat in result.caveats]
     leader = next(iter(comparison.ranks), "")
     for name, rank in comparison.ranks.items():
