@@ -95,3 +95,30 @@ def test_tags_are_numbered_as_in_the_training_rows(read, suffix):
 def test_lists_that_do_not_fit_are_refused_with_their_row(read, columns, kind, message):
     with pytest.raises(DataError, match=message):
         read(columns, kind)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_listed_classes_are_spelt_as_single_ones_are(read, suffix):
+    columns = {"x": [0.5, 2, 3], "y": [["café"], ["cafe\u0301", "a"], ["\uff41"]]}
+    table = read(columns, "tensors", suffix, "sets", label="y", input="x")
+    assert (table.coding.classes, table.labels.tolist()) == (
+        ["a", "café"],
+        [[0, 1], [1, 1], [1, 0]],
+    )
+    words = {"tokens": [["a", "b"], ["c"]], "tags": [["O", "B"], ["o"]]}
+    with pytest.raises(DataError, match="has both 'O', in row .* and 'o'"):
+        read(words, "words", suffix)
+    assert read(words, "words", suffix, categorical=["tags"]).coding.classes == ["B", "O", "o"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["a; b", "A", "b"], "has both 'a', in row 1, and 'A', in row 2"),
+        (["a; b", "NA", "b"], "no value for 'y' in row 2"),
+        ([[1, 0, 0], None, [0, 1, 1]], "another number of them in row 2"),
+    ],
+)
+def test_a_slip_among_sets_of_classes_does_not_become_a_class(read, cells, message):
+    with pytest.raises(DataError, match=message):
+        read({"x": [0.5, 2, 3], "y": cells}, "tensors", labels="sets", label="y", input="x")

@@ -71,7 +71,8 @@ def decode(
 
     coding = trained or _fit(rows, spec, form, chosen, values, labels, whole)
     if form == "sets" and labelled and not chosen.targets:
-        numbers, classes = class_sets(rows, chosen.labels[0], trained)
+        label = chosen.labels[0]
+        numbers, classes = class_sets(rows, label, trained, verbatim=label in chosen.verbatim)
         coding = trained or coding.model_copy(update={"classes": classes})
     elif chosen.targets:
         numbers = code.code_targets(rows, {k: values.pop(k) for k in chosen.targets}, coding)
@@ -102,9 +103,12 @@ def _decode_listed(
     else:
         kept = shuffled_part(spec, len(rows))
     rows, texts = rows.take(kept), texts[kept]
-    labels, classes = columns.labels(rows, texts, trained)
+    verbatim = trained.verbatim if trained else [*map(rows.column, spec.categorical or ())]
+    labels, classes = columns.labels(rows, texts, trained, verbatim=columns.label in verbatim)
     named = [ColumnCoding(name=name) for name in columns.inputs]
-    coding = trained or Coding(label=columns.label, classes=classes, columns=named)
+    coding = trained or Coding(
+        label=columns.label, classes=classes, columns=named, verbatim=verbatim
+    )
     return Decoded(torch.empty(len(rows), 0), labels, texts, coding, rows.places)
 
 

@@ -20,11 +20,19 @@ from tdahub.config.dataset import DatasetSpec
 from tdahub.data.rows import Rows, notice_once
 from tdahub.data.table import IGNORE, MAX_TEXTS
 from tdahub.data.tabular.coding import MAX_CLASSES, Coding
-from tdahub.data.tabular.text_columns import in_order, is_nested, read_categories, strings
+from tdahub.data.tabular.text_columns import (
+    category,
+    gaps,
+    in_order,
+    is_nested,
+    read_categories,
+    require_one_spelling,
+    strings,
+)
 from tdahub.data.text.chat import MESSAGES, conversation
 from tdahub.errors import DataError
 
-_FLAGS = {"0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0, "False": 0.0, "True": 1.0}
+_FLAGS = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0}
 # The usual names of a kind's input columns, and of its label.
 _USUAL: dict[str, tuple[list[str], str]] = {
     "choices": (["question", "choices"], "label answer"),
@@ -44,13 +52,15 @@ class Listed(NamedTuple):
         read = {"generation": _conversations, "choices": _choices, "words": _words}[self.kind]
         return np.array(read(rows, self.inputs), object)
 
-    def labels(self, rows: Rows, texts: np.ndarray, trained: Coding | None) -> tuple[Tensor, Any]:
+    def labels(
+        self, rows: Rows, texts: np.ndarray, trained: Coding | None, *, verbatim: bool
+    ) -> tuple[Tensor, Any]:
         """Return the labels, and the names of their classes."""
         if self.label is None:
             return torch.zeros(len(rows), dtype=torch.int64), None
         if self.kind == "choices":
             return _right_choices(rows, self.label, texts.shape[1] - 1, trained)
-        tags = [[str(tag) for tag in cell] for cell in _lists(rows, self.label, str.split)]
+        tags = _classes(rows, self.label, str.split, verbatim)
         for row, ((text,), cell) in enumerate(zip(texts, tags, strict=True)):
             if len(cell) != (words := text.count(" ") + 1):
                 raise DataError(
@@ -87,16 +97,32 @@ def holds_messages(rows: Rows, name: str) -> bool:
     )
 
 
-def class_sets(rows: Rows, name: str, trained: Coding | None) -> tuple[Tensor, list[str] | None]:
+def class_sets(
+    rows: Rows, name: str, trained: Coding | None, *, verbatim: bool
+) -> tuple[Tensor, list[str] | None]:
     """Return float32 ``[N, C]`` from a column that lists each row's classes, and their names.
 
     Lists of one length that hold only 0 and 1 are those flags already.
     """
-    cells = _lists(rows, name, lambda text: filter(None, re.split(r"\s*[,;|]\s*", text)))
-    flags = len({*map(len, cells)}) == 1 and all(str(x) in _FLAGS for cell in cells for x in cell)
-    if flags and not (trained and trained.classes):
-        return torch.tensor([[_FLAGS[str(x)] for x in cell] for cell in cells]), None
-    numbers, classes = _numbered(rows, [[str(x).strip() for x in c] for c in cells], trained, {})
+    cells = _classes(rows, name, re.compile(r"[^,;|]+").findall, verbatim)
+    if (
+        not verbatim
+        and (gap := gaps(rows, name, verbatim=False) & np.array([*map(bool, cells)])).any()
+    ):
+        raise DataError(
+            f"{rows.origin} has no value for {name!r} in {rows.where(gap)}. Leave the cell empty "
+            "for no class or, if the word is a class, list the column under `categorical`."
+        )
+    if {*chain(*cells)} <= _FLAGS.keys() and not (trained and trained.classes):
+        lengths = np.array([*map(len, cells)])
+        if not (odd := lengths != np.bincount(lengths).argmax()).any():
+            return torch.tensor([[_FLAGS[x] for x in cell] for cell in cells]), None
+        if any(len({*cell}) < len(cell) for cell in cells):  # so they are not the classes 0 and 1
+            raise DataError(
+                f"{name!r} in {rows.origin} holds a 0 or 1 for each class, but has another number "
+                f"of them in {rows.where(odd)}. Mend or remove those rows."
+            )
+    numbers, classes = _numbered(rows, cells, trained, {})
     labels = torch.zeros(len(rows), len(classes))
     for row, members in zip(labels, numbers, strict=True):
         row[members] = 1
@@ -115,6 +141,18 @@ def _lists(rows: Rows, name: str, split: Any) -> list[list[Any]]:
         _spelt_list(text) or list(split(text.removeprefix("[]")))
         for text in strings(rows, name).to_pylist()
     ]
+
+
+def _classes(rows: Rows, name: str, split: Any, verbatim: bool) -> list[list[str]]:
+    """Return each cell's classes, spelt as those of a column of single classes are."""
+    cells = [[str(x).strip() for x in cell if x is not None] for cell in _lists(rows, name, split)]
+    spelt = {x: category(x, verbatim=verbatim) for x in dict.fromkeys(chain(*cells))}
+    cells = [[spelt[x] for x in cell if x] for cell in cells]
+    if not verbatim:
+        require_one_spelling(
+            rows, name, spelt.values(), lambda x: np.array([x in c for c in cells])
+        )
+    return cells
 
 
 def _spelt_list(text: str) -> list[Any] | None:

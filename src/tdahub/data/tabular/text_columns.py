@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -69,19 +70,30 @@ def read_categories(rows: Rows, name: str, *, verbatim: bool, fill: bool = False
         refuse_missing(rows, name, missing, advice * (not verbatim))
     cells = pc.if_else(missing, "", cells)
     distinct = cells.unique()
-    values = [unicodedata.normalize("NFC", value) for value in distinct.to_pylist()]
-    values = values if verbatim else [_canonical(value) for value in values]
+    values = [category(value, verbatim=verbatim) for value in distinct.to_pylist()]
     column = np.array(values, dtype=object)[pc.index_in(cells, distinct).to_numpy()]
+    if not verbatim:
+        require_one_spelling(rows, name, values, lambda value: column == value)
+    return column
+
+
+def category(value: str, *, verbatim: bool) -> str:
+    return unicodedata.normalize("NFC", value) if verbatim else _canonical(value)
+
+
+def require_one_spelling(
+    rows: Rows, name: str, values: Iterable[str], having: Callable[[str], np.ndarray]
+) -> None:
+    """Refuse `values` that differ only in case or a full stop. `having` masks a value's rows."""
     spellings: dict[str, str] = {}
-    for value in () if verbatim else filter(None, values):
+    for value in filter(None, values):
         if (first := spellings.setdefault(_letters(value), value)) != value:
             raise DataError(
                 f"{name!r} in {rows.origin} has both {first!r}, in "
-                f"{rows.where(int((column == first).argmax()))}, and {value!r}, in "
-                f"{rows.where(column == value)}. Spell them alike or, if they do differ, list the "
+                f"{rows.where(int(having(first).argmax()))}, and {value!r}, in "
+                f"{rows.where(having(value))}. Spell them alike or, if they do differ, list the "
                 "column under `categorical`."
             )
-    return column
 
 
 def is_mostly_distinct(distinct: int, count: int, share: float = 0.5) -> bool:
