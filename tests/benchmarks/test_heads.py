@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from tdahub import Benchmark
 from tdahub._randomness import seeded
+from tdahub.data.given.reader import Reader
+from tdahub.data.sources.torch_dataset import table_of
 from tdahub.errors import ConfigError, DataError
 from tdahub.explainers import Random
 from tests.benchmarks.pretrained_cards import assert_is_autograd, build, own_log_prob
@@ -42,6 +44,9 @@ def test_each_choice_is_paired_with_its_question(bert, tmp_path):
     expected = bench.tokenizer([TEXTS[2]] * 3, choices, padding=True)
     assert ({name: x.tolist() for name, x in inputs.items()}, target) == (dict(expected), 2)
     assert_is_autograd(bench, own_log_prob)
+    given = [{"question": x, "choices": choices, "label": k % 3} for k, x in enumerate(TEXTS)]
+    table = table_of(given, "rows", Reader(None, "choices"))
+    assert table.texts[2].tolist() == [TEXTS[2], *choices]
 
 
 def test_a_words_first_token_has_its_tag(bert, tmp_path):

@@ -88,3 +88,9 @@ def test_a_model_without_a_template_is_refused(tokenizer):
     tokenizer.chat_template = None
     with pytest.raises(ConfigError, match="has no chat template"):
         row(tokenizer, json.dumps(MESSAGES))
+
+
+def test_a_turn_with_a_weight_of_zero_is_no_answer(tokenizer):
+    messages = [*MESSAGES[:2], MESSAGES[2] | {"weight": 0}, *MESSAGES[3:]]
+    text, spans = rendered(conversation(messages, ""), tokenizer)
+    assert [text[start:end] for start, end in spans] == ["very dull"]

@@ -61,6 +61,7 @@ def doubled(items):
     return torch.stack([2 * x for x, _ in items]), torch.stack([y for _, y in items])
 
 
+CLASHING = FRAME.set_axis(["features", "y", "c", "d"], axis=1)
 HALVES = X[:, :1], X[:, 1:]
 # The model, what makes the data, and the first three rows as queries.
 FORMS = {
@@ -74,6 +75,11 @@ FORMS = {
     "a named column": (Net, lambda: table(features=X.tolist(), more=X.tolist()), X[:3]),
     "the only array": (Net, lambda: table(pixels=X.tolist()), {"pixels": X[:3].tolist()}),
     "scalar columns": (Net, lambda: table(**FRAME.to_dict("list")), FRAME[:3]),
+    "columns named like the argument and a label": (
+        Net,
+        lambda: CLASHING.assign(label=LABELS),
+        CLASHING.assign(label=LABELS)[:3],
+    ),
     "a shuffling loader": (Net, lambda: DataLoader(PLAIN, 4, shuffle=True), X[:3]),
     "a loader that collates": (
         Net,

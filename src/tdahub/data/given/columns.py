@@ -50,8 +50,10 @@ def choose(row: Mapping[Any, Any], model: Signature, kind: Kind, name: str, whol
             f"{name} has no column of numbers among {list(row)!r:.200}. Tokenise text first, or "
             "give a card with `model: {name: transformers}`."
         )
-    if named and set(model.required) <= set(named):
-        alone = named == model.positional[:1] != ["input_ids"]
+    alone = named == model.positional[:1] != ["input_ids"]
+    # Among the columns x, y and z, the first is not what forward(self, x) means.
+    by_chance = alone and len(ranks) > 1 and not any(ranks.values()) and not model.takes_ids
+    if named and set(model.required) <= set(named) and not by_chance:
         return Choice(named, "single" if alone else "named")
     # A baseline's model may be an empty module, which names nothing.
     if model.takes_dict or ("input_ids" in ranks and not model.positional):
@@ -85,6 +87,8 @@ def _rank(value: Any) -> int | None:
 
 
 def _texts(row: Mapping[Any, Any], kind: Kind, name: str, whole: bool) -> list[Any]:
+    if kind == "choices" and {"question", "choices"} <= row.keys():
+        return ["question", "choices"]
     texts = [key for key, value in row.items() if isinstance(value, str)]
     if len(texts) > 1 and not whole:
         plain = {key: plain_name(str(key)) for key in texts}

@@ -61,7 +61,8 @@ class Reader:
     def inputs(self, given: Any, name: str) -> Any:
         if isinstance(given, Mapping):
             if isinstance(given, Columns) or self._choices:
-                spare = () if isinstance(given, Columns) and not self._labels else LABELS
+                spare = set() if isinstance(given, Columns) and not self._labels else {*LABELS}
+                spare.difference_update(*(choice.names for choice in self._choices.values()))
                 columns = {key: value for key, value in given.items() if key not in spare}
                 return self._of_columns(columns, name, whole=not self._labels)
             return {key: self._numbers(value, name) for key, value in given.items()}
@@ -90,6 +91,8 @@ class Reader:
     def _of_columns(self, columns: dict[Any, Any], name: str, whole: bool) -> Any:
         choice = self._choice(columns, name, whole)
         values = [columns[key] for key in choice.names]
+        if self.kind == "choices" and isinstance(values[-1], list | tuple | np.ndarray):
+            return *values[:-1], *values[-1]
         if choice.form == "texts":
             return values[0] if len(values) == 1 else tuple(values)
         if choice.form == "named":

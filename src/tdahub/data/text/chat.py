@@ -63,7 +63,7 @@ def _is_message(message: Any) -> bool:
 
 def _is_answer(message: dict[str, Any]) -> bool:
     said = message.get("content", "").strip() or message.get("tool_calls")
-    return message["role"] == _ASSISTANT and bool(said)
+    return message["role"] == _ASSISTANT and bool(said) and message.get("weight") != 0
 
 
 def readable(stored: str) -> tuple[str, str]:
