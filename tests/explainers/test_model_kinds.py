@@ -1,5 +1,6 @@
 """Each kind of model and objective, beside per-example autograd on the unpadded example."""
 
+import copy
 import re
 from functools import cache
 from pathlib import Path
@@ -270,3 +271,11 @@ def test_random_roots_have_autograds_hessian_on_average(name):
     repeated = outputs.flatten(1).repeat(size, 1), targets.expand(size, *targets.shape[1:])
     roots = derivatives.random_root(*repeated, torch.eye(size).double())
     torch.testing.assert_close(roots.T @ roots, hessian.view(size, size))
+
+
+def test_a_merged_adapter_is_refused_although_the_head_has_gradients():
+    c = case("lora_classifier")
+    model = copy.deepcopy(c.model)
+    model.merge_adapter()
+    with pytest.raises(ExplainerError, match="unmerge_adapter"):
+        GradDot(model, c.data)

@@ -125,6 +125,7 @@ def test_models_and_data_that_do_not_go_together_are_refused():
     unpadded = copy.deepcopy(make_text_case("gpt2_classifier"))
     unpadded.model.config.pad_token_id = None
     counts_padding = make_case("dict_inputs").model
+    packed = {"input_ids": [3, 4, 5, 6], "position_ids": [0, 1, 0, 1], "labels": [3, 4, 5, 6]}
     ragged = [
         ({"input_ids": torch.arange(1, n), "attention_mask": torch.ones(n - 1)}, 0) for n in (2, 9)
     ]
@@ -136,6 +137,7 @@ def test_models_and_data_that_do_not_go_together_are_refused():
         (counts_padding, ragged, "padding that is not masked"),
         (gpt2.model, [(x, y * 0 - 100) for x, y in gpt2.data], "no example has a loss"),
         (gpt2.model, [x for x, _ in gpt2.data], "a dict with 'labels'"),
+        (gpt2.model, [packed], "several texts are packed"),
     ]:
         with pytest.raises(ExplainerError, match=message):
             GradDot(model, data)

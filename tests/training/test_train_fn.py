@@ -101,6 +101,7 @@ def test_every_way_to_train_on_the_dataset_gives_what_a_plain_loop_does(train_fn
         (net, lambda model, rows: fit(adapted(copy.deepcopy(model)), rows).merge_and_unload()),
         (net, lambda model, rows: fit(adapted(model), rows)),
         (lambda: adapted(net()), lambda model, rows: fit(model, rows).merge_and_unload()),
+        (lambda: adapted(net()), lambda model, rows: fit(model, rows).merge_adapter()),
     ],
 )
 def test_an_adapter_that_is_added_or_merged_in_training_is_refused(start, train_fn):

@@ -80,12 +80,24 @@ def tidy(inputs: Any, targets: Tensor | None, form: Form = Form.ROW) -> tuple[Te
         )
     # A model given labels would compute a loss of its own, and the decoder reads the targets.
     own = {k: x for k, x in inputs.items() if k != "labels" and not k.startswith("decoder_")}
+    if form is Form.ANSWERS and "position_ids" in own:
+        _refuse_packed(right_padded(own, targets)[0])
     if aligned:
         return right_padded(own, targets)
     if form is Form.DECODED:
         answer = {"attention_mask": targets != IGNORE}
         targets = right_padded(answer, targets)[1]
     return right_padded(own, torch.empty(0))[0], targets
+
+
+def _refuse_packed(inputs: Text) -> None:
+    """transformers keeps packed texts apart only without a mask, and so not in a padded batch."""
+    positions, real = inputs["position_ids"], real_tokens(inputs)
+    if positions.shape == real.shape and (positions.diff() < 1)[real[:, 1:]].any():
+        raise ExplainerError(
+            "The position_ids of a row start again, as where several texts are packed into one. "
+            "Give each text a row of its own."
+        )
 
 
 def unpadded(model: Any, inputs: Any, targets: Tensor) -> Iterator[tuple[Text, Tensor]]:

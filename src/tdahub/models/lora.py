@@ -76,6 +76,11 @@ def _targets(model: nn.Module, wanted: list[str] | None) -> list[str]:
     return sorted({name for names in found.values() for name in names}) or layers
 
 
+def is_merged(model: nn.Module) -> bool:
+    """Say whether an adapter is folded into its layers, where its own weights have no effect."""
+    return any(getattr(module, "merged_adapters", None) for module in model.modules())
+
+
 def base_of(folder: Path) -> tuple[str, str | None] | None:
     """Return the model and the revision that the adapter in `folder` is for, if it holds one."""
     if not (folder / ADAPTER_CONFIG).is_file():

@@ -13,6 +13,7 @@ from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
 from tdahub.data.given.signature import Signature
 from tdahub.errors import ConfigError
+from tdahub.models.lora import is_merged
 from tdahub.objectives.base import FullObjective
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.lent_rows import LentRows
@@ -26,7 +27,7 @@ TrainFn = Callable[[nn.Module, Any, int], object]
 _RETURNED = "_tdahub_returned"
 _ADAPTERS = (
     "Attributions are taken in the weights that were trained, so add any adapter in model= or "
-    "with the card's `lora`, and leave out merge_and_unload()."
+    "with the card's `lora`, and call neither merge_and_unload() nor merge_adapter()."
 )
 _ROWS = (
     "tdahub: train_fn's dataset holds (input, label) pairs, which dataset.collate batches. A "
@@ -64,6 +65,8 @@ def train_by(
             raise
         if dict(model.named_parameters()).keys() != before.keys():
             raise ConfigError(f"train_fn added weights to the model, or removed some. {_ADAPTERS}")
+        if is_merged(model):
+            raise ConfigError(f"train_fn merged the model's adapter. {_ADAPTERS}")
         if isinstance(returned, nn.Module):
             stepped -= {*returned.parameters()}
             _take_over(model, returned)

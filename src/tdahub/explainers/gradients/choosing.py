@@ -14,6 +14,7 @@ from tdahub.explainers.gradients.text_engine import TextEngine
 from tdahub.explainers.network import Layers, Network, as_explainer_error
 from tdahub.explainers.plain_run import full_precision, plain_run
 from tdahub.explainers.text_network import TextNetwork, network_for
+from tdahub.models.lora import is_merged
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification, refuse_softmax
@@ -52,12 +53,7 @@ def derivatives_for(
 ) -> Derivatives:
     """Return the derivatives, once the objective is found to fit the network's sample."""
     outputs, targets = network.sample_outputs, network.sample_targets
-    for name, parameter in network.model.named_parameters():
-        if parameter.is_complex() and parameter.requires_grad:
-            raise ExplainerError(
-                f"The parameter {name} is complex, and gradients are taken in real ones. Freeze "
-                "it, or store it as torch.view_as_real gives it."
-            )
+    _require_differentiable(network.model)
     if objective is not None:
         chosen = resolve_objective(objective)
     else:
@@ -85,6 +81,20 @@ def derivatives_for(
     if isinstance(derivatives, closed_forms.Softmax):
         refuse_softmax(outputs)
     return derivatives
+
+
+def _require_differentiable(model: nn.Module) -> None:
+    """Refuse a model in which a part of the gradient would be wrong, or 0 though it counts."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_complex() and parameter.requires_grad:
+            raise ExplainerError(
+                f"The parameter {name} is complex, and gradients are taken in real ones. Freeze "
+                "it, or store it as torch.view_as_real gives it."
+            )
+    if is_merged(model):
+        raise ExplainerError(
+            "The model's adapter is merged, so no gradient reaches it. Call unmerge_adapter()."
+        )
 
 
 def engine_for(

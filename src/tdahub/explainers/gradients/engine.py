@@ -241,7 +241,8 @@ def _select(network: Network, layers: Layers) -> dict[str, Tensor]:
             name = next(name for name, other in model.named_modules() if other is module)
             raise ExplainerError(
                 f"{f'The layer {name!r}' if name else 'The model'} has no trainable parameter to "
-                "take gradients in. Unfreeze it with requires_grad_(), or name other layers."
+                "take gradients in. Unfreeze it with requires_grad_(), or name other layers. For "
+                "an adapter, pass is_trainable=True to PeftModel.from_pretrained."
             )
         chosen |= trainable
     for parameter in model.parameters():
