@@ -64,6 +64,8 @@ def test_a_state_dict_is_found_inside_the_usual_wrappers(tmp_path, wrap):
         (net()[:2].state_dict(), "lacks 2.weight"),
         (dict(net().named_parameters()), "lacks 1.running_mean"),
         (net().state_dict() | {"0.scale": torch.ones(1)}, "has no 0.scale"),
+        (net().state_dict() | {"0.weight": torch.ones(5, 4).char()}, "0.weight is torch.int8"),
+        (nn.ModuleDict({"a": net(), "b": net()}).state_dict(), r"several models, as a\.\* and b"),
     ],
 )
 def test_a_file_that_would_not_give_the_trained_model_is_refused(tmp_path, value, message):
@@ -88,6 +90,25 @@ def test_a_rate_that_is_known_is_not_mixed_with_one_that_is_not(tmp_path):
 def test_checkpoints_in_the_order_of_the_alphabet_are_pointed_out():
     with pytest.warns(UserWarning, match="step-500 counts as the trained model"):
         checkpoint_paths(sorted(["step-500", "step-1000"]))
+
+
+def test_a_folder_of_several_models_is_not_taken_for_shards(tmp_path):
+    for name in ("model", "model_ema"):
+        save_file(net().state_dict(), tmp_path / f"{name}.safetensors")
+    with pytest.raises(ConfigError, match="several models, such as .* and model_ema"):
+        load_weights(net(), tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_trainers_final_model_is_pointed_out_unless_it_is_its_last_checkpoint(tmp_path):
+    (last := tmp_path / "checkpoint-5").mkdir()
+    state = net().state_dict()
+    for folder in (last, tmp_path):
+        save_file(state, folder / "model.safetensors")
+    assert checkpoint_paths(tmp_path) == [last]
+    save_file(net().state_dict(), tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="a model of its own, but checkpoint-5"):
+        checkpoint_paths(tmp_path)
 
 
 @pytest.mark.parametrize("explainer", [GradDot, DataInf, EKFAC, Similarity, RepresenterPoints])
@@ -129,15 +150,27 @@ def test_an_adapter_loads_only_into_a_model_with_the_same_one(tmp_path):
 
     def adapted(**changes):
         config = {"target_modules": ["0"], "modules_to_save": ["2"], "init_lora_weights": False}
+        config["r"] = 2
         return peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**config | changes))
 
     trained, model = adapted(), adapted()
     trained.save_pretrained(tmp_path)
     load_weights(model, tmp_path)
     torch.testing.assert_close(model(X), trained(X))
+    model.add_adapter("second", model.peft_config["default"])
+    model.set_adapter("second")
+    load_weights(model, tmp_path)
+    torch.testing.assert_close(model(X), trained(X))
+    model.base_model.model[1].requires_grad_()
+    with pytest.raises(IntegrityError, match=r"lacks .*1\.weight, which is trainable"):
+        load_weights(model, tmp_path)
+    model.merge_adapter()
+    with pytest.raises(ConfigError, match="unmerge_adapter"):
+        load_weights(model, tmp_path)
     for other in (
+        adapted(init_lora_weights="olora"),
         adapted(lora_alpha=1),
-        adapted(r=2),
+        adapted(r=3),
         adapted(target_modules=["2"], modules_to_save=None),
     ):
         with pytest.raises(IntegrityError, match="differs from the model's"):

@@ -3,6 +3,7 @@
 No file runs code: `torch.save` files are read with ``weights_only``.
 """
 
+import filecmp
 import json
 import re
 import warnings
@@ -21,16 +22,19 @@ from torch import Tensor, nn
 
 from tdahub._progress import notice
 from tdahub.errors import ConfigError, IntegrityError
+from tdahub.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_merged
 from tdahub.store.tensors import load_checkpoint, load_tensors, stored_rate
 
 File = str | PathLike[str]
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "module", "weights")
 _OPTIMIZERS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
-_WEIGHTS = ("adapter_model.*", "model*.safetensors", "pytorch_model*.bin")
-_ADAPTER = "adapter_config.json"
-# What scales an adapter without showing in the shapes of its weights.
-_ADAPTER_SCALES = ("lora_alpha", "use_rslora", "alpha_pattern")
+_WEIGHTS = (ADAPTER_WEIGHTS, "adapter_model.bin", "model*.safetensors", "pytorch_model*.bin")
+# What changes an adapter's effect without showing in the shapes of its weights.
+_ADAPTER_SETTINGS = ("lora_alpha", "use_rslora", "alpha_pattern", "alora_invocation_tokens")
+# Any other start, such as PiSSA's, also changes the weights that the adapter is added to.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # What training scripts save beside their weights: their arguments, and a score as NumPy gives it.
 _PLAIN_VALUES: list[Any] = [Namespace, np.dtype, np.float64(0).__reduce__()[0]]
 _PLAIN_VALUES += [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")]
@@ -43,7 +47,9 @@ def checkpoint_paths(given: File | Iterable[Any] | None) -> list[Any]:
     if not all(isinstance(path, str | PathLike) for path in listed):
         return listed  # of whatever a checkpoints_load_func takes
     if len(listed) == 1 and (steps := list(Path(listed[0]).glob("checkpoint-[0-9]*"))):
-        return sorted(steps, key=_numbers)
+        steps.sort(key=_numbers)
+        _point_out_own_model(Path(listed[0]), steps[-1])
+        return steps
     numbers, names = [_numbers(path) for path in listed], [str(path) for path in listed]
     alike = len({re.sub(r"\d+", "", name) for name in names}) == 1
     if alike and names == sorted(names) and numbers != sorted(numbers):
@@ -60,14 +66,11 @@ def weight_files(checkpoint: File) -> list[Path]:
     if not isinstance(checkpoint, str | PathLike):
         raise ConfigError(f"A checkpoint must be a path, not {checkpoint!r:.60}. Save it first.")
     path = Path(checkpoint).expanduser()
-    if path.is_file():
-        return [path]
-    for pattern in _WEIGHTS:
-        if files := sorted(path.glob(pattern)):
-            return files
-    raise ConfigError(
-        f"The checkpoint {path} is neither a file nor a folder that save_pretrained wrote."
-    )
+    if not (files := [path] if path.is_file() else _files_in(path)):
+        raise ConfigError(
+            f"The checkpoint {path} is neither a file nor a folder that save_pretrained wrote."
+        )
+    return files
 
 
 def load_weights(model: nn.Module, checkpoint: File) -> None:
@@ -76,11 +79,11 @@ def load_weights(model: nn.Module, checkpoint: File) -> None:
     if stored_rate(files[0]) is not None:
         load_checkpoint(model, files[0])
         return
-    state: Mapping[str, Tensor] = {k: x for file in files for k, x in _state(file).items()}
-    folder = files[0].parent
+    state, folder = _joined(files), files[0].parent
     if files[0].stem == "adapter_model":
         _load_adapter(model, state, folder)
         return
+    _refuse_quantized(model, state, checkpoint)
     if _misfit(model, state) and (folder / "config.json").is_file():
         # transformers renames and fuses some weights as it saves them, and only it knows which.
         with suppress(AttributeError, OSError, RuntimeError, ValueError):
@@ -101,6 +104,21 @@ def learning_rates(checkpoints: Sequence[File]) -> list[float]:
     if len(rates) > 1:
         notice("Not every checkpoint records its learning rate, so they are weighted equally.")
     return [1.0] * len(rates)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+
+
+def _point_out_own_model(folder: Path, last: Path) -> None:
+    """A `Trainer` may have saved its best model, or a later one, beside its checkpoints."""
+    names = [file.name for file in _files_in(folder)]
+    if filecmp.cmpfiles(folder, last, names, shallow=False)[0] != names:
+        warnings.warn(
+            f"{folder} holds a model of its own, but {last.name}, which differs, counts as the "
+            "trained model. To use the folder's, list it after the checkpoints that led to it.",
+            stacklevel=3,
+        )
 
 
 def _numbers(path: File) -> list[int]:
@@ -130,6 +148,28 @@ def _state(file: Path) -> Mapping[str, Tensor]:
     )
 
 
+def _joined(files: Sequence[Path]) -> Mapping[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    for file in files:
+        if state.keys() & (shard := _state(file)).keys():
+            raise ConfigError(
+                f"{file.parent} holds several models, such as {files[0].name} and {file.name}. "
+                "List the files that are the checkpoints."
+            )
+        state |= shard
+    return state
+
+
+def _refuse_quantized(model: nn.Module, state: Mapping[str, Tensor], checkpoint: File) -> None:
+    weights = {name for name, weight in model.named_parameters() if weight.dtype in _FLOATS}
+    for name, tensor in _renamed(model, state).items():
+        if name in weights and tensor.dtype not in _FLOATS:
+            raise IntegrityError(
+                f"The checkpoint {checkpoint} is quantized: its {name} is {tensor.dtype}. "
+                f"Dequantize it and save it again. {_OWN_LOADER}"
+            )
+
+
 def _renamed(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return `state` under the model's names, whether either was compiled or inside a wrapper."""
 
@@ -138,7 +178,13 @@ def _renamed(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]
 
     own, saved = plain(model.state_dict()), plain(state)
     prefixes = dict.fromkeys(["", *(name.partition(".")[0] + "." for name in saved)])
-    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in saved for name in own))
+    counts = {prefix: sum(prefix + name in saved for name in own) for prefix in prefixes}
+    prefix, *rivals = (prefix for prefix in counts if counts[prefix] == max(counts.values()))
+    if prefix and rivals:
+        raise IntegrityError(
+            f"The checkpoint holds several models, as {prefix}* and {rivals[0]}*. Save the state "
+            f"dict of the one to explain. {_OWN_LOADER}"
+        )
     inside = {name.removeprefix(prefix): saved[name] for name in saved if name.startswith(prefix)}
     return {own.get(name, name): state[key] for name, key in inside.items()}
 
@@ -170,21 +216,34 @@ def _load_adapter(model: nn.Module, state: Mapping[str, Tensor], folder: Path) -
         )
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
-    name, config = next(iter(configs.items()))
-    saved = _json(folder / _ADAPTER)
-    faults = [
-        key for key in _ADAPTER_SCALES if key in saved and saved[key] != getattr(config, key, 0)
-    ]
+    if is_merged(model):
+        raise ConfigError("The model's adapter is merged. Call unmerge_adapter() on it first.")
+    active = (getattr(module, "active_adapters", None) for module in model.modules())
+    name = next((names[0] for names in active if isinstance(names, list)), next(iter(configs)))
+    ours, saved = vars(configs[name]), _json(folder / ADAPTER_CONFIG)
+    faults = [key for key in _ADAPTER_SETTINGS if key in saved and saved[key] != ours.get(key)]
+    starts = {settings.get("init_lora_weights") for settings in (ours, saved or ours)}
+    if len(starts) > 1 and starts - {*_PLAIN_STARTS}:
+        faults.append("init_lora_weights")
     own = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     shapes = {key.removeprefix("base_model.model."): x.shape for key, x in state.items()}
     faults += [
         k for k, x in own.items() if shapes.get(k.removeprefix("base_model.model.")) != x.shape
     ]
-    if faults := faults or set_peft_model_state_dict(model, dict(state), name).unexpected_keys:
+    if faults or (loaded := set_peft_model_state_dict(model, dict(state), name)).unexpected_keys:
         raise IntegrityError(
-            f"The adapter in {folder} differs from the model's in {faults[0]}. Give the model the "
-            f"adapter that its {_ADAPTER} describes."
+            f"The adapter in {folder} differs from the model's in "
+            f"{(faults or loaded.unexpected_keys)[0]}. Give the model the adapter that its "
+            f"{ADAPTER_CONFIG} describes."
         )
+    for key, weight in model.named_parameters():
+        # peft loads a tuned prompt apart from the rest.
+        if weight.requires_grad and key in loaded.missing_keys and "prompt_encoder" not in key:
+            raise IntegrityError(
+                f"The adapter in {folder} lacks {key}, which is trainable in the model. If it was "
+                "not trained, freeze it, in a card with model.args.freeze. If it was, save it too, "
+                "with peft's modules_to_save."
+            )
 
 
 def _json(file: Path) -> dict[str, Any]:
