@@ -1,5 +1,6 @@
 import copy
 
+import pandas as pd
 import pytest
 import torch
 
@@ -95,3 +96,20 @@ def test_labels_that_the_model_was_not_trained_on_are_pointed_out(adopt):
     inputs, labels = TRAIN.tensors
     with pytest.warns(UserWarning, match="scaled and labelled as in training"):
         adopt(train_dataset=(inputs, (labels + 1) % 3))
+
+
+def test_a_file_is_not_coded_for_a_trained_model_unawares(adopt, tmp_path):
+    inputs, labels = TRAIN.tensors
+    frame = pd.DataFrame(inputs.numpy()).add_prefix("x").assign(label=["abc"[k] for k in labels])
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+
+    def from_file(**keys):
+        card = {"train_dataset": {"source": str(path), "part": {"stop": 0.8}, **keys}}
+        card["eval_dataset"] = {"source": str(path), "part": {"start": 0.8}}
+        return adopt(card, train_dataset=None, eval_dataset=None)
+
+    with pytest.raises(ConfigError, match="Set train_dataset.standardize"):
+        from_file()
+    with pytest.warns(UserWarning, match=r"in this order: {'label': \['a', 'b', 'c'\]}"):
+        bench = from_file(standardize=False)
+    assert torch.isclose(bench.train_dataset[0][0], inputs).all(1).any()

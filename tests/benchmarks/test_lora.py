@@ -178,6 +178,9 @@ def test_a_saved_adapter_is_adopted_as_a_cards_checkpoint(llama, tmp_path):
     bench = Benchmark.train(card, checkpoints=[tmp_path / "adapter"], **rows)
     tokens = torch.tensor([[5, 9, 7]])
     torch.testing.assert_close(bench.model(tokens).logits, saved(tokens).logits)
+    args["pretrained"] = str(tmp_path / "adapter")
+    with pytest.raises(ConfigError, match="would add one on top"):
+        Benchmark.train(card | {"id": "b"}, checkpoints=[tmp_path / "adapter"], **rows)
 
 
 def test_adapters_of_another_scale_do_not_get_the_cached_subset_models(bench, llama, tmp_path):

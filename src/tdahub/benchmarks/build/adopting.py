@@ -6,18 +6,21 @@ from collections.abc import Callable
 import torch
 
 from tdahub.benchmarks.core.stages import Build, Prepared
-from tdahub.data.table import are_classes
+from tdahub.data.sources.decoding import Decoded
+from tdahub.data.table import Table, are_classes
+from tdahub.data.tabular.coding import Coding
 from tdahub.errors import ConfigError
+from tdahub.models.lora import base_of
 from tdahub.store.tensors import hash_tensors
-from tdahub.training.checkpoint_files import learning_rates, load_weights
+from tdahub.training.checkpoint_files import learning_rates, load_weights, weight_files
 from tdahub.training.predict import quality
 from tdahub.training.single import converged
 
 _CHECKED_ROWS = 256
 
 
-def check_adoptable(prepared: Prepared) -> None:
-    """Refuse a task that changes the training rows, as the given model never saw the changes."""
+def check_adoptable(prepared: Prepared, train: Table) -> None:
+    """Refuse what would give the model other rows than it saw, or other weights than it had."""
     card, data = prepared.card, prepared.data
     as_read = data.classes["train"]
     relabelled = are_classes(as_read) and not torch.equal(data.train.labels, as_read)
@@ -29,6 +32,38 @@ def check_adoptable(prepared: Prepared) -> None:
         )
     if card.training or prepared.user.train_fn:
         prepared.user.check_for_training()
+    if isinstance(train, Decoded):
+        _check_coding(train.coding, card.train_dataset.standardize)
+    if not prepared.user.model:
+        _refuse_second_adapter(prepared)
+
+
+def _check_coding(coding: Coding, standardize: bool | None) -> None:
+    """tdahub codes a file in its own way, and nothing shows how the model's trainer did."""
+    if standardize is None and any(x.mean is not None for x in coding.columns + coding.targets):
+        raise ConfigError(
+            "The numbers in a file are standardised by default, and the model from checkpoints= "
+            "may have read them as they are. Set train_dataset.standardize to false or true."
+        )
+    orders = {column.name: column.categories for column in coding.columns if column.categories}
+    if coding.renumbers:
+        orders[str(coding.label)] = coding.classes or []
+    if orders:
+        warnings.warn(
+            f"The values of these columns are numbered in this order: {orders!r:.300}. If the "
+            "model from checkpoints= was trained with another, write its numbers in the data.",
+            stacklevel=2,
+        )
+
+
+def _refuse_second_adapter(prepared: Prepared) -> None:
+    folder = prepared.card.model.folder
+    merged = "base" in prepared.architecture.origin or (folder and base_of(folder))
+    if merged and base_of(weight_files(prepared.user.checkpoints[-1])[0].parent):
+        raise ConfigError(
+            "model.args.pretrained is an adapter, which is merged into its model, and checkpoints= "
+            "would add one on top. Name the model that the adapter was made for."
+        )
 
 
 def adopt(build: Build, keep: Callable[[int, float], None]) -> None:

@@ -43,7 +43,7 @@ def prepare(
             )
     prepared = Prepared(task.card, data, truth, architecture, objective, user, device)
     if user.checkpoints:
-        check_adoptable(prepared)
+        check_adoptable(prepared, sources["train"][0])
     task.check(prepared)
     return prepared, sources
 

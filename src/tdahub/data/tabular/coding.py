@@ -60,9 +60,12 @@ class Coding(Strict):
     channels: int | None = Field(default=None, ge=1, le=3)
 
     @property
+    def renumbers(self) -> bool:
+        return any(name != str(number) for number, name in enumerate(self.classes or ()))
+
+    @property
     def changes_values(self) -> bool:
-        renumbered = any(name != str(number) for number, name in enumerate(self.classes or ()))
-        return renumbered or any(column.changes_values for column in self.columns + self.targets)
+        return self.renumbers or any(x.changes_values for x in self.columns + self.targets)
 
 
 def fit_classes(rows: Rows, name: str, labels: np.ndarray, *, verbatim: bool) -> list[str]:
