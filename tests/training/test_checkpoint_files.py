@@ -177,3 +177,12 @@ def test_an_adapter_loads_only_into_a_model_with_the_same_one(tmp_path):
             load_weights(other, tmp_path)
     with pytest.raises(ConfigError, match="is_trainable=True"):
         load_weights(base, tmp_path)
+
+
+def test_a_tuned_prompt_loads_from_its_folder(tmp_path):
+    peft, base = pytest.importorskip("peft"), gpt2()
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    trained, model = (peft.get_peft_model(copy.deepcopy(base), config) for _ in range(2))
+    trained.save_pretrained(tmp_path)
+    load_weights(model, tmp_path)
+    torch.testing.assert_close(model.state_dict(), trained.state_dict())

@@ -34,6 +34,7 @@ _WEIGHTS = (ADAPTER_WEIGHTS, "adapter_model.bin", "model*.safetensors", "pytorch
 _ADAPTER_SETTINGS = ("lora_alpha", "use_rslora", "alpha_pattern", "alora_invocation_tokens")
 # Any other start, such as PiSSA's, also changes the weights that the adapter is added to.
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+_PROMPT = "prompt_encoder.{}.embedding.weight"
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # What training scripts save beside their weights: their arguments, and a score as NumPy gives it.
 _PLAIN_VALUES: list[Any] = [Namespace, np.dtype, np.float64(0).__reduce__()[0]]
@@ -230,15 +231,19 @@ def _load_adapter(model: nn.Module, state: Mapping[str, Tensor], folder: Path) -
     faults += [
         k for k, x in own.items() if shapes.get(k.removeprefix("base_model.model.")) != x.shape
     ]
-    if faults or (loaded := set_peft_model_state_dict(model, dict(state), name)).unexpected_keys:
+    missing = []
+    if not faults:
+        loaded = set_peft_model_state_dict(model, dict(state), name)
+        # peft loads a tuned prompt apart from the rest, and then counts it in both.
+        faults = [key for key in loaded.unexpected_keys if key != "prompt_embeddings"]
+        missing = [key for key in loaded.missing_keys if not key.endswith(_PROMPT.format(name))]
+    if faults:
         raise IntegrityError(
-            f"The adapter in {folder} differs from the model's in "
-            f"{(faults or loaded.unexpected_keys)[0]}. Give the model the adapter that its "
-            f"{ADAPTER_CONFIG} describes."
+            f"The adapter in {folder} differs from the model's in {faults[0]}. Give the model the "
+            f"adapter that its {ADAPTER_CONFIG} describes."
         )
     for key, weight in model.named_parameters():
-        # peft loads a tuned prompt apart from the rest.
-        if weight.requires_grad and key in loaded.missing_keys and "prompt_encoder" not in key:
+        if weight.requires_grad and key in missing:
             raise IntegrityError(
                 f"The adapter in {folder} lacks {key}, which is trainable in the model. If it was "
                 "not trained, freeze it, in a card with model.args.freeze. If it was, save it too, "
