@@ -6,9 +6,11 @@ import torch
 import transformers
 from PIL import Image
 from torch.nn import functional as F
+from typer.testing import CliRunner
 
 from tdahub import Benchmark
 from tdahub._randomness import seeded
+from tdahub.cli import app
 from tdahub.data.given.reader import Reader
 from tdahub.data.sources.torch_dataset import table_of
 from tdahub.errors import ConfigError, DataError
@@ -159,3 +161,10 @@ def test_the_truth_of_a_segmentation_follows_the_queries_tags(tmp_path):
         return bench.ground_truth(bench.queries()).outcomes
 
     assert (outcomes("right", tags[8:]) > outcomes("wrong", 1 - tags[8:])).all()
+
+
+def test_init_does_not_take_multiple_choice_for_classification(tmp_path):
+    rows = [{"question": text, "choices": ["a", "b"], "label": k} for text, k in reviews(30)]
+    (path := tmp_path / "rows.json").write_text(json.dumps(rows))
+    result = CliRunner().invoke(app, ["init", str(path), "--out", str(tmp_path / "card.yaml")])
+    assert "head: multiple_choice" in str(result.exception)

@@ -83,6 +83,11 @@ def _draft(wishes: Wishes, folder: Path) -> Draft:
     usual = "generation" if is_chat else "regression" if found.measured else "classification"
     objective = asked or resolve_objective(usual)
     require_suited(objective, generates=is_chat)
+    if not wishes.inputs and rows.find("choices") in found.left_out:
+        raise ConfigError(
+            "tdahub init writes no card for multiple choice. Write one whose model has "
+            "head: multiple_choice or, to leave the choices out, name the text with --input."
+        )
     if objective.name == "tagging":
         raise ConfigError(
             "tdahub init writes no card for tagging. Write one whose model has "
