@@ -228,9 +228,11 @@ def test_bm25_reads_an_encoder_decoders_answer():
 # The kind that stands for each row of the manual's table.
 ROWS = [
     "vit",
+    "resnet",
     "multi_label",
     "pixels",
     "lora_classifier",
+    "multi_label_text",
     "multiple_choice",
     "tokens",
     "lora",
@@ -245,8 +247,12 @@ def test_the_manuals_table_says_what_works(name):
     header, _, *rows = (line.split("|")[2:-1] for line in table.splitlines())
     c, cells = case(name), dict(zip(ROWS, rows, strict=True))[name]
     for methods, cell in zip(header, map(str.strip, cells), strict=True):
-        for cls in (getattr(explainers, x) for x in re.findall(r"`(\w+)`", methods)):
+        if cell == "from a card":  # which takes a training run
+            continue
+        for method, solver in re.findall(r'`(\w+)(?:\(solver="(\w+)"\))?`', methods):
+            cls = getattr(explainers, method)
             options = {k: x for k, x in c.options.items() if k in keywords(cls)[0]}
+            options |= {"solver": solver, "tolerance": 0.1} if solver else {}
             options |= {"layers": "1"} if cell == "with `layers`" else {}
             if cell == "no":
                 with pytest.raises(ExplainerError):
