@@ -165,7 +165,7 @@ def test_another_packages_metric_is_in_python_results_json_and_the_report(digits
     assert [in_python, printed["random"]["relevant_share"]] == pytest.approx([expected] * 2)
     page = report.read_text(encoding="utf-8")
     assert '<th scope="col">relevant_share</th>' in page
-    assert f'"relevant_share">{expected:.3f} <small>' in page
+    assert f'"relevant_share"><span>{expected:.3f}</span> <small>' in page
 
 
 class Broken(Random):
