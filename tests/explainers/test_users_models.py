@@ -86,9 +86,24 @@ def test_parameters_that_no_gradient_reaches_are_refused():
         GradDot(model, DATA, layers="body")
 
 
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
+def test_a_quantized_layer_is_refused():
+    model = torch.ao.quantization.quantize_dynamic(Net(), {"head"})
+    with pytest.raises(ExplainerError, match="head is quantized"):
+        GradDot(model, TensorDataset(X[:1], Y[:1]))
+
+
+def test_a_stream_that_refills_one_buffer_keeps_its_rows():
+    buffer = torch.empty(6)
+    stream = ((buffer.copy_(x), y) for x, y in DATA)
+    assert_close(GradDot(Net(), stream).explain(X, Y), GradDot(Net(), DATA).explain(X, Y), 1e-5)
+
+
 def test_probabilities_are_refused_and_their_logarithms_are_logits():
     with pytest.raises(ExplainerError, match="Remove its last softmax"):
         GradDot(nn.Sequential(Net(), nn.Softmax(1)), DATA)
+    with pytest.raises(ExplainerError, match="Remove its last softmax"):
+        GradDot(Net(lambda m, x: m.head(m.body(x)).bfloat16().softmax(1).float()), DATA)
     found = GradDot(nn.Sequential(Net(), nn.LogSoftmax(1)), DATA).explain(X, Y)
     assert_close(found, GradDot(Net(), DATA).explain(X, Y), 1e-5)
 

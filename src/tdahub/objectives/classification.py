@@ -87,7 +87,7 @@ class Classification(FullObjective):
 
 def refuse_softmax(outputs: Tensor) -> None:
     """Refuse `outputs` ``[..., C]`` that are probabilities."""
-    if outputs.min() >= 0 and (outputs.sum(-1) - 1).abs().max() < 1e-5:
+    if outputs.min() >= 0 and (outputs.sum(-1) - 1).abs().max() < 4e-3:  # bfloat16's error
         raise ConfigError(
             "The model returns probabilities, and losses and margins are taken of logits. "
             "Remove its last softmax."

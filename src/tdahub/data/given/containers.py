@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.data import (
     DataLoader,
     IterableDataset,
@@ -154,7 +156,7 @@ def _of_loader(loader: DataLoader[Any], name: str) -> Any:
 
 
 def _read_once(stream: Iterable[Any], name: str) -> list[Any]:
-    items = iter(stream)
+    items = (tree_map(_copied, row) for row in stream)  # a stream may refill one buffer
     rows = list(islice(items, 1))
     most = min(MAX_STREAM_ROWS, MAX_STREAM_BYTES // _size(rows))
     rows += islice(items, most)
@@ -164,6 +166,10 @@ def _read_once(stream: Iterable[Any], name: str) -> list[Any]:
             "rows that were trained on, or a data set with a length and numbered items."
         )
     return rows
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else copy(value)
 
 
 def _size(value: Any) -> int:

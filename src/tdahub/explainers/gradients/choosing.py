@@ -91,6 +91,12 @@ def _require_differentiable(model: nn.Module) -> None:
                 f"The parameter {name} is complex, and gradients are taken in real ones. Freeze "
                 "it, or store it as torch.view_as_real gives it."
             )
+    for name, layer in model.named_modules():
+        if type(layer).__module__.startswith("torch.ao.nn.quantized"):
+            raise ExplainerError(
+                f"The layer {name} is quantized, so no gradient passes through it. Explain the "
+                "model as it was before quantization."
+            )
     if is_merged(model):
         raise ExplainerError(
             "The model's adapter is merged, so no gradient reaches it. Call unmerge_adapter()."
