@@ -51,6 +51,7 @@ def assert_is_the_derivative(run, measurement="margin", **kwargs):
 
 
 @pytest.mark.parametrize("changes", RECIPES, ids=lambda c: c["optimizer"])
+@pytest.mark.filterwarnings("ignore:.*too rough")
 def test_the_scores_are_the_derivative_under_each_optimizer(changes):
     assert_is_the_derivative(run_of(**{"lr": 0.02} | changes))
 
@@ -222,6 +223,13 @@ def test_a_chaotic_run_gets_a_warning_that_names_the_cures():
     run = run_of(Then, lr=3, epochs=15)
     with pytest.warns(UserWarning, match="blown up.* times the change.*eps_root"):
         run.explainer(Unrolled).explain(*run.queries())
+
+
+def test_a_rough_run_whose_derivative_stays_small_gets_the_warning_too(digits):
+    with pytest.warns(UserWarning, match="too rough"):
+        rough = digits("class_detection").evaluate(Unrolled, max_eval_n=16)
+    assert "noise" in rough.caveats[0]
+    assert digits("removal_6").evaluate(Unrolled, max_eval_n=16).caveats == []
 
 
 def test_a_step_under_gradient_checkpointing_is_taken_but_not_differentiated():

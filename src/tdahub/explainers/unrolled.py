@@ -33,8 +33,9 @@ from tdahub.training.trainer import Trainer, required
 # A trial run moves each row's weight by this much, which in all is as much as dropping 1 % of them.
 _NUDGE = 0.1
 _TRIED_RUNS = 3
-# Scores that predict this many times what happens are mostly noise.
-_OVERSHOOT = 3
+# Scores of 0 miss all of a trial's change. A smooth run's miss a tenth, but one query's may miss
+# far more by chance.
+_MOST_MISSED, _CHANCE = 0.7, 2.0
 _CURES = (
     "Smooth the training: give Adam an eps_root such as 1e-6, lower the learning rate, or use GELU "
     "and average pooling. Or average over more runs with members=, or use SOURCE."
@@ -51,7 +52,7 @@ class Unrolled(Explainer):
     """The derivative of the measurement in each row's weight, back through every optimizer step.
 
     One more run, with slightly changed row weights, checks the derivative. If that has blown up,
-    there is a warning.
+    or misses what happens, there is a warning.
 
     Parameters
     ----------
@@ -121,7 +122,7 @@ class Unrolled(Explainer):
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         inputs, targets, places = self._network.queries(test_data, targets)
         targets = self._derivatives.targets(inputs, targets)
-        runs, overshoots = max(1, self._members), []
+        runs, misses = max(1, self._members), []
         total = torch.zeros(len(targets), len(self.train_dataset), dtype=self._network.dtype)
         if not len(targets):
             return total
@@ -131,17 +132,18 @@ class Unrolled(Explainer):
                 rows, run = self._run(member)
                 for block in even_spans(len(targets), self._pass.block_size):
                     queries = Queries(self._derivatives, rows_of(inputs, block), targets[block])
-                    scores, slopes, overshoot = self._unrolled(member, run, queries)
+                    scores, slopes, missed = self._unrolled(member, run, queries)
                     length = _finite(scores.norm(dim=1))
                     total[block, rows] += scores / length.masked_fill(length == 0, 1)[:, None]
                     lengths[member, block] = length * slopes
-                    overshoots.append(overshoot)
+                    misses.append(missed)
                 advance(1)
-        if (overshoot := torch.cat(overshoots).nanmedian()) > _OVERSHOOT:
+        missed = torch.cat(misses).nanmedian()
+        if missed / math.sqrt(runs) > _MOST_MISSED + _CHANCE / len(targets):
             doubt(
-                "The derivative of training has blown up, so Unrolled's scores are mostly noise: "
-                f"they predict {overshoot:.3g} times the change that retraining shows.",
-                _CURES,
+                "The derivative of training has blown up or is too rough, so much of Unrolled's "
+                "scores is noise.",
+                f"Their error on a trial run is {missed:.2g} times the change itself. {_CURES}",
             )
         total *= lengths.quantile(0.5, 0)[:, None] / math.ceil(runs / 2)
         return total if places is None else total[places]
@@ -158,7 +160,7 @@ class Unrolled(Explainer):
     def _unrolled(self, member: int, run: FixedRun, queries: Queries) -> tuple[Tensor, ...]:
         """Return the scores ``[Q, n]`` and the slopes ``[Q]`` that scale them.
 
-        The third result is how many times a trial run's change they predict, ``[Q]`` or empty.
+        The third result is their error on a trial run, over its change: ``[Q]`` or empty.
         """
         signs = 1 - 2 * (permutation(len(run.data), 0, "nudge") % 2)
         nudge = _NUDGE * signs.to(self._network.dtype)
@@ -180,8 +182,8 @@ class Unrolled(Explainer):
 
         scores = self._pass.scores(run, len(queries), gradients)
         self._trainer.models_trained += 1
-        overshoot = scores @ nudge / torch.cat(changes).cpu() if changes else nudge[:0]
-        return scores, torch.cat(slopes).cpu(), overshoot.abs()
+        ratios = scores @ nudge / torch.cat(changes).cpu() if changes else nudge[:0]
+        return scores, torch.cat(slopes).cpu(), (ratios - 1).abs()
 
 
 def _finite(lengths: Tensor) -> Tensor:
