@@ -14,6 +14,7 @@ from tdahub import BenchmarkResult
 from tdahub.config.builtin import builtin_cards
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.explainers import Influence, InputSimilarity, Random, SameLabel
+from tdahub.explainers.doubts import doubt
 from tdahub.metrics import (
     QueryMetric,
     TaskType,
@@ -279,6 +280,20 @@ def test_a_damaged_result_file_is_refused(digits, tmp_path, change, message):
     (tmp_path / "r.json").write_text(json.dumps(saved | change))
     with pytest.raises(IntegrityError, match=message):
         BenchmarkResult.from_json(tmp_path / "r.json")
+
+
+def test_a_doubt_about_the_warm_up_alone_is_dropped(digits):
+    class Shy(Random):
+        def explain(self, test_data, targets):
+            if len(targets) == 1:
+                doubt("One query is too few.", "Give more.")
+            return super().explain(test_data, targets)
+
+    found = digits("class_detection").compare(
+        {"shy": Shy}, max_eval_n=5, baselines=False, cost=True
+    )
+    assert found.results["shy"].setup_seconds
+    assert found.results["shy"].caveats == []
 
 
 def test_an_explainers_doubt_stays_with_its_result_and_shows_in_the_table(digits):

@@ -16,7 +16,7 @@ from tdahub.explainers.gradients.blocks import Blocks, dense
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.kronecker_fit import KroneckerFit, check_curvature
 from tdahub.explainers.network import Layers
-from tdahub.explainers.unrolling.queries import compare_with_main_model
+from tdahub.explainers.unrolling.queries import doubt_far_replay, replay_gap
 from tdahub.explainers.unrolling.segments import Flow, Segment, segments_of
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.trainer import Trainer, required
@@ -75,6 +75,7 @@ class SOURCE(GradientExplainer):
             memory_gb=memory_gb,
         )
         self._trainer, engine = required(trainer, "SOURCE"), self._engine
+        self._gap = 0.0  # of the replay, once it has been made
         self._counts = segments, samples = count("segments", segments), count("samples", samples)
         check_curvature(engine, curvature)
         self._fit = KroneckerFit(engine, curvature, seed, None, self._budget)
@@ -115,8 +116,9 @@ class SOURCE(GradientExplainer):
 
     def _terms(self, queries: Blocks) -> Iterator[Blocks]:
         """Load each sampled step's weights, and yield what multiplies the gradients there."""
-        matrices = [dense(block) for block in queries.blocks]
-        for segment, flows in reversed(self._segments):
+        matrices, segments = [dense(block) for block in queries.blocks], self._segments
+        doubt_far_replay("SOURCE", self._gap)
+        for segment, flows in reversed(segments):
             pairs = [flow.back(x) for flow, x in zip(flows, matrices, strict=True)]
             matrices, term = [x for x, _ in pairs], Blocks([x for _, x in pairs])
             yield from (term for _ in self._visit(segment))
@@ -139,7 +141,7 @@ class SOURCE(GradientExplainer):
         engine, run, found = self._engine, self._trainer.main_run, []
         segments, final = segments_of(run, *self._counts)
         self._trainer.models_trained += 1
-        compare_with_main_model(engine.network.model, run, final, "SOURCE")
+        self._gap = replay_gap(engine.network.model, run, final)
         for segment in segments:
             size, flows = len(self.train_dataset) * len(segment.weights), []
             for layer, factored in zip(engine.layers, self._fit.factored, strict=True):

@@ -24,7 +24,7 @@ from tdahub.explainers.plain_run import full_precision, plain_run, twice_differe
 from tdahub.explainers.text_network import network_for
 from tdahub.explainers.unrolling.links import Weights
 from tdahub.explainers.unrolling.optimizer import dots
-from tdahub.explainers.unrolling.queries import Queries, compare_with_main_model
+from tdahub.explainers.unrolling.queries import Queries, doubt_far_replay, replay_gap
 from tdahub.explainers.unrolling.reverse_pass import ReversePass
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.fixed_run import FixedRun
@@ -172,7 +172,7 @@ class Unrolled(Explainer):
         def gradients(final: Weights, chunk: slice) -> Weights:
             if not chunk.start:
                 if not self._members:
-                    compare_with_main_model(self.model, run, final, "Unrolled")
+                    doubt_far_replay("Unrolled", replay_gap(self.model, run, final))
                 queries.load(run, final)
             found, lengths = queries.gradients(chunk)
             slopes.append(lengths)

@@ -21,6 +21,7 @@ from tdahub.benchmarks.core.queries import Queries
 from tdahub.data.text.padding import collate
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.construct import keywords, make_explainer
+from tdahub.explainers.doubts import noting_doubts
 from tdahub.metrics.blocks import reblock
 from tdahub.store.tensors import load_checkpoint
 from tdahub.training.predict import predict
@@ -112,7 +113,8 @@ class Attribution:
         blocks = partial(self.kind.blocks, explainer, self.method, self.bench, seed=seed)
         if self.method.warms_up and self.kind.has_queries:
             before, warm = self.trainer.models_trained, self.warm_up
-            list(blocks(queries[:1]))
+            with noting_doubts(None):
+                list(blocks(queries[:1]))
             warm.seconds = time.perf_counter() - started
             warm.models_so_far = self.trainer.models_trained
             warm.models = warm.models_so_far - before

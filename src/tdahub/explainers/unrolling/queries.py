@@ -49,15 +49,17 @@ class Queries:
 
 
 @torch.no_grad()
-def compare_with_main_model(
-    model: nn.Module, run: FixedRun, final: Mapping[str, Tensor], owner: str
-) -> None:
-    """Warn if the replay of `run` has ended far from the weights of `model`."""
+def replay_gap(model: nn.Module, run: FixedRun, final: Mapping[str, Tensor]) -> float:
+    """Return how far the replay of `run` has ended from `model`, over the way that it came."""
 
     def distance(weights: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([(weights[name].to(w) - w).norm() for name, w in final.items()]).norm()
 
-    if (gap := distance(dict(model.named_parameters())) / distance(run.start().weights)) > 0.1:
+    return float(distance(dict(model.named_parameters())) / distance(run.start().weights))
+
+
+def doubt_far_replay(owner: str, gap: float) -> None:
+    if gap > 0.1:
         doubt(
             f"{owner} explains a replay of training, which has ended away from the benchmark's "
             f"model by {gap:.0%} of the way that it came.",
