@@ -5,8 +5,9 @@ import time
 
 import torch
 
-from tdahub.benchmarks import compare_suite
+from tdahub.benchmarks import SuiteComparison, compare_suite
 from tdahub.explainers.registry import resolve_explainer
+from tdahub.report.figure import ACCENT, MISS, MUTED, styled
 
 METHODS = (
     "similarity", "representer_points", "grad_dot", "grad_cos", "trac_in", "data_inf", "ekfac",
@@ -14,6 +15,31 @@ METHODS = (
 )  # fmt: skip
 # Each of its trials would replay the training, so it keeps its defaults.
 FIXED = {"source": {"segments": 3, "samples": 2}}
+
+
+def draw(found: SuiteComparison, path: str) -> None:
+    """Give each benchmark a panel, with each method's default and tuned score."""
+    names = METHODS[::-1]
+    with styled(8.5, 5.6) as figure:
+        panels = list(figure.subplots(2, 3, sharey=True).flat)
+        for axes, (bench, (first, *_)) in zip(panels, found.comparisons.items(), strict=False):
+            trivial = max(found.score(bench, name)[0] for name in first.baselines)
+            axes.axvline(trivial, color=MISS, linestyle="--", linewidth=1, label="best trivial")
+            for suffix, color, shift in (("", MUTED, 0.17), (" tuned", ACCENT, -0.17)):
+                rows = [row for row, name in enumerate(names) if name + suffix in first.results]
+                mean, low, high = zip(
+                    *(found.score(bench, names[row] + suffix) for row in rows), strict=True
+                )
+                places = [row + shift for row in rows]
+                axes.hlines(places, low, high, color=color, linewidth=1)
+                axes.plot(mean, places, "o", ms=3.5, color=color, label=suffix[1:] or "default")
+            axes.set(title=bench, yticks=range(len(names)), yticklabels=names)
+            axes.grid()
+        for axes in panels[len(found.comparisons) :]:
+            axes.remove()
+        figure.supxlabel("Score, with its 95 % interval. Higher is better.", size=9)
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(path, dpi=130)
 
 
 def main() -> None:
@@ -24,6 +50,7 @@ def main() -> None:
     parser.add_argument("--max-eval-n", type=int, default=100)
     parser.add_argument("--no-tune", action="store_true")
     parser.add_argument("--json", help="also write the results to this file")
+    parser.add_argument("--picture", help="also draw a tuned suite in this file")
     args = parser.parse_args()
     torch.set_num_threads(1)
     time.perf_counter = time.process_time  # so that other work on the machine does not count
@@ -36,6 +63,8 @@ def main() -> None:
     print(found.table("markdown"))
     if args.json:
         found.to_json(args.json)
+    if args.picture:
+        draw(found, args.picture)
 
 
 if __name__ == "__main__":
