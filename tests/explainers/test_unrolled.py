@@ -221,7 +221,7 @@ def test_inference_mode_changes_nothing_and_no_queries_give_no_scores(cls):
 
 def test_a_chaotic_run_gets_a_warning_that_names_the_cures():
     run = run_of(Then, lr=3, epochs=15)
-    with pytest.warns(UserWarning, match="blown up.* times the change.*eps_root"):
+    with pytest.warns(UserWarning, match="blown up.* trial run.*eps_root"):
         run.explainer(Unrolled).explain(*run.queries())
 
 

@@ -3,6 +3,7 @@
 import io
 import sys
 import warnings
+from functools import lru_cache
 
 import typer
 
@@ -52,9 +53,14 @@ def _options(version: bool = typer.Option(False, "--version", help="Print the ve
         raise typer.Exit
 
 
+@lru_cache
+def _warn_once(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take every name
         sys.stdout.reconfigure(encoding="utf-8")
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
     with stopping_cleanly():
         app(prog_name="tdahub")

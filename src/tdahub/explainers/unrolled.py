@@ -143,7 +143,7 @@ class Unrolled(Explainer):
             doubt(
                 "The derivative of training has blown up or is too rough, so much of Unrolled's "
                 "scores is noise.",
-                f"Their error on a trial run is {missed:.2g} times the change itself. {_CURES}",
+                f"They miss most of the change in a trial run. {_CURES}",
             )
         total *= lengths.quantile(0.5, 0)[:, None] / math.ceil(runs / 2)
         return total if places is None else total[places]
