@@ -67,7 +67,7 @@ def test_a_table_is_built_and_evaluated_with_no_edit(run, task):
     assert load_card("my cards/it's.yaml").train_dataset.input == COLUMNS
     assert bench.class_names == ["setosa", "versicolor", "virginica"]
     assert bench.sanity_check()["eval_accuracy"] > 0.8
-    assert {"grad_dot", "random"} <= scores.keys()
+    assert {"grad_dot", "ekfac"} <= scores.keys()
 
 
 def test_a_bundle_follows_the_rows_and_not_their_file(run, tmp_path):

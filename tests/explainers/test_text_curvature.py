@@ -7,6 +7,7 @@ import torch
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers import BM25, EKFAC, GradDot, Influence, KernelTRAK, Random, Similarity
+from tdahub.explainers.gradients import tokens
 from tdahub.explainers.gradients.blocks import Blocks, dense
 from tdahub.explainers.gradients.sketch import Sketch
 from tests.explainers.naive import Naive, assert_close
@@ -165,3 +166,13 @@ def test_a_text_may_have_several_numbers_as_its_target(name):
     for cls in (Random, BM25, Similarity):
         explainer = cls(case.model, data)
         assert_close(explainer.self_influence(), explainer.explain(*queries).diagonal(), 1e-6)
+
+
+def test_whole_matrices_meet_an_embeddings_gradient_on_its_tokens_alone(monkeypatch):
+    monkeypatch.setattr(tokens, "_TILE_ENTRIES", 16)
+    generator = torch.Generator().manual_seed(0)
+    matrices, right = (torch.randn(s, generator=generator) for s in [(2, 7, 3), (5, 3)])
+    ids, scores = torch.tensor([4, 0, 4, 6, 4]), torch.zeros(2, 2)
+    tokens.add_dots(scores, matrices, tokens.Tokens((tokens.Term(ids, right, (3, 2)),), 7))
+    whole = [torch.eye(7)[ids[rows]].T @ right[rows] for rows in (slice(3), slice(3, 5))]
+    assert_close(scores, matrices.flatten(1) @ torch.stack(whole).flatten(1).T, 1e-5)

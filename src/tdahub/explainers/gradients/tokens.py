@@ -164,6 +164,9 @@ def add_dots(
         for ours, theirs in product(a.terms, b.terms):
             _add_token_dots(scores, ours, theirs)
         return
+    if weights is None and isinstance(a, Tensor) and isinstance(b, Tokens) and b.sparse:
+        _add_looked_up_dots(scores, a, b.terms[0])
+        return
     for window in windows(a, len(a) + len(b)):
         piece = _piece(b, window)
         if weights is not None:
@@ -171,6 +174,15 @@ def add_dots(
                 piece * weights[window] if isinstance(b, Tensor) else piece.mul_(weights[window])
             )
         scores.addmm_(_piece(a, window).flatten(1), piece.flatten(1).T)
+
+
+def _add_looked_up_dots(scores: Tensor, matrices: Tensor, term: Term) -> None:
+    """Read only those rows of `matrices` ``[Q, O, I]`` that the tokens of `term` name."""
+    size = max(1, _TILE_ENTRIES // max(1, matrices[:, 0].numel()))
+    for ids, right, owners in zip(
+        *(x.split(size) for x in (term.left, term.right, term.owners)), strict=True
+    ):
+        scores.index_add_(1, owners, matrices[:, ids].mul_(right).sum(2))
 
 
 def _factored(a: Tokens, b: Tokens) -> bool:
