@@ -210,6 +210,21 @@ def test_curvature_and_features_do_not_depend_on_the_batch(cls, name):
     assert_close(alone, together[3:4], 1e-4)
 
 
+@pytest.mark.parametrize("batch_size", [1, 2, None])
+@pytest.mark.parametrize("side", ["encoder", "decoder"])
+def test_ekfacs_basis_counts_every_real_token_of_an_encoder_decoder(side, batch_size):
+    c = case("t5")
+    model, seen = copy.deepcopy(c.model).requires_grad_(False), []
+    layer = getattr(model, side).block[0].layer[0].SelfAttention.q.requires_grad_()
+    with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])):
+        for inputs, target in c.data:
+            model(inputs["input_ids"][None], labels=target[None])
+    tokens = torch.cat(seen)
+    (fitted,) = EKFAC(model, c.data, batch_size=batch_size, **c.options)._layers
+    expected = torch.linalg.eigh(tokens.T @ tokens).eigenvectors
+    assert_close(fitted._bases[1].abs(), expected.abs(), 1e-4)
+
+
 @pytest.mark.parametrize("name", ["t5", "multiple_choice", "tokens"])
 @pytest.mark.parametrize("cls", [BM25, Random])
 def test_the_baselines_ignore_padding(cls, name):

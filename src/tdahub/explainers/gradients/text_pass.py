@@ -52,11 +52,15 @@ class TextPass(Pass):
             return dense(block)
         kept = real_tokens(self._inputs).flatten(1).to(right.device)
         # Where the mask may be of other positions than this layer's, the gradient shows padding.
-        if self._network.form is Form.DECODED or kept.shape != right.shape[:2]:
-            kept, every_token = kept.new_ones(right.shape[:2]), False
-        if not every_token:
+        if unmasked := self._network.form is Form.DECODED or kept.shape != right.shape[:2]:
+            kept = kept.new_ones(right.shape[:2])
+        if unmasked or not every_token:
             for factor in [right] if block.one_hot else [left, right]:
                 kept = kept & ((factor.amax(2) != 0) | (factor.amin(2) != 0))
+        if unmasked and every_token:
+            # The first is real. If it attends to itself alone, its query's gradient cancels, and
+            # rounding would decide whether it counts.
+            kept[:, 0] = True
         places = kept.flatten().nonzero()[:, 0]
         left, right = (factor.flatten(0, 1).index_select(0, places) for factor in (left, right))
         return Tokens((Term(left, right, tuple(kept.sum(1).tolist())),), block.height)
