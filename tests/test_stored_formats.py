@@ -16,7 +16,7 @@ from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.config.documents import read_yaml
 from tdahub.leaderboard import Leaderboard
 from tests.fixtures.given import GIVEN
-from tests.fixtures.runs import QUERIES, RUNS
+from tests.fixtures.runs import QUERIES, RUNS, UNSOLVED
 
 pytestmark = pytest.mark.filterwarnings("ignore:The entry .* may not be what")
 
@@ -97,6 +97,15 @@ def test_grad_dot_computes_today_what_the_cache_holds(name):
     stored = load_file(block)["attributions"]
     (run,) = passes_of(bench._loaded, Method(*RUNS["grad_dot"]), bench.queries(QUERIES), 0)
     assert (torch.cat(list(run.blocks())) - stored).abs().max() <= 1e-3 * stored.abs().max()
+
+
+def test_a_cache_entry_of_format_3_keeps_the_explainers_doubt():
+    bench, folder = bench_of(V1 / "results/classes"), FIXTURES / "v3_doubted/explanations"
+    with pytest.warns(UserWarning, match="Of the entry .*: After 1 iterations"):
+        result = bench.evaluate(
+            *UNSOLVED, max_eval_n=QUERIES, cache_dir=folder, use_cached_expl=True
+        )
+    assert result.caveats[-1].startswith("After 1 iterations, conjugate gradients")
 
 
 @each_result

@@ -12,6 +12,7 @@ from tdahub import Benchmark, Explainer
 from tdahub.cli import cache as cache_command
 from tdahub.errors import CacheError, HubError
 from tdahub.explainers import GradDot, Random
+from tdahub.explainers.doubts import doubt
 from tdahub.hub.repo import Repo
 from tdahub.store.explanations import CONFIG, entries_in
 from tests.hub.faults import drop_after, error_before, flip_a_byte, hub, inject  # noqa: F401
@@ -180,6 +181,25 @@ def test_an_interrupted_pass_resumes_at_its_last_block(bench, cache, through):
     assert_same(bench.evaluate(**run, cache_dir=cache, use_cached_expl=True), direct)
 
 
+class Unsure(Noisy):
+    def explain(self, test_data, targets):
+        doubt(f"It is unsure of {len(targets)} queries.", "Ask again.")
+        return super().explain(test_data, targets)
+
+
+@pytest.mark.filterwarnings("ignore:.*It is unsure")
+def test_an_explainers_doubts_survive_resuming_caching_and_publishing(bench, cache, hub):  # noqa: F811
+    run = {"explainer_cls": Unsure, "batch_size": 10, "max_eval_n": 25}
+    expected = ["It is unsure of 10 queries", "It is unsure of 5 queries"]
+    assert bench.evaluate(**run).caveats == expected
+    interrupted(lambda: Benchmark.explain(bench, **run, cache_dir=cache), 20)
+    assert bench.evaluate(**run, cache_dir=cache).caveats == expected
+    with pytest.warns(UserWarning, match="Of the entry .*: It is unsure"):
+        assert bench.evaluate(**run, cache_dir=cache, use_cached_expl=True).caveats == expected
+    Benchmark.explain_and_push_to_hub(bench, **run, cache_dir=cache, repo_id="a/b", token="a")
+    assert bench.evaluate(**run, explanations_repo="a/b").caveats == expected
+
+
 def test_an_entry_outlives_an_interrupted_rewrite_and_spares_other_files(bench, cache):
     entry = Benchmark.explain(bench, Noisy, None, 10, cache_dir=cache)
     (entry / "notes.txt").write_text("mine")
@@ -252,7 +272,7 @@ def test_a_damaged_block_is_never_scored_and_is_mended(bench, cache, damage):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("[", "is damaged"), ("", "is damaged"), ("format_version: 3", "Upgrade")]
+    ("text", "message"), [("[", "is damaged"), ("", "is damaged"), ("format_version: 4", "Upgrade")]
 )
 def test_an_unreadable_config_is_a_clear_error(bench, cache, text, message):
     (Benchmark.explain(bench, Random, cache_dir=cache) / CONFIG).write_text(text)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from torch import Tensor
+
 _CAVEATS: ContextVar[list[str] | None] = ContextVar("caveats")
 
 
@@ -26,3 +28,14 @@ def noting_doubts(caveats: list[str] | None) -> Iterator[None]:
         yield
     finally:
         _CAVEATS.reset(token)
+
+
+def with_doubts(blocks: Iterator[Tensor]) -> Iterator[tuple[Tensor, list[str]]]:
+    """Yield each block with the doubts that came up as it was computed, and no other pass's."""
+    while True:
+        doubts: list[str] = []
+        with noting_doubts(doubts):
+            block = next(blocks, None)
+        if block is None:
+            return
+        yield block, doubts

@@ -8,7 +8,7 @@ from pydantic import Field
 from tdahub.config.strict import Strict
 from tdahub.store.manifest import hash_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$", max_length=500)]
 
 
@@ -60,6 +60,7 @@ class Record(Strict):
     batch_sizes: list[int] = Field(default=[], max_length=1000)
     # Whether the code began the pass with changes that it had made to itself in an earlier run.
     carried: bool = False
+    doubts: list[Text] = Field(default=[])  # the explainer's own, of these attributions
     key: Key
     # Of format 1, whose hashes of code are not comparable.
     state: Text = Field(default="", exclude=True)

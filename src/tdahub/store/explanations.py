@@ -76,6 +76,11 @@ class Entry:
     def rows(self) -> int:
         return max((stop for _, stop, _ in self.spans()), default=0)
 
+    def add_doubts(self, doubts: list[str]) -> None:
+        if (known := list(dict.fromkeys([*self.record.doubts, *doubts]))) != self.record.doubts:
+            self.record = self.record.model_copy(update={"doubts": known})
+            self.create(self.path, self.record)
+
     def append(self, start: int, block: Tensor) -> None:
         save_tensors(self.path / self._block_name(start, block), {"attributions": block})
 

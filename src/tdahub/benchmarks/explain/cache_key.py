@@ -33,7 +33,7 @@ class Wanted:
     caveats: list[str]
 
     def take(self, entry: Entry) -> Entry:
-        """Return `entry`, with a warning for each reason why it may not be this run's pass."""
+        """Return `entry`, with a warning for each reason to doubt it as this run's pass."""
         for caveat in self.record.caveats(entry.record, self.unread):
             self.caveats.append(caveat)
             warnings.warn(
@@ -41,6 +41,9 @@ class Wanted:
                 f"now: {caveat}. To renew it, evaluate with cache_dir alone.",
                 stacklevel=2,
             )
+        for finding in entry.record.doubts:
+            self.caveats.append(finding)
+            warnings.warn(f"Of the entry {entry.path.name}: {finding}.", stacklevel=2)
         return entry
 
     def excused(self, entry: Entry) -> set[str]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from tdahub._progress import notice
 from tdahub.benchmarks.explain.cache_key import Wanted
 from tdahub.errors import CacheError
+from tdahub.explainers.doubts import with_doubts
 from tdahub.store.explanation_key import Record
 from tdahub.store.explanations import (
     UNFINISHED,
@@ -111,15 +112,18 @@ def write_pass(
             if not _continues(work, record):
                 work.clear()
             row, rows = work.keep_intact_rows(), record.shape[0]
-            earlier = wanted.take(work).record.batch_sizes if row else []
-            sizes = sorted({*earlier, *(record.batch_sizes if row < rows else [])})
-            work = Entry.create(work.path, record.model_copy(update={"batch_sizes": sizes}))
+            earlier = wanted.take(work).record if row else record
+            sizes = sorted({*earlier.batch_sizes, *(record.batch_sizes if row < rows else [])})
+            kept = {"batch_sizes": sizes, "doubts": earlier.doubts}
+            work = Entry.create(work.path, record.model_copy(update=kept))
         if row:
             notice(f"Resuming {done.path.name} at row {row:,} of {rows:,}")
         if not reuse:
             yield from (work.read(*span) for span in work.spans())
-        for block in compute(row) if row < rows else ():
+        for block, doubts in with_doubts(compute(row)) if row < rows else ():
+            wanted.caveats.extend(doubts)
             with storing():
+                work.add_doubts(doubts)
                 work.append(row, block)
             row += len(block)
             yield block
