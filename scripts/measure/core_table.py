@@ -23,7 +23,8 @@ def draw(found: SuiteComparison, path: str) -> None:
     with styled(8.5, 5.6) as figure:
         panels = list(figure.subplots(2, 3, sharey=True).flat)
         for axes, (bench, (first, *_)) in zip(panels, found.comparisons.items(), strict=False):
-            trivial = max(found.score(bench, name)[0] for name in first.baselines)
+            baselines = first.results.keys() & first.baselines
+            trivial = max(found.score(bench, name)[0] for name in baselines)
             axes.axvline(trivial, color=MISS, linestyle="--", linewidth=1, label="best trivial")
             for suffix, color, shift in (("", MUTED, 0.17), (" tuned", ACCENT, -0.17)):
                 rows = [row for row, name in enumerate(names) if name + suffix in first.results]
