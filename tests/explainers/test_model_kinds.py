@@ -225,6 +225,26 @@ def test_ekfacs_basis_counts_every_real_token_of_an_encoder_decoder(side, batch_
     assert_close(fitted._bases[1].abs(), expected.abs(), 1e-4)
 
 
+class ReadsTheLast(nn.Module):
+    """Wants its padding on the left, and has a layer with one position fewer than the mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.context = nn.Embedding(11, 3), nn.Linear(3, 3)
+
+    def forward(self, input_ids, attention_mask=None):
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        tokens = self.embedding(input_ids)
+        return tokens[:, -1] + (self.context(tokens[:, :-1]).tanh() * mask[:, :-1, None]).sum(1)
+
+
+def test_ekfacs_basis_leaves_out_padding_on_the_left():
+    with seeded(0):
+        model, data = ReadsTheLast().double(), [labelled(row) for row in range(7)]
+    together = EKFAC(model, data).explain(*collate(data))
+    assert_close(EKFAC(model, data, batch_size=1).explain(*collate(data)), together)
+
+
 @pytest.mark.parametrize("name", ["t5", "multiple_choice", "tokens"])
 @pytest.mark.parametrize("cls", [BM25, Random])
 def test_the_baselines_ignore_padding(cls, name):

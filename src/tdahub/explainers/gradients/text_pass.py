@@ -50,17 +50,17 @@ class TextPass(Pass):
             and self._is_thin(block.height, right.shape[2])
         ):
             return dense(block)
-        kept = real_tokens(self._inputs).flatten(1).to(right.device)
+        real = real_tokens(self._inputs).flatten(1).to(right.device)
         # Where the mask may be of other positions than this layer's, the gradient shows padding.
-        if unmasked := self._network.form is Form.DECODED or kept.shape != right.shape[:2]:
-            kept = kept.new_ones(right.shape[:2])
+        unmasked = self._network.form is Form.DECODED or real.shape != right.shape[:2]
+        kept = real.new_ones(right.shape[:2]) if unmasked else real
         if unmasked or not every_token:
             for factor in [right] if block.one_hot else [left, right]:
                 kept = kept & ((factor.amax(2) != 0) | (factor.amin(2) != 0))
         if unmasked and every_token:
-            # The first is real. If it attends to itself alone, its query's gradient cancels, and
+            # If the first token attends to itself alone, its query's gradient cancels, and
             # rounding would decide whether it counts.
-            kept[:, 0] = True
+            kept[:, 0] |= real[:, 0]
         places = kept.flatten().nonzero()[:, 0]
         left, right = (factor.flatten(0, 1).index_select(0, places) for factor in (left, right))
         return Tokens((Term(left, right, tuple(kept.sum(1).tolist())),), block.height)
