@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from tdahub.benchmarks.evaluate.cost_metrics import DiskUse, Latency, PeakMemory, SetupTime
 from tdahub.errors import MetricError
 from tdahub.explainers import GradDot, SameLabel
+from tdahub.metrics.builtin.cost import DiskUse, Latency, PeakMemory, SetupTime
 from tdahub.testing import run_metrics
 
 BATCHES = [(torch.zeros(4, 1), torch.zeros(4))] * 3
@@ -36,7 +36,7 @@ def test_memory_and_disk_are_what_the_explainer_is_known_to_need():
 
 def test_set_up_and_latency_each_time_their_own_part(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("tdahub.benchmarks.evaluate.cost_metrics._clock", lambda: now[0])
+    monkeypatch.setattr("tdahub.metrics.builtin.cost._clock", lambda: now[0])
 
     class Slow:
         def __init__(self):

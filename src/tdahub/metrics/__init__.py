@@ -2,7 +2,7 @@
 
 from tdahub.errors import MetricError
 from tdahub.metrics.base import IsolatedMetric, MetricResult, QueryMetric
-from tdahub.metrics.builtin import leave_one_out, removal, selection  # noqa: F401 (registers them)
+from tdahub.metrics.builtin import cost, leave_one_out, removal, selection  # noqa: F401 (to register)
 from tdahub.metrics.builtin.average_precision import AveragePrecision
 from tdahub.metrics.builtin.detection_auc import DetectionAUC
 from tdahub.metrics.builtin.lds import LDS

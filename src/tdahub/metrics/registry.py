@@ -43,8 +43,6 @@ def register_metric(*tasks: Any, official: bool = False) -> Any:
                 "or IsolatedMetric."
             )
         name = name_of(cls)
-        if not cls.__module__.startswith("tdahub."):
-            _load_plugins("tdahub.")  # so that the built-in names are taken in any order of imports
         # The same definition may run again, as a notebook cell does.
         if name in _by_name and _origin(_by_name[name]) != _origin(cls):
             raise MetricError(
@@ -134,11 +132,9 @@ def _origin(cls: type) -> str:
 
 
 @cache
-def _load_plugins(prefix: str = "") -> None:
+def _load_plugins() -> None:
     """Import each entry point: a module that registers its metrics, or a metric class."""
     for plugin in entry_points(group="tdahub.metrics"):
-        if not plugin.module.startswith(prefix):
-            continue
         try:
             loaded = plugin.load()
             if not inspect.ismodule(loaded):
