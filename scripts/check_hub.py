@@ -28,7 +28,7 @@ from tdahub.hub import pulls
 from tdahub.hub.datasets import check_license
 from tdahub.hub.repo import Repo, holds_all
 from tdahub.hub.transport import Conflict, call
-from tdahub.leaderboard.display.page import push
+from tdahub.leaderboard.page import push
 
 
 def card(folder: Path, epochs: int) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from tdahub.config.builtin import builtin_cards, builtin_suites
 from tdahub.config.documents import read_yaml
 from tdahub.errors import ExplainerError, TdahubError
 from tdahub.leaderboard import Leaderboard
-from tdahub.leaderboard.storage.base import names_a_repo
+from tdahub.leaderboard.place import names_a_repo
 
 EXPLAINERS = ["Similarity", "GradDot", "GradCos", "TracIn", "EKFAC", "KernelTRAK", "Unrolled"]
 

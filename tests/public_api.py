@@ -14,7 +14,7 @@ from pathlib import Path
 import typer
 
 import tdahub
-from tdahub.benchmarks import Task, TaskArgs
+from tdahub.benchmarks import BenchmarkResult, Task, TaskArgs
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.stages import Built
 from tdahub.benchmarks.core.task_data import TaskData
@@ -25,8 +25,8 @@ from tdahub.data.text.examples import TextExamples
 from tdahub.evaluators.api import ApiModel
 from tdahub.evaluators.in_context import InContextModel
 from tdahub.explainers.showing import Gallery
-from tdahub.leaderboard.review.reviewing import Verdict
-from tdahub.leaderboard.submit.submission import Receipt
+from tdahub.leaderboard.review import Decision
+from tdahub.leaderboard.submission import Receipt
 from tdahub.training.fixed_run import Batch, State
 from tdahub.training.trainer import Trainer
 
@@ -36,6 +36,10 @@ PROMISED = {
     Task: "args args_type card choose ground_truth is_query metric_args name plant ranked "
     "sanity_check summary targets",
     TaskArgs: "",
+    BenchmarkResult: "bench_id by cached caveats ci commit eval_seed expl_kwargs explainer "
+    "fingerprint from_dict from_json higher_is_better labels max_eval_n metric models_trained "
+    "n_queries per_query query_ids ranked reducer repeats repo_id seconds seconds_per_query seed "
+    "setup_seconds split targets task to_dict to_json trials worst",
     Queries: "eval_seed ids inputs labels max_eval_n split targets",
     Built: "data truth",
     TaskData: "pool train",
@@ -50,7 +54,11 @@ PROMISED = {
     Gallery: "scores top",
 }
 # Users get these, and never import them.
-RETURNED = (Receipt, Verdict, *(cls for cls in PROMISED if cls not in (Task, TaskArgs)))
+RETURNED = (
+    Receipt,
+    Decision,
+    *(cls for cls in PROMISED if cls not in (BenchmarkResult, Task, TaskArgs)),
+)
 
 
 def current(inherited=True):

@@ -72,7 +72,13 @@ def test_a_cache_entry_is_found_under_its_key_and_gives_the_stored_result(path):
     stored = json.loads(path.read_text())
     for key, value in stored["values"].items():
         assert result[key] == close(value), key
-        assert result.ci[key] == (stored["ci"][key] and close(tuple(stored["ci"][key]))), key
+        interval = stored["ci"][key]
+        if interval and (stored["task"] == "data_selection" or key == "flipped"):
+            # Stored before shares ended at 0 and 1, and before the selection's own noise counted.
+            low, high = result.ci[key]
+            assert 0 <= low <= max(interval[0], 0) + 1e-6 < min(interval[1], 1) - 1e-6 <= high <= 1
+        else:
+            assert result.ci[key] == (interval and close(tuple(interval))), key
     for key, values in stored["per_query"].items():
         assert result.per_query[key].tolist() == close(values), key
 

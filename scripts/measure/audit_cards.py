@@ -5,7 +5,7 @@ import json
 import time
 from pathlib import Path
 
-from tdahub.benchmarks.audit.auditing import METHODS
+from tdahub.benchmarks.audit import METHODS
 from tdahub.benchmarks.suites import load_columns
 from tdahub.config import settings
 from tdahub.config.builtin import expand_suites
@@ -65,7 +65,7 @@ def main() -> None:
                 flush=True,
             )
             if bench is builds[0]:
-                record(name, audit._verdict.model_dump())
+                record(name, audit._verdict.to_dict())
     if not args.ids:
         header = ["Card", "Audit", "Best method", "Best trivial", "Blind", "Ceiling", "Effect, %"]
         rows = [row(*each) for each in json.loads(RECORD.read_text()).items()]

@@ -7,7 +7,7 @@ import torch
 
 from tdahub.benchmarks import SuiteComparison, compare_suite
 from tdahub.explainers.registry import resolve_explainer
-from tdahub.report.figure import ACCENT, MISS, MUTED, styled
+from tdahub.results.plots import ACCENT, MISS, MUTED, styled
 
 METHODS = (
     "similarity", "representer_points", "grad_dot", "grad_cos", "trac_in", "data_inf", "ekfac",

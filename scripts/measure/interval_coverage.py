@@ -11,7 +11,7 @@ from tdahub.metrics import MetricSuite, RelevanceTruth, SubsetTruth, TaskType
 from tdahub.metrics.intervals import Interval, mean_interval, paired_interval
 from tdahub.metrics.noise import Noise
 from tdahub.metrics.outputs import Output
-from tdahub.metrics.pooling import SeedScore, pool
+from tdahub.results.pooling import Estimate, over_seeds
 
 Rng = np.random.Generator
 Draw = Callable[[Rng, int], np.ndarray]
@@ -64,7 +64,7 @@ def interval(first: Output, second: Output | None = None) -> Interval | None:
     if second is None:
         return first.noise.interval(first.values)
     assert second.noise
-    return (first.noise - second.noise).interval(first.values - second.values, paired=True)
+    return first.noise.gap_interval(second.noise, first.values - second.values)
 
 
 def mislabeling(trials: int, rows: int = 1000) -> Iterator[tuple[str, float]]:
@@ -137,18 +137,6 @@ def removal(trials: int, queries: int = 100, seeds: int = 3) -> Iterator[tuple[s
     yield from two_methods(runs)
 
 
-def selection(trials: int, rows: int = 240, seeds: int = 5) -> Iterator[tuple[str, float]]:
-    """Whether a held-out row is right depends on the row, the seed, and the two together."""
-    rng, runs = np.random.default_rng(4), []
-    for _ in range(trials):
-        ease = 1.5 * rng.normal(size=rows) + 0.15 * rng.normal(size=(2, seeds, 1))
-        right = ease + rng.normal(size=(2, seeds, rows)) + np.array([2.2, 1.5])[:, None, None] > 0
-        runs.append(
-            [Output("", True, r.mean()[None], False, noise=Noise.of_held_out(r)) for r in right]
-        )
-    yield from two_methods(runs)
-
-
 def two_methods(runs: list[list[Output]]) -> Iterator[tuple[str, float]]:
     """The truth is the mean score over all trials."""
     good, poor = np.mean([[output.values.mean() for output in run] for run in runs], 0)
@@ -169,9 +157,8 @@ def pooled(trials: int, seeds: int, rows: int = 125) -> Iterator[tuple[str, floa
                 values = rng.normal(0, between) + difficulty[ids] + rng.normal(size=len(ids))
                 half = 1.96 * values.std(ddof=1) / np.sqrt(len(ids))
                 ends = values.mean() - half, values.mean() + half
-                by_query = dict(zip(ids.tolist(), values.tolist(), strict=True))
-                scores.append(SeedScore(float(values.mean()), ends, by_query))
-            found.append(pool(scores)[1])
+                scores.append(Estimate(float(values.mean()), ends, ids, values))
+            found.append(over_seeds(scores).interval)
         yield f"seeds {between}, queries {shared}", coverage(found, 0)
 
 
@@ -199,7 +186,6 @@ def main() -> None:
         "LDS, 200 queries, 50 subsets, independent queries": lds(trials // 2, 200, 50, 0.0),
         "Leave-one-out, 100 queries, 300 rows": leave_one_out(trials // 2),
         "Removal, 100 queries, 3 fresh seeds": removal(trials),
-        "Selection, 240 held-out rows, 5 seeds": selection(trials),
         **{f"Pooled, {seeds} card seeds": pooled(trials, seeds) for seeds in (2, 3, 5)},
     }
     for title in (title for title in sections if title.startswith(only)):

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from tdahub import Benchmark
 from tdahub.explainers.registry import resolve_explainer
-from tdahub.report.figure import ACCENT
+from tdahub.results.plots import ACCENT
 
 CARDS = {
     "digits_linear_datamodeling": "Fresh runs on halves",

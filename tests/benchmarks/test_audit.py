@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from tdahub import Benchmark, Comparison
-from tdahub.benchmarks.audit.blind import best_blind_ranking
+from tdahub.benchmarks.audit import best_blind_ranking
 from tdahub.benchmarks.benchmark import loaded_of
 from tdahub.benchmarks.core.verdict import shipped_verdict, verdict_of
 from tdahub.cli import app
@@ -17,10 +17,12 @@ from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot
 from tdahub.metrics import RelevanceTruth
-from tdahub.metrics.builtin.average_precision import AveragePrecision
-from tdahub.metrics.builtin.reciprocal_rank import ReciprocalRank
-from tdahub.metrics.builtin.top_k_precision import TopKPrecision
-from tdahub.metrics.builtin.top_k_recall import TopKRecall
+from tdahub.metrics.builtin.retrieval import (
+    AveragePrecision,
+    ReciprocalRank,
+    TopKPrecision,
+    TopKRecall,
+)
 from tdahub.store.manifest import write_manifest
 from tdahub.testing import local_hub
 

@@ -16,8 +16,7 @@ from tdahub.benchmarks.core import registry as task_registry
 from tdahub.errors import CacheError, ConfigError
 from tdahub.explainers import SameLabel
 from tdahub.hub.repo import Repo
-from tdahub.leaderboard import Leaderboard
-from tdahub.leaderboard.review import scorekeeper
+from tdahub.leaderboard import Leaderboard, scorekeeper
 from tests.fixtures.runs import QUERIES, Pinned, Recipe, own_objects, scaled
 from tests.hub.faults import hub  # noqa: F401
 from tests.metrics.own_registry import own_registry  # noqa: F401

@@ -48,19 +48,7 @@ def test_pairing_separates_what_overlapping_intervals_do_not(digits):
     spans = {"more": (0, 212), "elsewhere": (190, 400), "fewer": (0, 200)}
     comparison = Comparison({name: right_on(torch.arange(*span)) for name, span in spans.items()})
     assert comparison.results["more"].ci["score"][0] < comparison.results["fewer"]["score"]
-    assert comparison.ranks == {"more": 1, "elsewhere": 1, "fewer": 3}
-
-
-def test_a_rank_that_the_first_does_not_explain_names_who_does(digits):
-    bench = digits("class_detection")
-    relevant = bench.ground_truth(bench.queries(400)).relevant
-    spans = {"first": (186, 400), "more": (0, 212), "fewer": (0, 200)}
-    right = {name: torch.isin(torch.arange(400), torch.arange(*at)) for name, at in spans.items()}
-    found = Comparison(
-        {k: bench.score(relevant == rows[:, None], 400) for k, rows in right.items()}
-    )
-    assert found.ranks == {"first": 1, "more": 1, "fewer": 3}
-    assert "fewer is within noise of the first, but more beats it" in found.to_markdown()
+    assert comparison.ranks == {"more": 1, "elsewhere": 1, "fewer": 2}
 
 
 def test_scores_that_differ_by_rounding_share_a_rank(digits):

@@ -14,7 +14,7 @@ from tdahub import BenchmarkResult
 from tdahub.config.builtin import builtin_cards
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.explainers import Influence, InputSimilarity, Random, SameLabel
-from tdahub.explainers.doubts import doubt
+from tdahub.explainers.caveats import caveat
 from tdahub.metrics import (
     QueryMetric,
     TaskType,
@@ -268,7 +268,7 @@ def test_bad_options_are_refused_before_the_explainer_is_made(digits, options, e
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 99}, "Upgrade"),
         ({"format_version": None}, "no format_version"),
         ({"query_ids": [1]}, "one entry for each"),
         ({"values": {"score": float("nan")}}, "finite"),
@@ -286,7 +286,7 @@ def test_a_doubt_about_the_warm_up_alone_is_dropped(digits):
     class Shy(Random):
         def explain(self, test_data, targets):
             if len(targets) == 1:
-                doubt("One query is too few.", "Give more.")
+                caveat("One query is too few.", "Give more.")
             return super().explain(test_data, targets)
 
     found = digits("class_detection").compare(

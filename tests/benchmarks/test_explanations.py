@@ -12,7 +12,7 @@ from tdahub import Benchmark, Explainer
 from tdahub.cli import cache as cache_command
 from tdahub.errors import CacheError, HubError
 from tdahub.explainers import GradDot, Random
-from tdahub.explainers.doubts import doubt
+from tdahub.explainers.caveats import caveat
 from tdahub.hub.repo import Repo
 from tdahub.store.explanations import CONFIG, entries_in
 from tests.hub.faults import drop_after, error_before, flip_a_byte, hub, inject  # noqa: F401
@@ -183,7 +183,7 @@ def test_an_interrupted_pass_resumes_at_its_last_block(bench, cache, through):
 
 class Unsure(Noisy):
     def explain(self, test_data, targets):
-        doubt(f"It is unsure of {len(targets)} queries.", "Ask again.")
+        caveat(f"It is unsure of {len(targets)} queries.", "Ask again.")
         return super().explain(test_data, targets)
 
 

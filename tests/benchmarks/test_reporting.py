@@ -8,9 +8,9 @@ import torch
 from scipy.stats import spearmanr
 
 from tdahub.benchmarks import Comparison, comparison_table
-from tdahub.benchmarks.results import pictures, reporting
 from tdahub.errors import ConfigError, ExplainerError, IntegrityError
 from tdahub.explainers import GradDot, SameLabel, Similarity
+from tdahub.results import report
 from tests.browser import HOSTILE, browser, visit  # noqa: F401
 
 
@@ -26,8 +26,7 @@ def compared(digits):
 
 
 def samples(comparison):
-    found = pictures.shown(comparison._compared.samples, reporting.scores_of(comparison._compared))
-    return {sample.name: sample for sample in found}
+    return report.samples(comparison._standings)
 
 
 def test_a_table_of_several_benchmarks_says_where_each_argument_was_used_and_tuned(
@@ -69,18 +68,18 @@ def test_the_csv_holds_the_numbers_of_the_comparison(compared, tmp_path):
 
 def test_the_area_under_each_drawn_curve_is_its_score(compared):
     comparison = compared("mislabeling_detection")
-    detection = pictures.detection(list(samples(comparison).values()))
-    assert detection.flipped_share == pytest.approx(0.1)
-    assert {curve.name for curve in detection.curves} == set(comparison.results)
-    for curve in detection.curves:
-        area = np.trapezoid(curve.y, curve.x)
-        assert area == pytest.approx(comparison.results[curve.name]["score"], abs=1e-3)
+    assert samples(comparison).keys() == comparison.results.keys()
+    for name, sample in samples(comparison).items():
+        inspected, found, flipped = sample.detection()
+        assert flipped == pytest.approx(0.1)
+        area = np.trapezoid(found, inspected)
+        assert area == pytest.approx(comparison.results[name]["score"], abs=1e-3)
 
 
 def test_the_scatter_has_each_querys_correlation(compared):
     comparison = compared("linear_datamodeling")
-    (series,) = pictures.scatter([samples(comparison)["grad_dot"]]).panels
-    pairs = zip(series.x.reshape(8, -1), series.y.reshape(8, -1), strict=True)
+    predicted, measured, _ = samples(comparison)["grad_dot"].scatter()
+    pairs = zip(predicted.reshape(8, -1), measured.reshape(8, -1), strict=True)
     expected = comparison.results["grad_dot"].per_query["score"].tolist()
     assert [spearmanr(x, y).statistic for x, y in pairs] == pytest.approx(expected, abs=1e-6)
 
@@ -89,7 +88,7 @@ def test_the_gallery_shows_the_extreme_rows_and_marks_the_planted(compared, digi
     bench = digits("shortcut_detection")
     queries, train = bench.queries(4), bench.train_dataset
     rows = GradDot(bench.model, train).explain(queries.inputs, queries.targets)
-    strips = pictures.galleries([samples(compared("shortcut_detection"))["grad_dot"]])["grad_dot"]
+    strips = samples(compared("shortcut_detection"))["grad_dot"].strips()
     assert [strip.query.row for strip in strips] == queries.ids.tolist()
     for strip, row in zip(strips, rows, strict=True):
         order = row.argsort(descending=True).tolist()
@@ -104,7 +103,7 @@ def test_the_gallery_shows_the_extreme_rows_and_marks_the_planted(compared, digi
 
 @pytest.mark.parametrize("task", ["mislabeling_detection", "mixed_datasets", "shortcut_detection"])
 def test_captions_give_the_label_trained_on_and_an_arrow_only_if_it_changed(compared, digits, task):
-    for strips in pictures.galleries(list(samples(compared(task)).values())).values():
+    for strips in report.galleries(compared(task)._standings).values():
         for example in [*strips[0].top, *strips[0].bottom]:
             before, _, label = example.label.rpartition("→")
             assert int(label) == digits(task).train_dataset[example.row][1]
@@ -114,21 +113,22 @@ def test_captions_give_the_label_trained_on_and_an_arrow_only_if_it_changed(comp
 def test_a_hit_is_a_highest_row_that_the_truth_wants_for_that_query(compared, digits):
     bench, found = digits("class_detection"), samples(compared("class_detection"))
     labels = bench.train_dataset.labels
-    strips = pictures.galleries([found["random"]])["random"]
+    strips = found["random"].strips()
     for strip, label in zip(strips, bench.queries(4).labels, strict=True):
         assert [each.hit for each in strip.top] == [labels[each.row] == label for each in strip.top]
         assert ({each.hit for each in strip.bottom}, strip.relevant) == (
             {None},
             sum(labels == label),
         )
-    (strips,) = pictures.galleries([samples(compared("linear_datamodeling"))["grad_dot"]]).values()
+    strips = samples(compared("linear_datamodeling"))["grad_dot"].strips()
     assert {each.hit for each in strips[0].top} == {None}
 
 
 def test_the_gallery_owns_up_to_ties_and_calls_no_merged_class_planted(compared):
     found = samples(compared("subclass_detection"))
-    assert pictures.galleries([found["same_label"]])["same_label"][0].tied
-    (strips,) = pictures.galleries([found["grad_dot"], found["random"]]).values()
+    assert found["same_label"].strips()[0].tied
+    strips = found["grad_dot"].strips()
+    assert "random" not in report.galleries(compared("subclass_detection")._standings)
     assert not any(strip.tied or example.planted for strip in strips for example in strip.top)
 
 

@@ -88,7 +88,7 @@ def test_no_method_in_a_table_gets_more_tries_than_the_others(digits):
 
 def test_built_in_grids_are_all_of_one_size():
     from tdahub import explainers
-    from tdahub.benchmarks.evaluate.tuning import GRID_SIZE, declared_points
+    from tdahub.benchmarks.evaluate.grid_search import GRID_SIZE, declared_points
 
     sizes = {len(declared_points(Method(getattr(explainers, name)))) for name in explainers.__all__}
     assert sizes == {0, GRID_SIZE}

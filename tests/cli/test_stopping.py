@@ -18,10 +18,10 @@ from tests.hub.faults import hub, inject  # noqa: F401
 BUNDLE = Path(__file__).parents[1] / "fixtures/v1/bundles/lds"
 PROGRAM = """
 import os, signal, time
-from tdahub.cli import stopping
-stopping._SECONDS_TO_TIDY_UP = 0.5
+from tdahub.cli import exits
+exits._SECONDS_TO_TIDY_UP = 0.5
 signal.signal(signal.SIGINT, signal.default_int_handler)
-with stopping.stopping_cleanly():
+with exits.stopping_cleanly():
     try:
         {}
     finally:

@@ -12,7 +12,7 @@ from safetensors.torch import save
 
 from tdahub import Benchmark
 from tdahub.leaderboard import Leaderboard
-from tdahub.leaderboard.storage import folder as folder_place
+from tdahub.leaderboard import folder as folder_place
 from tests.hub.faults import push_to
 
 CARD = {

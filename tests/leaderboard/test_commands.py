@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from tdahub.cli import app
+from tdahub.cli.methods import _parse_setting
 from tdahub.errors import ConfigError
 from tdahub.explainers import EKFAC, GradDot
 from tdahub.hub.repo import Repo
@@ -102,13 +103,34 @@ def test_an_entrys_command_repeats_its_public_scores_and_its_link_gives_its_file
 
 
 def test_a_submitters_words_stay_arguments_of_the_command(in_folder):
-    said = {"arguments": {"a; touch x": "$(touch y)\n'"}, "seed": 0, "batch_size": None}
+    said = {"arguments": {"a": "$(touch y)\n'"}, "seed": 0, "batch_size": None}
     in_folder.propose(in_folder.entry("a", run=said | {"explainer": "mine:Mine"}))
     in_folder.propose(in_folder.entry("b", run=said | {"explainer": "--report=x"}))
     assert [verdict.status for verdict in in_folder.review()] == ["accepted", "refused"]
     command = in_folder.board().to_dict()["entries"]["a"]["command"]
-    setting = 'mine:Mine.a; touch x="$(touch y)\\n\'"'
+    setting = 'mine:Mine.a="$(touch y)\\n\'"'
     assert shlex.split(command)[3:7] == ["-e", "mine:Mine", "--set", setting]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "repeats"),
+    [
+        ({"tag": "good \N{GRINNING FACE}", "rate": 1e-5, "sizes": [1, None, "no"]}, True),
+        ({"tag": "<path>"}, False),
+        ({"tag": {"inner": ["<secret>"]}}, False),
+        ({"tag": "inf"}, False),
+        ({"tag": "left\u202eright"}, False),
+        ({"a; touch x": 1}, False),
+    ],
+)
+def test_a_command_passes_the_entrys_own_arguments_or_is_not_given(in_folder, arguments, repeats):
+    said = {"explainer": "mine:Mine", "arguments": arguments, "seed": 0, "batch_size": None}
+    in_folder.propose(in_folder.entry("a", run=said))
+    in_folder.review()
+    command = in_folder.board().to_dict()["entries"]["a"]["command"]
+    settings = [word for word in shlex.split(command or "") if word.startswith("mine:Mine.")]
+    assert dict(_parse_setting(text)[1:] for text in settings) == (arguments if repeats else {})
+    assert bool(command) == repeats
 
 
 def test_each_way_to_take_part_works_as_the_page_gives_it(on_hub, tmp_path, monkeypatch):

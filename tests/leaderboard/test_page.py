@@ -6,10 +6,9 @@ import pytest
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo
-from tdahub.leaderboard import Leaderboard
-from tdahub.leaderboard.display import page
-from tdahub.leaderboard.display.cost_plot import cost_plot
-from tdahub.leaderboard.display.layout import View
+from tdahub.leaderboard import Leaderboard, page
+from tdahub.leaderboard.page import cost_plot
+from tdahub.leaderboard.views import View
 from tests.browser import HOSTILE, PAPER, PHONE, browser, cut_off, visit  # noqa: F401
 from tests.leaderboard.boards import QUERIES, built, fitted, noise
 

@@ -15,9 +15,9 @@ from scipy.stats import spearmanr
 from tdahub.errors import HubError, IntegrityError
 from tdahub.explainers import GradDot
 from tdahub.hub import pulls
-from tdahub.leaderboard.review.scorekeeper import Scorekeeper
-from tdahub.leaderboard.storage import folder as folder_place
-from tdahub.leaderboard.storage.hub import HubPlace
+from tdahub.leaderboard import folder as folder_place
+from tdahub.leaderboard.hub import HubPlace
+from tdahub.leaderboard.scorekeeper import Scorekeeper
 from tdahub.metrics import QueryMetric, register_metric, unregister_metric
 from tests.hub.faults import PASSING_FAULTS, comments, inject, push_to
 from tests.leaderboard.boards import QUERIES, ROWS, built, fitted, noise
@@ -366,7 +366,7 @@ def test_a_failing_hub_makes_one_entry_and_one_answer(hub, on_hub, fault):
 
 
 def test_a_newer_format_waits_and_holds_up_nobody(in_folder):
-    in_folder.propose(in_folder.entry(format_version=3))
+    in_folder.propose(in_folder.entry(format_version=99))
     in_folder.submit("mine")
     assert [verdict.status for verdict in in_folder.review()] == ["postponed", "accepted"]
     in_folder.push(1, in_folder.entry(matrix=perfect()))
@@ -405,7 +405,7 @@ def test_methods_that_tell_no_rows_apart_are_no_copies_of_each_other(in_folder):
     assert marks == [(True, None)] * 2
 
 
-def test_baselines_and_who_starts_each_rank_are_those_of_a_comparison(in_folder):
+def test_baselines_and_ranks_are_those_of_a_comparison(in_folder):
     in_folder.submit("dot", GradDot)
     in_folder.review()
     rows = in_folder.board().show(baselines=True)["classes"]
@@ -415,10 +415,6 @@ def test_baselines_and_who_starts_each_rank_are_those_of_a_comparison(in_folder)
     for name, row in by_name.items():
         result = compared.results[name]
         assert (row["score"], row.get("arguments", {})) == (result["score"], result.expl_kwargs)
-    beaten = {at + 1: row for at, row in enumerate(rows) if "beaten_by" in row}
-    assert beaten.keys() == {row["rank"] for row in rows} - {1} != set()
-    for row in beaten.values():
-        assert compared.difference(row["beaten_by"].split()[0], row["name"].split()[0])[1] > 0
 
 
 def test_without_the_sealed_truth_nothing_is_reviewed(on_hub, tmp_path):

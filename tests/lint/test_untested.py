@@ -2,7 +2,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tdahub.cli.lint import lint
+from tdahub.cli.checks import lint
 from tdahub.errors import ConfigError
 from tdahub.lint.untested import find_untested
 

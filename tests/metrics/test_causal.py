@@ -17,7 +17,7 @@ from tdahub.testing import run_metrics
 def additive(worth, queries, held_out=None):
     """A truth in which every measurement is the summed `worth` ``[N]`` of the kept rows."""
 
-    def retrain(keep, rows):
+    def retrain(keep, rows, seeds):
         return Retrained((keep.double() @ worth)[None, :, None].expand(1, *rows.shape))
 
     return RetrainingTruth(torch.arange(queries), retrain, held_out)

@@ -28,8 +28,8 @@ from tdahub.metrics import (
     compute_metrics,
 )
 from tdahub.metrics.builtin.detection_auc import detection_curve
+from tdahub.metrics.builtin.lds import subset_ranks
 from tdahub.metrics.jackknife import rank_correlation
-from tdahub.metrics.subset_sums import subset_ranks
 from tdahub.metrics.ties import centred_ranks
 from tdahub.metrics.truth import StepTruth
 from tdahub.testing import assert_agreeing_repeats_change_nothing, run_metrics

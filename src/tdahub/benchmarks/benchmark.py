@@ -10,8 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tdahub.benchmarks.audit import auditing
-from tdahub.benchmarks.audit.outcome import Audit
+from tdahub.benchmarks.audit import METHODS, Audit, audit
 from tdahub.benchmarks.build.building import build_bundle
 from tdahub.benchmarks.core.architecture import ModelFactory
 from tdahub.benchmarks.core.devices import usable_device
@@ -21,7 +20,8 @@ from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.core.user_objects import UserObjects
-from tdahub.benchmarks.evaluate import comparing, evaluation, retraining, tuning
+from tdahub.benchmarks.evaluate import evaluation, grid_search, retraining
+from tdahub.benchmarks.evaluate.compare import compare
 from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.explain import explanations
 from tdahub.benchmarks.explain.attribution import Attribution, passes_of
@@ -29,16 +29,16 @@ from tdahub.benchmarks.explain.explanations import Caching, Destination
 from tdahub.benchmarks.load.loading import load
 from tdahub.benchmarks.load.locating import Located, PathLike, locate, locate_built, save_folder
 from tdahub.benchmarks.publish import publishing
-from tdahub.benchmarks.results.comparison import Comparison
-from tdahub.benchmarks.results.result import BenchmarkResult
 from tdahub.config.card import Card, CardLike, load_card
 from tdahub.data.examples import PlantedExamples
 from tdahub.data.sources.references import class_names
 from tdahub.errors import ConfigError
-from tdahub.metrics.reducers import Reducer
+from tdahub.metrics.repeats import Reducer
 from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
 from tdahub.objectives import Objective
+from tdahub.results.comparison import Comparison
+from tdahub.results.result import BenchmarkResult
 from tdahub.store.code_hash import running
 from tdahub.training.plan import Workers
 from tdahub.training.train_fn import TrainFn
@@ -312,21 +312,21 @@ class Benchmark:
         ``tune=True`` adds a row for each method at the best point of its ``grid``, and
         ``cost=True`` splits each method's seconds into set-up and seconds a query.
         """
-        return comparing.compare(loaded_of(self), explainers, **options)
+        return compare(loaded_of(self), explainers, **options)
 
     def tune(
         self,
         explainer_cls: type,
-        grid: tuning.Grid | None = None,
+        grid: grid_search.Grid | None = None,
         expl_kwargs: Kwargs = None,
         **options: Any,
     ) -> BenchmarkResult:
         """Pick the best of `grid`, or of the class's own, on the tune split. Report it on test."""
-        return tuning.tune(loaded_of(self), explainer_cls, grid, expl_kwargs, **options)
+        return grid_search.tune(loaded_of(self), explainer_cls, grid, expl_kwargs, **options)
 
     def audit(
         self,
-        explainers: Sequence[str] = auditing.METHODS,
+        explainers: Sequence[str] = METHODS,
         *,
         max_eval_n: int | None = 200,
         tune: bool = True,
@@ -341,7 +341,7 @@ class Benchmark:
         ``retrain=False`` it cannot pass. `save` writes the verdict into the bundle, whose
         fingerprint stays the same.
         """
-        return auditing.audit(loaded_of(self), explainers, Draw(max_eval_n), tune, retrain, save)
+        return audit(loaded_of(self), explainers, Draw(max_eval_n), tune, retrain, save)
 
     def queries(
         self, max_eval_n: int | None = 1000, eval_seed: int = 42, *, split: str = "test"

@@ -1,4 +1,4 @@
-"""Comparing explainers on several benchmarks, and on each under several card seeds."""
+"""A comparison of explainers on several benchmarks, and on each under several card seeds."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,16 +9,15 @@ from typing import Any
 
 from tdahub._progress import notice, progress
 from tdahub.benchmarks.benchmark import Benchmark, Device, front_of, loaded_of
-from tdahub.benchmarks.core.registry import recipe_differences
-from tdahub.benchmarks.evaluate.comparing import check_request
-from tdahub.benchmarks.evaluate.tuning import declared_points
+from tdahub.benchmarks.core.provenance import recipe_of
+from tdahub.benchmarks.evaluate.compare import check_request
+from tdahub.benchmarks.evaluate.grid_search import declared_points
 from tdahub.benchmarks.load.loading import load, reseeded
 from tdahub.benchmarks.load.locating import PathLike, locate_built
-from tdahub.benchmarks.results.comparison import Comparison
-from tdahub.benchmarks.results.suite_comparison import SuiteComparison
 from tdahub.config.builtin import expand_suites
 from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
+from tdahub.results.comparison import Comparison, SuiteComparison
 from tdahub.training.plan import Workers
 
 Column = PathLike | Benchmark | Sequence[Benchmark]
@@ -81,7 +80,9 @@ def load_columns(
         if isinstance(column, str | os.PathLike):
             name, builds = os.fspath(column), [_loaded(column, loading)]
         else:
-            builds = _one_card(column if isinstance(column, tuple) else (column,))
+            builds = list(column) if isinstance(column, tuple) else [column]
+            if not builds or not all(isinstance(each, Benchmark) for each in builds):
+                raise ConfigError(f"Expected an id, a Benchmark or a list of those: {column!r:.80}")
             name = builds[0].config.id
         if name in columns:
             raise ConfigError(f"{name} is given twice. To pool seeds, put them in one inner list.")
@@ -92,6 +93,7 @@ def load_columns(
         if len(builds) == 1:
             first = loaded_of(builds[0])
             builds += [front_of(reseeded(first, step)) for step in range(1, card_seeds)]
+        _check_one_recipe(builds)
     return columns
 
 
@@ -115,15 +117,11 @@ def _loaded(name: PathLike, loading: Mapping[str, Any]) -> Benchmark:
     return front_of(load(located, loading["device"], None, card, workers))
 
 
-def _one_card(builds: Sequence[Any]) -> list[Benchmark]:
-    if not builds or not all(isinstance(each, Benchmark) for each in builds):
-        raise ConfigError(f"Expected an id, a Benchmark or a list of those, not {builds!r:.80}.")
-    differences = {
-        key for each in builds for key in recipe_differences(builds[0].config, each.config)
-    }
-    if differences - {"id", "seed"} or len({each.config.seed for each in builds}) < len(builds):
+def _check_one_recipe(builds: Sequence[Benchmark]) -> None:
+    first, *others = (recipe_of(loaded_of(each)) for each in builds)
+    keys = {key for other in others for key in first | other if first.get(key) != other.get(key)}
+    if keys or len({each.config.seed for each in builds}) < len(builds):
         raise ConfigError(
-            "Only builds of one card, each under another seed, can be pooled. These differ in: "
-            f"{', '.join(sorted(differences)) or 'nothing'}."
+            "Only builds of one card, each under another seed, can be pooled. Besides the seed, "
+            f"those of {builds[0].config.id} differ in: {', '.join(sorted(keys)) or 'nothing'}."
         )
-    return list(builds)

@@ -1,4 +1,4 @@
-"""The command line: one module a command, each importing the library only when it runs."""
+"""The command line: a command parses, calls the library and prints. It imports only as it runs."""
 
 import io
 import sys
@@ -8,37 +8,23 @@ from functools import lru_cache
 import typer
 
 from tdahub._version import __version__
-from tdahub.cli import (
-    audit,
-    build,
-    cache,
-    evaluate,
-    export,
-    info,
-    init,
-    leaderboard,
-    lint,
-    listing,
-    push,
-    submit,
-    verify,
-)
-from tdahub.cli.stopping import stopping_cleanly
+from tdahub.cli import build, cache, catalog, checks, evaluate, init, leaderboard, submit
+from tdahub.cli.exits import stopping_cleanly
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("list")(listing.listing)
+app.command("list")(catalog.list_benchmarks)
 for _command in (
-    info.info,
+    catalog.info,
     init.init,
     build.build,
-    verify.verify,
-    audit.audit,
+    checks.verify,
+    checks.audit,
     evaluate.evaluate,
-    push.push,
+    catalog.push,
     submit.submit,
-    export.export,
+    leaderboard.export,
     init.schema,
-    lint.lint,
+    checks.lint,
 ):
     app.command()(_command)
 app.add_typer(cache.app, name="cache")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tdahub._progress import notice
+from tdahub.cli.catalog import print_columns
 from tdahub.config.names import suggest
 from tdahub.errors import CacheError
 
@@ -20,21 +21,18 @@ def _cache(context: typer.Context, cache_dir: CacheDir = None) -> None:
     """List or remove cached explanations."""
     context.obj = cache_dir
     if context.invoked_subcommand is None:
-        listing(context)
+        list_entries(context)
 
 
 @app.command("list")
-def listing(context: typer.Context, cache_dir: CacheDir = None) -> None:
+def list_entries(context: typer.Context, cache_dir: CacheDir = None) -> None:
     """Show each entry: its name, state and size, and the run that it holds."""
     from tdahub.store.explanations import entries_in
 
     rows = [(entry.path.name, *entry.summary()) for entry in entries_in(cache_dir or context.obj)]
     if not rows:
         return notice("The explanation cache is empty.")
-    rows.insert(0, ("entry", "state", "size", "run"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_columns([("entry", "state", "size", "run"), *rows])
 
 
 @app.command()

@@ -19,7 +19,7 @@ from tdahub.config.builtin import builtin_suites, expand_suites
 from tdahub.errors import ConfigError, ExplainerError, TdahubError
 
 if TYPE_CHECKING:
-    from tdahub.benchmarks.results.comparison import Comparison
+    from tdahub.results.comparison import Comparison
 
 _OUTPUT, _SAMPLE, _CACHE = "Output", "Queries and repeats", "Cached attributions"
 _PAPER = "The table for a paper"
@@ -122,7 +122,7 @@ def evaluate(
     with redirect_stdout(sys.stderr):
         methods = parse_methods(explainers, settings)
         from tdahub.benchmarks import SuiteComparison, suites
-        from tdahub.benchmarks.results.reporting import render
+        from tdahub.results.tables import render
 
         suites.check_ahead(methods, **options)
         columns = suites.load_columns(ids, card_seeds, **loading)
@@ -168,7 +168,7 @@ def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
 def _showing_finished(found: Mapping[str, list["Comparison"]]) -> Iterator[None]:
     """If a run stops, show what was finished before it, on stderr: it is not the whole result."""
     from tdahub.benchmarks import SuiteComparison
-    from tdahub.benchmarks.evaluate.comparing import UnfinishedComparison
+    from tdahub.benchmarks.evaluate.compare import UnfinishedComparison
 
     try:
         yield

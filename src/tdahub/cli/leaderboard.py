@@ -1,20 +1,21 @@
-"""``tdahub leaderboard``."""
+"""``tdahub leaderboard`` and ``export``."""
 
 import json
 import shutil
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from tdahub._progress import notice
+from tdahub.errors import ConfigError
 
 app = typer.Typer(no_args_is_help=True, help="Run a leaderboard whose scores are recomputed.")
 
-Board = Annotated[
+BoardName = Annotated[
     str, Argument(metavar="BOARD", help="A Hub repo (org/name), or a folder such as ./board.")
 ]
 WorkerCount = Annotated[
@@ -25,7 +26,7 @@ RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Retrain on th
 
 @app.command()
 def init(
-    board: Board,
+    board: BoardName,
     ids: Annotated[
         list[str],
         Argument(metavar="ID...", help="Hub repos, bundle folders, built-in names or suites."),
@@ -60,7 +61,7 @@ def init(
 
 @app.command()
 def review(
-    board: Board,
+    board: BoardName,
     sealed: Annotated[
         list[str] | None,
         Option(metavar="DIR", help="A folder or private repo with sealed truth. Repeatable."),
@@ -87,15 +88,15 @@ def review(
 
 @app.command()
 def show(
-    board: Board,
+    board: BoardName,
     as_json: Annotated[bool, Option("--json", help="Print benchmark id -> entries.")] = False,
     baselines: Annotated[bool, Option("--baselines", help="Add the baselines to --json.")] = False,
 ) -> None:
     """Print the table of each benchmark, and of the suite."""
     from tdahub.leaderboard import Leaderboard
     from tdahub.leaderboard.board import file_errors
-    from tdahub.leaderboard.display.layout import text_table, views
-    from tdahub.report.terminal import to_text
+    from tdahub.leaderboard.views import text_table, views
+    from tdahub.results.layout import to_text
 
     opened = Leaderboard(board)
     if as_json:
@@ -110,7 +111,7 @@ def show(
 
 @app.command()
 def render(
-    board: Board,
+    board: BoardName,
     out: Annotated[
         Path | None,
         Option(metavar="FILE", help="By default BOARD/index.html; for a repo, leaderboard.html."),
@@ -134,3 +135,27 @@ def push_sealed(
     from tdahub import leaderboard
 
     print("\n".join(leaderboard.push_sealed(folder, repo_id)))
+
+
+def export(
+    source: Annotated[str, Argument(metavar="BOARD_OR_ID", help="A leaderboard, or a benchmark.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Gets a folder a benchmark.")] = Path("export"),
+    max_eval_n: Annotated[
+        int | None, Option(min=1, help="The most queries of a benchmark; by default 1000.")
+    ] = None,
+    eval_seed: Annotated[int | None, Option(help="Seeds their choice; by default 42.")] = None,
+) -> None:
+    """Write queries, training rows and weights, to compute attributions in any framework."""
+    from tdahub.benchmarks.core.queries import Draw
+    from tdahub.leaderboard.board import Leaderboard, file_errors
+    from tdahub.leaderboard.export import export_benchmark, is_board
+
+    options = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if not is_board(source):
+        with file_errors():
+            print(export_benchmark(source, Draw(**given), out))
+    elif given:
+        raise ConfigError(f"{source} fixes its queries. Leave out --max-eval-n and --eval-seed.")
+    else:
+        print(*Leaderboard(source).export(out), sep="\n")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tdahub.cli.leaderboard import Board, RayAddress, WorkerCount
+from tdahub.cli.leaderboard import BoardName, RayAddress, WorkerCount
 from tdahub.cli.methods import Settings, parse_methods
 from tdahub.errors import ConfigError
 
@@ -19,7 +19,7 @@ def _said(text: str, **more: Any) -> Any:
 
 
 def submit(
-    board: Board,
+    board: BoardName,
     name: Annotated[str, Option(metavar="ENTRY", help="Replaces your own entry of that name.")],
     explainers: Annotated[
         _Repeated, Option("--explainer", "-e", metavar="NAME", help="A name or module:Class.")
@@ -49,7 +49,7 @@ def submit(
     """Check attributions, and open a pull request with them on a leaderboard."""
     from tdahub.config.documents import parse_yaml
     from tdahub.leaderboard import Leaderboard
-    from tdahub.report.tables import number
+    from tdahub.results.layout import number
 
     if len(explainers or ()) > 1:
         raise ConfigError("An entry is one explainer. Submit each under its own --name.")

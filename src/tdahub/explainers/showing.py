@@ -17,8 +17,7 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.network import Network, rows_of
 from tdahub.explainers.text_rows import is_text
 from tdahub.objectives.resolving import default_objective
-from tdahub.report.contents import Pictures, caption, extremes, prose
-from tdahub.report.records import Example, Strip
+from tdahub.results.gallery import Example, Pictures, Strip, caption, extremes, prose
 
 MAX_SHOWN = 2000  # examples, which a notebook still draws at once
 
@@ -53,7 +52,7 @@ class Gallery:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        from tdahub.report.pages import environment
+        from tdahub.results.pages import environment
 
         return environment().get_template("shown.html").render(name=self._name, strips=self._strips)
 

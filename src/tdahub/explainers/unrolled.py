@@ -16,7 +16,7 @@ from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
-from tdahub.explainers.doubts import doubt
+from tdahub.explainers.caveats import caveat
 from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.derivatives import as_explainer_error
 from tdahub.explainers.network import even_spans, rows_of
@@ -140,7 +140,7 @@ class Unrolled(Explainer):
                 advance(1)
         missed = torch.cat(misses).nanmedian()
         if missed / math.sqrt(runs) > _MOST_MISSED + _CHANCE / len(targets):
-            doubt(
+            caveat(
                 "The derivative of training has blown up or is too rough, so much of Unrolled's "
                 "scores is noise.",
                 f"They miss most of the change in a trial run. {_CURES}",

@@ -1,6 +1,6 @@
 """Leaderboards whose scores are recomputed from the submitted attributions."""
 
 from tdahub.leaderboard.board import Leaderboard
-from tdahub.leaderboard.review.sealed import push_sealed
+from tdahub.leaderboard.sealed import push_sealed
 
 __all__ = ["Leaderboard", "push_sealed"]

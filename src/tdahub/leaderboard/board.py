@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tdahub.config.builtin import expand_suites
 from tdahub.errors import ConfigError
-from tdahub.leaderboard.display import page
-from tdahub.leaderboard.display.standings import standings
-from tdahub.leaderboard.storage.base import PathLike, Place, names_a_repo
-from tdahub.leaderboard.storage.folder import FolderPlace
-from tdahub.leaderboard.storage.hub import HubPlace
-from tdahub.leaderboard.storage.state import read_state
+from tdahub.leaderboard import page
+from tdahub.leaderboard.document import board_document
+from tdahub.leaderboard.folder import FolderPlace
+from tdahub.leaderboard.hub import HubPlace
+from tdahub.leaderboard.place import PathLike, Place, names_a_repo, read_state
 from tdahub.store.atomic import write_text
 
 if TYPE_CHECKING:
@@ -21,8 +20,8 @@ if TYPE_CHECKING:
 
     from tdahub.benchmarks.benchmark import Benchmark
     from tdahub.benchmarks.core.queries import Queries
-    from tdahub.leaderboard.review.reviewing import Verdict
-    from tdahub.leaderboard.submit.submission import Receipt
+    from tdahub.leaderboard.review import Decision
+    from tdahub.leaderboard.submission import Receipt
 
 
 class Leaderboard:
@@ -57,7 +56,7 @@ class Leaderboard:
         a folder's path on a shared disk. Calling this again changes these and the `title`.
         """
         from tdahub.benchmarks.core.queries import Draw
-        from tdahub.leaderboard.pinning import create
+        from tdahub.leaderboard.pins import create
 
         made = cls(board, token=token)
         given = {"title": title, "location": location, "install": install}
@@ -81,7 +80,7 @@ class Leaderboard:
         """Return the pinned version of a benchmark, and the queries that an entry answers."""
         from tdahub.benchmarks.benchmark import front_of
         from tdahub.benchmarks.core.user_objects import UserObjects
-        from tdahub.leaderboard.pinning import find_pin, load_pinned
+        from tdahub.leaderboard.pins import find_pin, load_pinned
 
         with file_errors():
             pin = find_pin(read_state(self._place).board, bench_id, self._token)
@@ -91,8 +90,8 @@ class Leaderboard:
 
     def export(self, out: PathLike) -> list[Path]:
         """Write each benchmark's queries, training rows and weights to ``<out>/<id>``."""
-        from tdahub.leaderboard.pinning import load_pinned
-        from tdahub.leaderboard.submit.exporting import export
+        from tdahub.leaderboard.export import export
+        from tdahub.leaderboard.pins import load_pinned
 
         with file_errors():
             return [
@@ -142,7 +141,7 @@ class Leaderboard:
         """
         from tdahub.benchmarks.core.method import Method
         from tdahub.benchmarks.core.user_objects import UserObjects
-        from tdahub.leaderboard.submit.submission import Source, submit
+        from tdahub.leaderboard.submission import Contribution, submit
         from tdahub.training.plan import Workers
 
         if (explainer_cls is None) == (not attributions):
@@ -160,7 +159,7 @@ class Leaderboard:
         }  # fmt: skip
         user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
         team = Workers(workers, ray)
-        source = Source(run, _with_suites(benchmarks), attributions, seed, device, user, team)
+        source = Contribution(run, _with_suites(benchmarks), attributions, seed, device, user, team)
         with file_errors():
             return submit(self._place, source, said, seconds, self._token)
 
@@ -170,14 +169,14 @@ class Leaderboard:
         *,
         workers: int | None = None,
         ray: str | None = None,
-    ) -> "list[Verdict]":
+    ) -> "list[Decision]":
         """Accept or refuse each open pull request, and recompute the scores.
 
         `sealed` names the folders or private repos that hold the sealed truth. For a local build
         it is by default looked for where the build put it. `workers` processes, or the cluster
         at `ray`, retrain for removal and selection.
         """
-        from tdahub.leaderboard.review.reviewing import review
+        from tdahub.leaderboard.review import review
         from tdahub.training.plan import Workers
 
         with file_errors():
@@ -193,7 +192,7 @@ class Leaderboard:
     def to_dict(self) -> dict[str, Any]:
         """Return all that the page shows: ``suites``, ``benchmarks`` and ``entries``."""
         with file_errors():
-            return standings(read_state(self._place), self._place)
+            return board_document(read_state(self._place), self._place)
 
     def render(self, path: PathLike | None = None, *, space: str | None = None) -> Path:
         """Write the page, push it to the static Space `space` if given, and return its path.

@@ -1,4 +1,4 @@
-"""Feeding blocks to one metric, and holding it to its contract."""
+"""Feeds give blocks to one metric, and hold it to its contract."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tdahub.errors import MetricError
-from tdahub.metrics.base import QueryMetric, UndefinedScore
+from tdahub.metrics.base import QueryMetric, StatefulMetric, UndefinedScore, is_pairwise
 from tdahub.metrics.builtin.lds import LDS
-from tdahub.metrics.noise import HeldOutMetric, Noise, ResampledMetric, SeededMetric
+from tdahub.metrics.builtin.selection import SelectionQuality
+from tdahub.metrics.noise import ResampledMetric
 from tdahub.metrics.outputs import CEILING, Output, keyed, numbers, whole_run
 from tdahub.metrics.registry import name_of
-from tdahub.metrics.stateful import StatefulMetric, is_pairwise
 from tdahub.metrics.truth import RelevanceTruth, SubsetTruth
+
+_RESAMPLED = ResampledMetric.compute
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,6 @@ class QueryFeed:
         self.metric, self.name, self.official = metric, name_of(metric), official
         self._values: dict[str, list[np.ndarray]] = {}
         self._kept: list[Any] = []
-        self._seeded: list[dict[str, Tensor]] = []
 
     def update(self, block: Block) -> None:
         returned = self._compute(block)
@@ -77,13 +78,10 @@ class QueryFeed:
     def _compute(self, block: Block) -> dict[str, Any]:
         metric = self.metric
         try:
-            if self._resampled() and isinstance(metric, ResampledMetric):
-                scores, kept = metric.measure(block.prediction, block.truth)
+            # A subclass of a built-in metric that has its own `compute` is an ordinary metric.
+            if isinstance(metric, ResampledMetric) and type(metric).compute is _RESAMPLED:
+                returned, kept = metric.measure(block.prediction, block.truth)
                 self._kept += kept
-                returned: dict[str, Any] = {self.name: scores}
-            elif isinstance(metric, SeededMetric):
-                self._seeded.append(metric.by_seed(block.prediction, block.truth))
-                returned = {key: values.mean(0) for key, values in self._seeded[-1].items()}
             else:
                 returned = dict(keyed(metric.compute(block.prediction, block.truth), self.name))
         except UndefinedScore as error:
@@ -93,11 +91,7 @@ class QueryFeed:
         ceiling = metric.ceiling(block.truth) if self.official and isinstance(metric, LDS) else None
         return returned if ceiling is None else {**returned, CEILING: ceiling}
 
-    def _resampled(self) -> bool:
-        """A subclass of a built-in metric that has its own `compute` is an ordinary metric."""
-        return type(self.metric).compute is ResampledMetric.compute
-
-    def outputs(self, ids: Sequence[int]) -> dict[str, Output]:
+    def outputs(self, ids: Sequence[int], intervals: bool) -> dict[str, Output]:
         metric = self.metric
         params = {
             name: value
@@ -109,11 +103,8 @@ class QueryFeed:
             for key, parts in self._values.items()
         }
         if self._kept and isinstance(metric, ResampledMetric):
-            outputs[self.name].noise = metric.noise([self._kept[row] for row in np.argsort(ids)])
-        for key in outputs if self._seeded else ():
-            values = np.hstack([block[key].numpy() for block in self._seeded])
-            if len(values) > 1:
-                outputs[key].noise = Noise.of_held_out(values[:, np.argsort(ids)])
+            for key, noise in metric.noise([self._kept[row] for row in np.argsort(ids)]).items():
+                outputs[key].noise = noise
         return outputs
 
 
@@ -131,11 +122,8 @@ class StatefulFeed:
         truth = block.reference if is_pairwise(self.metric) else block.truth
         self.metric.update(block.inputs, truth, block.prediction)
 
-    def outputs(self, ids: Sequence[int]) -> dict[str, Output]:
+    def outputs(self, ids: Sequence[int], intervals: bool) -> dict[str, Output]:
         metric = self.metric
-        if not isinstance(metric, HeldOutMetric):
-            return whole_run(metric.compute(), self.name, metric.higher_is_better)
-        return {
-            key: Output(self.name, True, v.mean().reshape(1), False, noise=Noise.of_held_out(v))
-            for key, v in metric.measure().items()
-        }
+        if isinstance(metric, SelectionQuality):
+            return metric.outputs(intervals)
+        return whole_run(metric.compute(), self.name, metric.higher_is_better)

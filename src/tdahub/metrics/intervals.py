@@ -26,7 +26,7 @@ def mean_interval(values: np.ndarray) -> Interval | None:
     """Return Wilson's interval for 0/1 values, and else a bootstrap's. One value has none."""
     if len(values) < 2:
         return None
-    if _is_binary(values):
+    if is_binary(values):
         return wilson(int(values.sum()), len(values))
     return bootstrap(mean(values), values)
 
@@ -35,21 +35,27 @@ def paired_interval(first: np.ndarray, second: np.ndarray) -> Interval | None:
     """Return the interval of ``mean(first - second)``: Tango's for 0/1 values, else bootstrap."""
     if len(first) < 2:
         return None
-    if _is_binary(first) and _is_binary(second):
+    if is_binary(first) and is_binary(second):
         wins, losses, n = int((first > second).sum()), int((first < second).sum()), len(first)
         return -_tango_upper(losses, wins, n), _tango_upper(wins, losses, n)
     return bootstrap(mean(first - second), first - second)
 
 
-def _is_binary(values: np.ndarray) -> bool:
+def within(interval: Interval | None, limits: Interval) -> Interval | None:
+    return interval and (max(interval[0], limits[0]), min(interval[1], limits[1]))
+
+
+def is_binary(values: np.ndarray) -> bool:
     return bool(((values == 0) | (values == 1)).all())
 
 
+@lru_cache(maxsize=2**12)
 def wilson(hits: int, n: int) -> Interval:
     low, high = scipy.stats.binomtest(hits, n).proportion_ci(method="wilson")
     return float(low), float(high)
 
 
+@lru_cache(maxsize=2**16)  # a large board has many pairs with the same counts
 def _tango_upper(wins: int, losses: int, n: int) -> float:
     """Return the largest difference that the score test for paired shares does not reject."""
     low, high = (wins - losses) / n, 1.0

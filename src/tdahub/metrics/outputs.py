@@ -2,29 +2,40 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pydantic import FiniteFloat
 
 from tdahub.errors import MetricError
 from tdahub.metrics.base import MetricResult
 from tdahub.metrics.blocks import as_float
-from tdahub.metrics.noise import Noise
+from tdahub.metrics.intervals import mean
+from tdahub.metrics.noise import Floats, Noise
 
 SCORE, CEILING, SHARE = "score", "noise_ceiling", "ceiling_share"
 _RESERVED = {SCORE, CEILING, SHARE, *(f"{SCORE}_{name}" for name in ("median", "mode", "max"))}
 
 
-@dataclass
+@dataclass(eq=False)
 class Output:
-    """One key of one run: `values` is ``[Q]`` if `per_query`, and else ``[1]``."""
+    """One key of a run: `values` is ``[Q]`` if `per_query`, and else ``[1]``.
+
+    It gets its 95 % `interval` once all repeats are in.
+    """
 
     metric: str
     higher_is_better: bool | None
-    values: np.ndarray
+    values: Floats
     per_query: bool
-    params: Mapping[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
     noise: Noise | None = None
+    interval: tuple[FiniteFloat, FiniteFloat] | None = None
+
+    @cached_property
+    def value(self) -> float:
+        return mean(self.values)
 
 
 def numbers(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
@@ -52,13 +63,12 @@ def keyed(returned: Any, metric: str) -> Mapping[str, Any]:
 
 def whole_run(returned: Any, metric: str, higher_is_better: bool | None) -> dict[str, Output]:
     """Check what a stateful or an isolated metric returned."""
-    name, params, result = (
-        returned if isinstance(returned, MetricResult) else (metric, {}, returned)
-    )
+    if not isinstance(returned, MetricResult):
+        returned = MetricResult(metric, {}, returned)
+    name, params, result = returned
+    values = result if isinstance(result, Mapping) else {name: result}
     outputs = {}
-    for key, value in keyed(
-        result if isinstance(result, Mapping) else {name: result}, metric
-    ).items():
+    for key, value in keyed(values, metric).items():
         what = f"The output {key!r} of the metric {metric!r}"
         number = numbers(value, (), what).reshape(1)
         if not np.isfinite(number[0]):

@@ -8,8 +8,7 @@ from typing import Any, TypeVar, overload
 
 from tdahub.config.names import suggest
 from tdahub.errors import MetricError
-from tdahub.metrics.base import IsolatedMetric, Metric, QueryMetric
-from tdahub.metrics.stateful import StatefulMetric
+from tdahub.metrics.base import IsolatedMetric, Metric, QueryMetric, StatefulMetric
 
 KINDS = {QueryMetric: "query", StatefulMetric: "stateful", IsolatedMetric: "isolated"}
 _Class = TypeVar("_Class", bound=type[Metric])

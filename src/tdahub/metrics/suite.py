@@ -8,14 +8,13 @@ from tdahub._progress import notice
 from tdahub.config.names import suggest
 from tdahub.errors import MetricError
 from tdahub.metrics import registry
-from tdahub.metrics.base import IsolatedMetric, Metric, QueryMetric
+from tdahub.metrics.base import IsolatedMetric, Metric, QueryMetric, StatefulMetric, is_pairwise
 from tdahub.metrics.blocks import as_matrix, check_shape, checked, row_blocks, rows_in
+from tdahub.metrics.builtin.diagnostics import RandomizationCorrelation
 from tdahub.metrics.builtin.lds import LDS
-from tdahub.metrics.builtin.randomization_correlation import RandomizationCorrelation
 from tdahub.metrics.feeds import Block, QueryFeed, StatefulFeed
 from tdahub.metrics.outputs import SCORE, Output, add
-from tdahub.metrics.stateful import StatefulMetric, is_pairwise
-from tdahub.metrics.summary import summarise
+from tdahub.metrics.repeats import mean_values
 from tdahub.metrics.task_type import TaskType
 from tdahub.metrics.truth import RelevanceTruth, SubsetTruth
 
@@ -61,11 +60,8 @@ class MetricSuite:
                 self._metrics.append(_instance(cls))
         self._metrics += self._named
         if not self._metrics:
-            hint = (
-                ""
-                if task is None or task in list(TaskType)
-                else f" {suggest(task, map(str, TaskType))}"
-            )
+            is_known = task is None or task in list(TaskType)
+            hint = "" if is_known else f" {suggest(task, map(str, TaskType))}"
             raise MetricError(
                 f"The task {task!s} has no metric.{hint} Register one with register_metric, or "
                 "pass metrics=[...]."
@@ -154,16 +150,16 @@ class MetricSuite:
     def compute(self) -> dict[str, float]:
         """Return each key's value over all blocks so far; ``"score"`` is the official one."""
         self._leave_out(self._isolated(), NEEDS_EXPLAINER)
-        return summarise([self._outputs()], intervals=False).values
+        return mean_values([self._outputs(intervals=False)], "mean")
 
-    def _outputs(self) -> dict[str, Output]:
+    def _outputs(self, intervals: bool = True) -> dict[str, Output]:
         if self._pending:
             raise MetricError("An update failed part-way. Call reset and score the queries again.")
         if not self._ids:
             raise MetricError("There are no queries to score.")
         outputs: dict[str, Output] = {}
         for feed in self._feeds:
-            new = feed.outputs(self._ids)
+            new = feed.outputs(self._ids, intervals)
             if not feed.official:
                 self._add(outputs, new, feed.metric)
             elif feed.name in new:

@@ -146,13 +146,14 @@ class RetrainingTruth:
         ``[B]``.
     retrain
         Given bool masks ``[K, N]`` of training rows, and for each the ids ``[K, J]`` of some
-        evaluation rows, returns what the retrained models make of those.
+        evaluation rows, returns what the retrained models make of those. The third argument
+        is the number of seeds, or None for all of the card's.
     held_out
         For data selection, the ids ``[H]`` of the evaluation rows that judge a model.
     """
 
     query_ids: Tensor
-    retrain: Callable[[Tensor, Tensor], Retrained]
+    retrain: Callable[[Tensor, Tensor, int | None], Retrained]
     held_out: Tensor | None = None
 
 

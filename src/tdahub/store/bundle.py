@@ -117,14 +117,29 @@ def finish_bundle(folder: Path, readme: Callable[[str], str] | None = None) -> N
 
 
 def attach(folder: Path, name: str, document: Any) -> None:
-    """Add a JSON file to a finished bundle, or replace it. The bundle is whole after each step."""
+    """Add a JSON file to a finished bundle, or replace it.
+
+    A file that the manifest lists cannot change, so the document first joins under a spare name.
+    After each step the bundle is whole, and has the old document or the new one.
+    """
+    spare = f"new.{name}"
     with exclusive(folder.with_name(f".{folder.name}.lock"), f"writing to {folder.name}"):
         manifest = read_manifest(folder)
-        files = {file: entry for file, entry in manifest.files.items() if file != name}
-        write_manifest(folder, Manifest(manifest.fingerprint, files))
-        write_json(folder / name, document)
-        files[name] = FileEntry(hash_file(folder / name), (folder / name).stat().st_size)
-        write_manifest(folder, Manifest(manifest.fingerprint, dict(sorted(files.items()))))
+        others = {
+            file: entry for file, entry in manifest.files.items() if file not in (name, spare)
+        }
+        for file in [spare, name] if name in manifest.files else [name]:
+            write_json(folder / file, document)
+            files = others | {
+                file: FileEntry(hash_file(folder / file), (folder / file).stat().st_size)
+            }
+            write_manifest(folder, Manifest(manifest.fingerprint, dict(sorted(files.items()))))
+        (folder / spare).unlink(missing_ok=True)
+
+
+def attached_name(manifest: Manifest, name: str) -> str | None:
+    """Return the name under which `attach` has left a document, even if it was stopped."""
+    return next((file for file in (name, f"new.{name}") if file in manifest.files), None)
 
 
 def open_bundle(folder: Path, name: str | None = None) -> Bundle:

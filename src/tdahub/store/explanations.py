@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import Timeout
@@ -76,10 +77,11 @@ class Entry:
     def rows(self) -> int:
         return max((stop for _, stop, _ in self.spans()), default=0)
 
-    def add_doubts(self, doubts: list[str]) -> None:
-        if (known := list(dict.fromkeys([*self.record.doubts, *doubts]))) != self.record.doubts:
-            self.record = self.record.model_copy(update={"doubts": known})
-            self.create(self.path, self.record)
+    def describe(self, **changes: list[Any]) -> None:
+        """Record what has become known of the pass while it runs."""
+        if (record := self.record.model_copy(update=changes)) != self.record:
+            self.record = record
+            self.create(self.path, record)
 
     def append(self, start: int, block: Tensor) -> None:
         save_tensors(self.path / self._block_name(start, block), {"attributions": block})

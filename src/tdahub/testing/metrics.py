@@ -7,10 +7,9 @@ from typing import Any
 from tdahub.errors import MetricError
 from tdahub.metrics.blocks import as_matrix, rows_in
 from tdahub.metrics.outputs import SCORE, Output, add, whole_run
-from tdahub.metrics.reducers import Reducer, reducer_name
 from tdahub.metrics.registry import name_of
+from tdahub.metrics.repeats import Reducer, mean_values, reducer_name
 from tdahub.metrics.suite import Metrics, MetricSuite
-from tdahub.metrics.summary import summarise
 from tdahub.metrics.truth import RelevanceTruth, SubsetTruth
 
 
@@ -49,10 +48,10 @@ def run_metrics(
         raise MetricError("repeats must be a list with one [Q, N] matrix for each repeat.")
     given = ground_truth, inputs, reference
     outputs = [_one_repeat(suite, repeat, *given) for repeat in repeats]
-    values = summarise(outputs, reducer, intervals=False).values
+    values = mean_values(outputs, reducer)
     if not callable(repeats[0]) and isinstance(ground_truth, RelevanceTruth | SubsetTruth | None):
         singly = [_one_repeat(suite, repeat, *given, singly=True) for repeat in repeats]
-        found = summarise(singly, reducer, intervals=False).values
+        found = mean_values(singly, reducer)
         _assert_close(found, values, tolerance, "With the queries scored one at a time, ")
     if expected is not None and not isinstance(expected, Mapping):
         keys = [SCORE] if SCORE in values else list(outputs[0])
@@ -104,7 +103,7 @@ def _one_repeat(
     suite.reset()
     if not singly:
         suite.update(repeat, truth, inputs=inputs, reference=reference)
-        return suite._outputs()
+        return suite._outputs(intervals=False)
     prediction = as_matrix(repeat)
     for query in range(prediction.shape[-2]):
         run = slice(query, query + 1)
@@ -114,7 +113,7 @@ def _one_repeat(
             inputs=rows_in(inputs, run),
             reference=None if reference is None else as_matrix(reference)[..., run, :],
         )
-    return suite._outputs()
+    return suite._outputs(intervals=False)
 
 
 def _assert_close(

@@ -20,7 +20,7 @@ from tdahub.config.builtin import builtin_cards
 from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot, Influence, SameLabel
-from tdahub.leaderboard import Leaderboard, pinning
+from tdahub.leaderboard import Leaderboard, pins
 from tdahub.training.plan import Workers
 from tests.benchmarks.test_retraining import (  # noqa: F401
     ROWS,
@@ -226,7 +226,7 @@ def test_review_retrains_from_the_card_within_a_limit(train, home, tmp_path, job
         assert row["score"] == pytest.approx(expected["score"]) == receipt.scores[bench.config.id]
         assert row["ci"] == pytest.approx(list(expected.ci["score"]))
     assert list(board.to_dict()["suites"]) == ["retrained", "open"]  # The flipped rows are public.
-    monkeypatch.setattr(pinning, "MAX_RETRAININGS", 22)
+    monkeypatch.setattr(pins, "MAX_RETRAININGS", 22)
     with pytest.raises(ConfigError, match="up to 23 models, over a board's limit of 22"):
         Leaderboard.init(tmp_path / "other", benches[:1], max_eval_n=6)
 

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from tdahub.benchmarks.core.task import Task
-from tdahub.benchmarks.core.verdict import Verdict
 from tdahub.config.documents import to_yaml
 from tdahub.objectives.registry import OBJECTIVES
+from tdahub.results.verdict import Verdict
 
 _AUDIT = "\n## Audit\n\n"
 _MOST_CLASSES = 100  # that a card lists

@@ -1,6 +1,6 @@
 """The kinds of pass. A pass is one run of an explainer, and gives one matrix of attributions."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -44,9 +44,12 @@ class Pass:
         """Return the user's arguments as this pass gives them to the explainer."""
         return kwargs
 
+    def ignores_batch_size(self, explainer: Any) -> bool:
+        return bool(getattr(explainer, "query_block_size", None))
+
     def blocks(
         self, explainer: Any, method: Method, built: Built, queries: Queries, seed: int
-    ) -> Iterator[Tensor]:
+    ) -> Generator[Tensor, None, None]:
         """Yield consecutive, checked ``[B, N]`` blocks on the CPU."""
         explain, n_train = _method_of(explainer, "explain"), len(built.data.train)
         size = getattr(explainer, "query_block_size", None) or method.queries_at_once
@@ -94,9 +97,14 @@ class SelfInfluencePass(Pass):
     has_queries = False
     meaning = "attributions[0, n]: the attribution of training row n to itself"
 
+    def ignores_batch_size(self, explainer: Any) -> bool:
+        """`self_influence` is always given one. The built-in methods prefer their own size."""
+        owner = getattr(_method_of(explainer, "self_influence"), "__module__", "")
+        return owner.startswith("tdahub.") and super().ignores_batch_size(explainer)
+
     def blocks(
         self, explainer: Any, method: Method, built: Built, queries: Queries, seed: int
-    ) -> Iterator[Tensor]:
+    ) -> Generator[Tensor, None, None]:
         with explaining(derive_seed(seed, "self influence"), built.device):
             output = _method_of(explainer, "self_influence")(batch_size=method.queries_at_once)
         values, source = as_vector(output), f"{method.name}.self_influence"

@@ -1,4 +1,4 @@
-"""What a result records of the method behind it. Results are shared: no path, no secret."""
+"""What a result records of its method and its build. Results are shared: no path, no secret."""
 
 import math
 import os
@@ -9,7 +9,26 @@ from typing import Any
 
 import numpy as np
 
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.config.card import PLACEMENT_KEYS
+from tdahub.store.bundle import DATA, EVIDENCE, Bundle
+
 _SECRET_NAME = re.compile(r"(^|[_-])(token|key|apikey|secret|password|authorization)$", re.I)
+
+
+def data_hashes(bundle: Bundle) -> dict[str, str]:
+    return {role: reference["sha256"] for role, reference in bundle.read_json(DATA).items()}
+
+
+def recipe_of(bench: LoadedBenchmark) -> dict[str, Any]:
+    """Return the card, the rows and the code that made a build, less what its seed changes."""
+    card, origin = bench.task.card.stored(), bench.bundle.read_json(EVIDENCE).get("origin", {})
+    ignored = {"id", "seed", "explanations_group", *PLACEMENT_KEYS}
+    return {
+        **{key: value for key, value in card.to_dict().items() if key not in ignored},
+        **{f"the {role} rows": digest for role, digest in data_hashes(bench.bundle).items()},
+        **{f"the {part}": digest for part, digest in origin.items() if part != "checkpoints"},
+    }
 
 
 def qualified_name(cls: Any) -> str:
@@ -37,7 +56,7 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, str | int | float | None):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return described(value)
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

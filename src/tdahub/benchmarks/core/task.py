@@ -83,8 +83,6 @@ class Task(Generic[_Args]):
     retrains: ClassVar[bool] = False
     # Whether nothing in the bundle gives away which rows score well.
     hides_truth: ClassVar[bool] = False
-    # What a plot of the keys ``name@x`` calls x, and their values.
-    axes: ClassVar[tuple[str, str] | None] = None
     relabels: ClassVar[bool] = False
     example_explainer: ClassVar[str] = "GradDot"
 
@@ -231,6 +229,10 @@ class Task(Generic[_Args]):
         inputs, answers = pool.take(ids)
         targets = answers if pool.per_token else built.truth["targets"][ids]
         return Queries(ids, inputs, targets, pool.labels[ids], draw)
+
+    def caveats(self, built: Built, queries: Queries) -> list[str]:
+        """Return the reasons to doubt any method's score on these `queries`."""
+        return []
 
     def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         """Return subsets as many and as large as those that one method's score retrains on."""

@@ -1,48 +1,38 @@
-"""The verdict of an audit, as a bundle, a result or the list of built-in cards stores it."""
+"""The verdict that belongs to a bundle: its own, or the one that ships with its card."""
 
 from dataclasses import replace
 from functools import cache
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
+from tdahub.benchmarks.core.provenance import data_hashes
 from tdahub.benchmarks.core.registry import recipe_differences
 from tdahub.config.builtin import builtin_cards, cards_folder
 from tdahub.config.card import Card, load_card
 from tdahub.config.documents import read_json
 from tdahub.errors import IntegrityError
-from tdahub.store.bundle import AUDIT, EVIDENCE, Bundle, attach
+from tdahub.results.verdict import Verdict
+from tdahub.store.bundle import AUDIT, EVIDENCE, Bundle, attach, attached_name
 from tdahub.store.manifest import read_manifest
 
-FORMAT_VERSION = 1
 SHIPPED = cards_folder() / "core" / "audits.json"
 _OTHER_BUILD = "The audit was of another build of this card."
-
-
-class Verdict(BaseModel):
-    """Of one that fails, the `reasons` are only what went wrong."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
-
-    format_version: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
-    passed: bool
-    reasons: list[str] = Field(min_length=1)
-    figures: dict[str, float]
-    scores: dict[str, float]
-    fingerprint: str  # of the build that was audited
-
-    @property
-    def word(self) -> str:
-        return "passes" if self.passed else "fails"
+# With any of these in its origin, a build is not of the card's own model.
+_USERS = {"checkpoints", "model", "registered_model", "train_fn", "objective", "task"}
 
 
 def verdict_of(bundle: Bundle) -> Verdict | None:
     """Return the bundle's own verdict, or else that of the built-in card that made it."""
+    return saved_verdict(bundle) or _inherited(bundle)
+
+
+def saved_verdict(bundle: Bundle) -> Verdict | None:
     # An audit may have been saved since the bundle was opened.
     bundle = replace(bundle, manifest=read_manifest(bundle.path))
-    if AUDIT not in bundle.manifest.files:
-        return _inherited(bundle)
+    if not (name := attached_name(bundle.manifest, AUDIT)):
+        return None
     try:
-        verdict = Verdict.model_validate(bundle.read_json(AUDIT))
+        verdict = Verdict.model_validate(bundle.read_json(name))
     except ValidationError as error:
         fault = error.errors()[0]
         raise IntegrityError(
@@ -56,14 +46,15 @@ def _inherited(bundle: Bundle) -> Verdict | None:
     verdict = shipped_verdict(bundle.card)
     if verdict is None or verdict.fingerprint == bundle.fingerprint:
         return verdict
-    if "checkpoints" in bundle.read_json(EVIDENCE).get("origin", {}):  # not the card's model
+    origin = bundle.read_json(EVIDENCE).get("origin", {})
+    if verdict.data != data_hashes(bundle) or origin.keys() & _USERS:
         return None
     return verdict.model_copy(update={"reasons": [*verdict.reasons, _OTHER_BUILD]})
 
 
 def save_verdict(bundle: Bundle, verdict: Verdict) -> None:
     try:
-        attach(bundle.path, AUDIT, verdict.model_dump())
+        attach(bundle.path, AUDIT, verdict.to_dict())
     except OSError as error:
         raise IntegrityError(f"Cannot save the audit in {bundle.path}: {error}.") from error
 

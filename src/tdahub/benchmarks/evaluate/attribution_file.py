@@ -1,11 +1,13 @@
 """Attributions made elsewhere: a tensor, an array, a frame or a file, read a block at a time."""
 
+import csv
 import io
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,19 +20,27 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tdahub._progress import notice
-from tdahub.benchmarks.evaluate.attribution_csv import read_csv
 from tdahub.errors import MetricError
-from tdahub.metrics.blocks import as_float, as_matrix, as_vector, check_shape
-from tdahub.metrics.frames import is_frame, is_labelled_column, split_ids
+from tdahub.metrics.blocks import (
+    as_float,
+    as_matrix,
+    as_vector,
+    check_shape,
+    is_frame,
+    is_id_name,
+    is_labelled_column,
+    split_ids,
+)
 from tdahub.store import room
 from tdahub.store.array_files import UNREADABLE, load_pt
 
 _HEADER_BYTES = 2**16
 _MAX_ROWS = 10_000_000
+_CAVEATS, _MAX_CAVEATS, _CAVEAT_LENGTH = "tdahub_caveats", 5, 250
 
 
 @dataclass(frozen=True)
-class Given:
+class _Matrix:
     """Attributions of some `shape`; ``read(rows)`` returns those queries' rows."""
 
     shape: Sequence[int]
@@ -59,6 +69,20 @@ def given_blocks(
         rows = list(range(len(wanted))) if ids is None else _rows_of(wanted, ids)
         for run in runs:
             yield as_vector(given.read([]))[None] if flat else as_float(given.read(rows[run]))
+
+
+def caveats_as_metadata(caveats: Iterable[str]) -> dict[str, str] | None:
+    """Return what lets a safetensors file carry the caveats of its attributions."""
+    lines = [" ".join(text.split())[:_CAVEAT_LENGTH] for text in dict.fromkeys(caveats)]
+    return {_CAVEATS: "\n".join(lines[:_MAX_CAVEATS])} if lines else None
+
+
+def stored_caveats(source: Any) -> list[str]:
+    if not isinstance(source, str | PathLike) or Path(source).suffix.lower() != ".safetensors":
+        return []
+    with safe_open(Path(source).expanduser(), framework="pt") as file:
+        lines = (file.metadata() or {}).get(_CAVEATS, "").splitlines()
+    return [line[:_CAVEAT_LENGTH] for line in lines[:_MAX_CAVEATS]]
 
 
 def _agreed_ids(passed: Any, stored: Any) -> list[int] | None:
@@ -102,7 +126,7 @@ def _take(matrix: Any, rows: list[int]) -> Any:
 
 
 @contextmanager
-def _opened(source: Any, shape: tuple[int, ...], split: Callable[[Any], Any]) -> Iterator[Given]:
+def _opened(source: Any, shape: tuple[int, ...], split: Callable[[Any], Any]) -> Iterator[_Matrix]:
     if not isinstance(source, str | PathLike):
         yield _in_memory(source, split)
         return
@@ -115,24 +139,24 @@ def _opened(source: Any, shape: tuple[int, ...], split: Callable[[Any], Any]) ->
                 with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
                     yield _npz(path, Path(folder))
             case ".npy":
-                yield Given(open_memmap(path, "r").shape, None, partial(_read_npy, path))
+                yield _Matrix(open_memmap(path, "r").shape, None, partial(_read_npy, path))
             case ".pt" | ".pth":
                 yield _pt(path, split)
             case ".csv" | ".tsv":
-                yield _in_memory(read_csv(path, *shape[-2:]), split)
+                yield _in_memory(_read_csv(path, *shape[-2:]), split)
             case _:
                 raise MetricError(f"{path} must be a .safetensors, .npz, .npy, .pt or .csv file.")
     except UNREADABLE as error:
         raise MetricError(f"Cannot read attributions from {path}: {error}") from error
 
 
-def _in_memory(values: Any, split: Callable[[Any], Any], ids: Any = None) -> Given:
+def _in_memory(values: Any, split: Callable[[Any], Any], ids: Any = None) -> _Matrix:
     if is_labelled_column(values):
         values = as_vector(values)
     elif is_frame(values):
         values, ids = split(values)
     matrix = as_matrix(values)
-    return Given(matrix.shape, ids, partial(_take, matrix))
+    return _Matrix(matrix.shape, ids, partial(_take, matrix))
 
 
 def _matrix_key(path: Path, keys: Sequence[str]) -> str:
@@ -149,7 +173,7 @@ def _matrix_key(path: Path, keys: Sequence[str]) -> str:
     return "attributions"
 
 
-def _pt(path: Path, split: Callable[[Any], Any]) -> Given:
+def _pt(path: Path, split: Callable[[Any], Any]) -> _Matrix:
     saved = load_pt(path)
     if not isinstance(saved, Mapping):
         return _in_memory(saved, split)
@@ -162,7 +186,7 @@ def _check_count(shape: Sequence[int]) -> None:
 
 
 # These readers map the file anew for each block, so that the pages read do not stay resident.
-def _safetensors(path: Path) -> Given:
+def _safetensors(path: Path) -> _Matrix:
     def read(rows: list[int]) -> Tensor:
         with safe_open(path, framework="pt") as file:
             matrix = file.get_slice(key)
@@ -178,14 +202,14 @@ def _safetensors(path: Path) -> Given:
         if "query_ids" in keys:
             _check_count(file.get_slice("query_ids").get_shape())
             ids = file.get_tensor("query_ids").clone()
-    return Given(shape, ids, read)
+    return _Matrix(shape, ids, read)
 
 
 def _read_npy(path: Path, rows: list[int]) -> np.ndarray:
     return np.array(_take(open_memmap(path, "r"), rows))
 
 
-def _npz(path: Path, folder: Path) -> Given:
+def _npz(path: Path, folder: Path) -> _Matrix:
     @cache  # and so only once the shape in its header has been accepted
     def unpacked() -> Path:
         with ZipFile(path) as archive:
@@ -205,7 +229,7 @@ def _npz(path: Path, folder: Path) -> Given:
             _check_count(_npy_shape(archive, "query_ids"))
             with archive.open("query_ids.npy") as member:
                 ids = np.lib.format.read_array(member, allow_pickle=False)
-    return Given(shape, ids, lambda rows: _read_npy(unpacked(), rows))
+    return _Matrix(shape, ids, lambda rows: _read_npy(unpacked(), rows))
 
 
 def _npy_shape(archive: ZipFile, key: str) -> tuple[int, ...]:
@@ -221,3 +245,64 @@ def _npy_shape(archive: ZipFile, key: str) -> tuple[int, ...]:
     if archive.getinfo(f"{key}.npy").file_size != size:
         raise ValueError(f"{key} does not have the size of its shape, {list(shape)}")
     return shape
+
+
+_SEPARATORS = "\t;, "  # of two in a line, the later is the more usual within a cell
+
+
+def _read_csv(path: Path, n_queries: int, n_train: int) -> Any:
+    """Return a DataFrame with a row for each query or, for one query, for each training row.
+
+    The shape that is expected says which rows and columns are labels.
+    """
+    import pandas as pd
+
+    try:
+        first, body = _cells(path)
+        width = len(first)
+        rows, columns = (n_train, 1) if n_queries == 1 and width <= 2 else (n_queries, n_train)
+        numbers = pd.to_numeric(np.array(first, dtype=object), errors="coerce")
+        if _is_header(numbers, surplus=len(body) >= rows):
+            frame = pd.DataFrame(body, columns=first, copy=False)
+        else:
+            frame = pd.DataFrame(np.vstack([[float(cell) for cell in first], body]), copy=False)
+    except ValueError as error:
+        raise ValueError(
+            f"{str(error)[:200].rstrip('.')}. Save it as UTF-8 with a plain number in every cell, "
+            "below at most one row of labels."
+        ) from None
+    if width != columns + 1 or any(map(is_id_name, first)):
+        return frame
+    labels = frame.iloc[:, 0]
+    if labels.duplicated().any() or (labels % 1).any():
+        raise ValueError("it has one column more than expected, but the first holds no ids")
+    return frame.iloc[:, 1:].set_index(labels.to_numpy())
+
+
+def _cells(path: Path) -> tuple[list[str], np.ndarray]:
+    """Return the first row as text, and the others as numbers."""
+    with path.open(encoding="utf-8-sig") as file:
+        lines = (line.rstrip("\n" + _SEPARATORS) for line in file)
+        lines = (line for line in lines if line and not line.startswith("#"))
+        if not (line := next(lines, "")):
+            raise ValueError("it is empty")
+        separator = next((each for each in _SEPARATORS if each in line.lstrip(" ")), ",")
+        # Spreadsheets write semicolons where the comma is the decimal mark.
+        lines = (x.replace(",", ".") if separator == ";" else x for x in chain([line], lines))
+        first = next(csv.reader([next(lines)], delimiter=separator, skipinitialspace=True))
+        if not (second := next(lines, "")):
+            return first, np.empty((0, len(first)))
+        rest = chain([second], lines)
+        body = np.loadtxt(rest, delimiter=separator.strip(" ") or None, quotechar='"', ndmin=2)
+    if body.shape[1] != len(first):
+        raise ValueError(f"its first row has {len(first):,} cells, and the next {body.shape[1]:,}")
+    return first, body
+
+
+def _is_header(row: np.ndarray, *, surplus: bool) -> bool:
+    """In `row`, text is NaN. `surplus` says that the table is long enough without it."""
+    if np.isnan(row).any():
+        return all(cell.is_integer() for cell in row[~np.isnan(row)].tolist())
+    # Ranks look like shuffled column numbers, so those count only in a row too many.
+    counting = list(range(len(row)))
+    return (row.tolist() == counting and len(row) > 2) or (surplus and sorted(row) == counting)

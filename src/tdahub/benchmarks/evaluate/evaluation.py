@@ -1,7 +1,11 @@
 """The evaluation run: explain the queries, score each repeat on its own, and summarise."""
 
-from collections.abc import Iterator
-from contextlib import closing
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +14,29 @@ from torch import Tensor
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.core.provenance import described, qualified_name
-from tdahub.benchmarks.core.queries import Draw
-from tdahub.benchmarks.evaluate.attribution_file import given_blocks
-from tdahub.benchmarks.evaluate.cost_metrics import run_isolated
+from tdahub.benchmarks.core.passes import explaining
+from tdahub.benchmarks.core.provenance import described, qualified_name, recipe_of
+from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.verdict import verdict_of
+from tdahub.benchmarks.evaluate.attribution_file import given_blocks, stored_caveats
 from tdahub.benchmarks.evaluate.options import Options
-from tdahub.benchmarks.evaluate.scoring import Scoring
-from tdahub.benchmarks.explain.attribution import in_step, passes_of
-from tdahub.benchmarks.results.result import BenchmarkResult
+from tdahub.benchmarks.evaluate.sample import FirstQueries
+from tdahub.benchmarks.explain.attribution import Attribution, in_step, passes_of
+from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.explainers.doubts import noting_doubts
+from tdahub.metrics import IsolatedMetric
 from tdahub.metrics.base import UndefinedScore
+from tdahub.metrics.outputs import Output, whole_run
+from tdahub.metrics.registry import name_of
+from tdahub.metrics.repeats import Reducer, reducer_name, summarise
 from tdahub.metrics.suite import NEEDS_COMPARE, NEEDS_EXPLAINER, Metrics
+from tdahub.results.result import BenchmarkResult
+from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_tensors, save_tensors
 
 # A method that cannot run here, or whose valid attributions have no score. Not a broken one.
 REFUSALS = (ExplainerError, UndefinedScore)
+_SAMPLE = 8  # queries, whose attributions a result keeps for its pictures
 
 
 class Reference:
@@ -46,11 +57,16 @@ class Reference:
 
 
 def run(
-    bench: LoadedBenchmark, method: Method, options: Options, reference: Reference | None = None
+    bench: LoadedBenchmark,
+    method: Method,
+    options: Options,
+    reference: Reference | None = None,
+    *,
+    intervals: bool = True,
 ) -> BenchmarkResult:
     """Evaluate `method`. In a comparison, it fills an empty `reference` or is set against it."""
-    scoring = Scoring(bench, options.draw, options.metrics)
-    suite, caching = scoring.suite, options.caching
+    scorer = Scorer(bench, bench.queries(options.draw), options.metrics, intervals)
+    suite, caching = scorer.suite, options.caching
     pairwise = suite._pairwise()
     if reference is None or not reference.ready:
         suite._leave_out(pairwise, NEEDS_COMPARE if reference is None else None)
@@ -58,32 +74,31 @@ def run(
         warm_up_autograd()
     caveats: list[str] = []
     trained, setup, read = 0, 0.0, False
-    with caching.running(method), noting_doubts(caveats):
-        for repeat, seed in enumerate(options.seeds):
-            passes = passes_of(bench, method, scoring.queries, seed)
+    with caching.running(method):
+        for number, seed in enumerate(options.seeds):
+            passes = passes_of(bench, method, scorer.queries, seed)
             sources = (caching.blocks(each, caveats) for each in passes)
-            with closing(in_step(sources, scoring.runs)) as blocks:
+            with closing(in_step(sources, scorer.runs)) as blocks:
                 if reference is None or not pairwise:
-                    scoring.add_repeat(blocks)
+                    scorer.add_repeat(blocks)
                 elif reference.ready:
-                    scoring.add_repeat(blocks, reference.blocks(repeat, len(scoring.runs)))
+                    scorer.add_repeat(blocks, reference.blocks(number, len(scorer.runs)))
                 else:
-                    scoring.add_repeat(reference.keep(blocks, repeat))
+                    scorer.add_repeat(reference.keep(blocks, number))
+            caveats += [caveat for each in passes for caveat in each.caveats]
             read |= not all(each.computed_in_full for each in passes)
             trained = max(trained, sum(each.models_trained for each in passes))
             setup += sum(each.warm_up.seconds for each in passes) / options.repeats
             for metric in suite._isolated():
-                suite._add(scoring.repeats[-1], run_isolated(metric, passes[0]), metric)
-    return scoring.result(
-        options.reducer,
-        explainer=qualified_name(method.cls),
-        expl_kwargs=described(method.kwargs),
-        seed=int(options.seed),
-        cached=read,
-        models_trained=None if read else trained,
-        setup=None if read else setup or None,
-        caveats=list(dict.fromkeys(caveats)),
-    )
+                suite._add(scorer.repeats[-1], _run_isolated(metric, passes[0]), metric)
+    result = scorer.result(caveats, options.reducer)
+    result.explainer, result.expl_kwargs = qualified_name(method.cls), described(method.kwargs)
+    result.seed, result.cached = int(options.seed), read
+    if not read:
+        result.models_trained = trained
+        result.setup_seconds = setup or None
+        result.seconds_per_query = (result.seconds - setup) / result.n_queries if setup else None
+    return result
 
 
 def warm_up_autograd() -> None:
@@ -96,12 +111,121 @@ def warm_up_autograd() -> None:
 def score(
     bench: LoadedBenchmark, attributions: Any, query_ids: Any, draw: Draw, metrics: Metrics
 ) -> BenchmarkResult:
-    scoring = Scoring(bench, draw, metrics)
-    scoring.suite._leave_out(scoring.suite._pairwise(), NEEDS_COMPARE)
-    scoring.suite._leave_out(scoring.suite._isolated(), NEEDS_EXPLAINER)
-    wanted = scoring.queries.ids.tolist()
-    with closing(
-        given_blocks(attributions, query_ids, wanted, scoring.shape, scoring.runs)
-    ) as rows:
-        scoring.add_repeat(rows)
-    return scoring.result()
+    scorer = Scorer(bench, bench.queries(draw), metrics)
+    scorer.suite._leave_out(scorer.suite._pairwise(), NEEDS_COMPARE)
+    scorer.suite._leave_out(scorer.suite._isolated(), NEEDS_EXPLAINER)
+    wanted = scorer.queries.ids.tolist()
+    with closing(given_blocks(attributions, query_ids, wanted, scorer.shape, scorer.runs)) as rows:
+        scorer.add_repeat(rows)
+    return scorer.result(stored_caveats(attributions))
+
+
+class Scorer:
+    """Scores any number of repeats of the same queries, and holds one block at a time."""
+
+    def __init__(
+        self, bench: LoadedBenchmark, queries: Queries, metrics: Metrics, intervals: bool = True
+    ) -> None:
+        self.bench, self.queries, self.intervals = bench, queries, intervals
+        self.suite = bench.suite(metrics)
+        bench.ground_truth(queries[:1])  # A bundle that cannot retrain says so before any work.
+        self.shape = bench.shape(queries)
+        self.runs = self.suite._runs(*self.shape[-2:])
+        self.repeats: list[dict[str, Output]] = []
+        self._seconds = 0.0
+        self._sample: list[Tensor] = []
+
+    def add_repeat(
+        self, blocks: Iterable[Tensor], references: Iterable[Tensor] | None = None
+    ) -> None:
+        """Score one repeat, whose `blocks` and `references` have the rows of `runs`."""
+        self.suite.reset()
+        others = repeat(None) if references is None else iter(references)
+        for run, block in zip(self.runs, self._timed(blocks), strict=True):
+            queries = self.queries[run]
+            if not self.repeats and run.start < _SAMPLE:
+                first_pass = block[0] if block.ndim == 3 else block
+                self._sample.append(first_pass[: _SAMPLE - run.start].clone())
+            self.suite.update(
+                block,
+                self.bench.ground_truth(queries),
+                inputs=queries.inputs,
+                query_ids=queries.ids.tolist(),
+                reference=next(others),
+            )
+        self.repeats.append(self.suite._outputs(self.intervals))
+
+    def _timed(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        start = time.perf_counter()
+        for block in blocks:
+            self._seconds += time.perf_counter() - start
+            yield block
+            start = time.perf_counter()
+        self._seconds += time.perf_counter() - start
+
+    def result(self, caveats: Iterable[str] = (), reducer: Reducer = "mean") -> BenchmarkResult:
+        """Return the result, with nothing yet of the method behind it."""
+        bench, queries, task = self.bench, self.queries, self.bench.task
+        outputs = summarise(self.repeats, reducer, intervals=self.intervals)
+        for output in outputs.values():
+            output.params = described(output.params)
+        # A result keeps one number a query, and an answer or a label may be many.
+        labels = queries.labels if queries.labels.ndim == 1 else torch.full_like(queries.ids, -1)
+        # Indexed by a tensor, which copies: a slice would keep every query's inputs alive.
+        first_queries = queries[torch.arange(min(_SAMPLE, len(queries)))]
+        return BenchmarkResult(
+            outputs=outputs,
+            seconds=self._seconds / len(self.repeats),
+            bench_id=bench.card.id,
+            task=bench.card.task,
+            label=task.heading,
+            summary=task.summary,
+            ranked=task.ranked,
+            fingerprint=bench.bundle.fingerprint,
+            recipe=hash_json(bench.once(recipe_of)),
+            credit=task.credit(),
+            repo_id=bench.repo_id,
+            commit=bench.commit,
+            audit=verdict_of(bench.bundle),
+            **vars(queries.draw),
+            caveats=list(dict.fromkeys([*caveats, *task.caveats(bench, queries)])),
+            repeats=len(self.repeats),
+            reducer=reducer_name(reducer),
+            query_ids=queries.ids.tolist(),
+            labels=labels.tolist(),
+            targets=(queries.targets if queries.targets.ndim == 1 else labels).tolist(),
+            _sample=FirstQueries(bench, first_queries, torch.cat(self._sample)),
+        )
+
+
+@dataclass(frozen=True)
+class _Loader:
+    queries: Queries
+    batch_size: int
+    device: torch.device
+
+    def __len__(self) -> int:
+        return -(-len(self.queries) // self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        for start in range(0, len(self.queries), self.batch_size):
+            yield self.queries[start : start + self.batch_size].copied_to(self.device)
+
+
+def _run_isolated(metric: IsolatedMetric, attribution: Attribution) -> dict[str, Output]:
+    """Run `metric` on explainers that start cold: a ``cache_dir`` of theirs is a new folder."""
+    method, device = attribution.method, attribution.bench.device
+    queries = attribution.queries if attribution.kind.has_queries else attribution.queries[:0]
+    loader = _Loader(queries, method.queries_at_once, device)
+
+    def make_explainer() -> Any:
+        cold = method
+        if method.kwargs and method.kwargs.get("cache_dir") is not None:
+            folder = tempfile.TemporaryDirectory(prefix="tdahub-", ignore_cleanup_errors=True)
+            name = folders.enter_context(folder)
+            cold = replace(method, kwargs={**method.kwargs, "cache_dir": name})
+        return replace(attribution, method=cold).explainer()
+
+    with ExitStack() as folders, explaining(attribution.seed, device):
+        returned = metric.compute(make_explainer, loader)
+    return whole_run(returned, name_of(metric), metric.higher_is_better)

@@ -8,7 +8,7 @@ from tdahub.benchmarks.core.queries import Draw
 from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError
-from tdahub.metrics.reducers import Reducer, check_reducer
+from tdahub.metrics.repeats import Reducer, check_reducer
 from tdahub.metrics.suite import Metrics, metric_list
 
 

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Integral
@@ -20,8 +20,8 @@ from tdahub.benchmarks.core.passes import Pass, explaining
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.data.text.padding import collate
 from tdahub.errors import ConfigError, ExplainerError
+from tdahub.explainers.caveats import collecting_caveats
 from tdahub.explainers.construct import keywords, make_explainer
-from tdahub.explainers.doubts import noting_doubts
 from tdahub.metrics.blocks import reblock
 from tdahub.store.tensors import load_checkpoint
 from tdahub.training.predict import predict
@@ -38,9 +38,9 @@ class WarmUp:
     models_so_far: int = 0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Attribution:
-    """One pass of `method` that is yet to be run, in the repeat that has `seed`."""
+    """One pass of `method`, in the repeat that has `seed`. Running it fills in the other fields."""
 
     bench: LoadedBenchmark
     method: Method
@@ -48,12 +48,9 @@ class Attribution:
     seed: int
     kind: Pass
     warm_up: WarmUp = field(default_factory=WarmUp)
-    _starts: list[int] = field(default_factory=list)
-
-    @property
-    def computed_in_full(self) -> bool:
-        """Whether its cost is the method's, as no row was read from a cache."""
-        return 0 in self._starts
+    caveats: list[str] = field(default_factory=list)  # the explainer's own
+    computed_in_full: bool = False  # so that its cost is the method's
+    ignores_batch_size: bool = False  # as the explainer sets the size of its blocks itself
 
     @property
     def models_trained(self) -> int:
@@ -107,26 +104,36 @@ class Attribution:
 
     def blocks(self, start: int = 0) -> Iterator[Tensor]:
         """Yield consecutive ``[B, N]`` blocks on the CPU, from the query in row `start` on."""
-        self._starts.append(start)
+        self.computed_in_full = start == 0
         queries, seed = self.queries[start:], self.kind.seed(self.seed)
-        started, explainer = time.perf_counter(), self.explainer()
+        started = time.perf_counter()
+        with collecting_caveats(self.caveats):
+            explainer = self.explainer()
+        self.ignores_batch_size = self.kind.ignores_batch_size(explainer)
         blocks = partial(self.kind.blocks, explainer, self.method, self.bench, seed=seed)
         if self.method.warms_up and self.kind.has_queries:
             before, warm = self.trainer.models_trained, self.warm_up
-            with noting_doubts(None):
+            with collecting_caveats(None):
                 list(blocks(queries[:1]))
             warm.seconds = time.perf_counter() - started
             warm.models_so_far = self.trainer.models_trained
             warm.models = warm.models_so_far - before
-        yield from blocks(queries)
+        remaining = blocks(queries)
+        with closing(remaining):
+            while True:
+                # Block by block, since another pass may run in between.
+                with collecting_caveats(self.caveats):
+                    block = next(remaining, None)
+                if block is None:
+                    return
+                yield block
 
 
 def _row_fit(bench: LoadedBenchmark) -> dict[str, Tensor]:
     train, objective = bench.data.train, bench.objective
     outputs, targets = predict(bench.model(), train, objective), train.labels
-    margin = objective.outcomes(outputs[None, None], targets, bench.task.measurement(objective))[
-        0, 0
-    ]
+    measurement = bench.task.measurement(objective)
+    margin = objective.outcomes(outputs[None, None], targets, measurement)[0, 0]
     return {
         "margin": margin,
         "loss": -margin if objective.summarises else objective.loss(outputs, targets),

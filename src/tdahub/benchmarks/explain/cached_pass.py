@@ -1,14 +1,14 @@
-"""Finding a pass in the explanation cache, and putting one there."""
+"""A pass in the explanation cache: where it is, and how it is read and written."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from torch import Tensor
 
 from tdahub._progress import notice
+from tdahub.benchmarks.explain.attribution import Attribution
 from tdahub.benchmarks.explain.cache_key import Wanted
 from tdahub.errors import CacheError
-from tdahub.explainers.doubts import with_doubts
 from tdahub.store.explanation_key import Record
 from tdahub.store.explanations import (
     UNFINISHED,
@@ -19,8 +19,6 @@ from tdahub.store.explanations import (
     storing,
     writing,
 )
-
-Compute = Callable[[int], Iterator[Tensor]]  # the blocks of a pass, from a row on
 
 
 def place_for(wanted: Wanted, cache_dir: Folder) -> Path:
@@ -90,7 +88,7 @@ def _miss(record: Record, entries: list[Entry], where: str) -> CacheError:
 
 
 def write_pass(
-    wanted: Wanted, cache_dir: Folder, compute: Compute, *, reuse: bool
+    wanted: Wanted, cache_dir: Folder, attribution: Attribution, *, reuse: bool
 ) -> Generator[Tensor, None, None]:
     """Yield a pass while storing it, going on from where an earlier attempt stopped.
 
@@ -120,10 +118,11 @@ def write_pass(
             notice(f"Resuming {done.path.name} at row {row:,} of {rows:,}")
         if not reuse:
             yield from (work.read(*span) for span in work.spans())
-        for block, doubts in with_doubts(compute(row)) if row < rows else ():
-            wanted.caveats.extend(doubts)
+        for block in attribution.blocks(row) if row < rows else ():
+            caveats = list(dict.fromkeys([*earlier.doubts, *attribution.caveats]))
+            sizes = [] if attribution.ignores_batch_size else sizes
             with storing():
-                work.add_doubts(doubts)
+                work.describe(doubts=caveats, batch_sizes=sizes)
                 work.append(row, block)
             row += len(block)
             yield block

@@ -60,7 +60,7 @@ class Caching:
             return published_explanations.published_pass(wanted, self.explanations_repo)
         if self.use_cached_expl:
             return read_pass(wanted, self.cache_dir)
-        return write_pass(wanted, self.cache_dir, attribution.blocks, reuse=False)
+        return write_pass(wanted, self.cache_dir, attribution, reuse=False)
 
 
 def explain(
@@ -72,7 +72,7 @@ def explain(
     repo = destination and published_explanations.destination(*destination)
     with Caching(cache_folder(cache_dir)).running(passes[0].method):
         for each, attribution in zip(wanted, passes, strict=True):
-            for _ in write_pass(each, cache_dir, attribution.blocks, reuse=True):
+            for _ in write_pass(each, cache_dir, attribution, reuse=True):
                 pass
     entries = [Entry(place_for(each, cache_dir)) for each in wanted]
     if destination and repo:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tdahub._progress import notice
 from tdahub.benchmarks.build.hub_card import with_verdict
-from tdahub.benchmarks.core.verdict import verdict_of
+from tdahub.benchmarks.core.verdict import saved_verdict
 from tdahub.benchmarks.explain.explanations import Destination
 from tdahub.config.card import Card
 from tdahub.config.documents import JSON_BYTES, parse_json
@@ -15,7 +15,7 @@ from tdahub.errors import ConfigError, HubError
 from tdahub.hub.datasets import check_license, tagged
 from tdahub.hub.repo import Content, Hashed, Repo, holds_all, own_repo
 from tdahub.hub.versions import Listing, check_version, publish
-from tdahub.store.bundle import AUDIT, CONFIG, EVIDENCE, README, Bundle, open_bundle
+from tdahub.store.bundle import CONFIG, EVIDENCE, README, Bundle, open_bundle
 from tdahub.store.manifest import MANIFEST, FileEntry, Manifest
 
 # What the evidence says of the run that built a bundle, as opposed to the bundle.
@@ -111,7 +111,7 @@ def _files_for(bundle: Bundle, repo_id: str) -> dict[str, Content]:
         b'\\1("%s"\\2' % repo_id.encode(),
         bundle.file(README).read_bytes(),
     )
-    if AUDIT in bundle.manifest.files and (verdict := verdict_of(bundle)):
+    if verdict := saved_verdict(bundle):
         readme = with_verdict(readme.decode(), verdict).encode()
     listed = bundle.manifest.files
     entries = listed | {README: FileEntry(hashlib.sha256(readme).hexdigest(), len(readme))}

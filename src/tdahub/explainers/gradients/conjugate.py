@@ -8,7 +8,7 @@ from torch import Tensor
 from tdahub._randomness import generator
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.explainers.doubts import doubt
+from tdahub.explainers.caveats import caveat
 from tdahub.explainers.gradients.engine import Engine
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import agree
@@ -46,7 +46,7 @@ def conjugate_gradients(
         raise ExplainerError("Conjugate gradients overflowed. Raise damping.")
     if (unfinished := errors > tolerance**2 * first).any():
         worst = float((errors / first)[unfinished].max().sqrt())
-        doubt(
+        caveat(
             f"After {iterations} iterations, conjugate gradients leave a relative residual of "
             f"up to {worst:.0e}, above the tolerance {tolerance:g}.",
             "Raise max_iterations or damping.",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.explainers.doubts import doubt
+from tdahub.explainers.caveats import caveat
 from tdahub.explainers.gradients.derivatives import Derivatives
 from tdahub.explainers.network import require_finite, rows_of
 from tdahub.training.fixed_run import FixedRun
@@ -60,7 +60,7 @@ def replay_gap(model: nn.Module, run: FixedRun, final: Mapping[str, Tensor]) -> 
 
 def doubt_far_replay(owner: str, gap: float) -> None:
     if gap > 0.1:
-        doubt(
+        caveat(
             f"{owner} explains a replay of training, which has ended away from the benchmark's "
             f"model by {gap:.0%} of the way that it came.",
             "Either the card's recipe did not train this model, or the run is so rough that "

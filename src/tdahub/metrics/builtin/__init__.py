@@ -1,1 +1,1 @@
-"""The metrics that ship with tdahub, one a file."""
+"""The metrics that ship with tdahub."""

@@ -40,7 +40,7 @@ class DetectionAUC(ResampledMetric):
 
     def measure(
         self, prediction: Tensor, ground_truth: RelevanceTruth
-    ) -> tuple[Tensor, list[Noise | None]]:
+    ) -> tuple[dict[str, Tensor], list[Noise | None]]:
         flipped = require(RelevanceTruth, ground_truth, self.name).relevant.numpy()
         found = []
         for query, row in enumerate(rows_of(prediction, self.name)):
@@ -48,8 +48,8 @@ class DetectionAUC(ResampledMetric):
                 raise UndefinedScore("none of the scored training rows is flipped", query)
             found.append(detection_auc(row, flipped[query]))
         areas, noises = zip(*found, strict=True)
-        return torch.tensor(areas, dtype=torch.float64), list(noises)
+        return {self.name: torch.tensor(areas, dtype=torch.float64)}, list(noises)
 
-    def noise(self, rows: list[Noise | None]) -> Noise | None:
+    def noise(self, rows: list[Noise | None]) -> dict[str, Noise | None]:
         # With real queries, as on another task, they are the sample.
-        return rows[0] if len(rows) == 1 else None
+        return {self.name: rows[0] if len(rows) == 1 else None}

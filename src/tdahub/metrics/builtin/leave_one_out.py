@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import MetricError
-from tdahub.metrics.noise import Noise, ResampledMetric
+from tdahub.metrics.noise import ResampledMetric
 from tdahub.metrics.registry import register_metric
 from tdahub.metrics.task_type import TaskType
 from tdahub.metrics.ties import rows_of
@@ -42,14 +42,11 @@ class LeaveOneOutPearson(ResampledMetric):
 
     def measure(
         self, prediction: Tensor, ground_truth: SubsetTruth
-    ) -> tuple[Tensor, list[np.ndarray]]:
+    ) -> tuple[dict[str, Tensor], list[np.ndarray]]:
         truth = require(SubsetTruth, ground_truth, self.name)
         if (rows := left_out(truth.masks)) is None or len(rows) < 3:
             raise MetricError(f"{self.name} needs at least 3 subsets that each lack one row.")
         attributions = rows_of(prediction, self.name)[:, rows.numpy()].astype(np.float64)
         # What is lost is a constant, the measurement with all rows, less the outcome.
         scores, without = pearson(attributions, -truth.outcomes.double().mean(0).numpy().T)
-        return torch.from_numpy(scores), list(without - scores[:, None])
-
-    def noise(self, rows: list[np.ndarray]) -> Noise:
-        return Noise.of_subsets(np.stack(rows))
+        return {self.name: torch.from_numpy(scores)}, list(without - scores[:, None])

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdahub._randomness import permutation
 from tdahub.errors import MetricError
-from tdahub.metrics.noise import SeededMetric
+from tdahub.metrics.noise import Noise, ResampledMetric
 from tdahub.metrics.registry import register_metric
 from tdahub.metrics.task_type import TaskType
 from tdahub.metrics.ties import checked_k, ranking, rows_of
@@ -18,7 +19,7 @@ RANDOM_DRAWS = 5
 
 
 @register_metric(TaskType.COUNTERFACTUAL_REMOVAL, official=True)
-class RemovalFall(SeededMetric):
+class RemovalFall(ResampledMetric):
     """The fall in a query's measurement after retraining without its top k rows, over `k`."""
 
     name = "removal_fall"
@@ -26,7 +27,22 @@ class RemovalFall(SeededMetric):
     def __init__(self, k: Sequence[int] = (1,), seed: int = 0) -> None:
         self.k, self.seed = [checked_k(size) for size in k], seed
 
-    def by_seed(self, prediction: Tensor, ground_truth: RetrainingTruth) -> dict[str, Tensor]:
+    def measure(
+        self, prediction: Tensor, ground_truth: RetrainingTruth
+    ) -> tuple[dict[str, Tensor], list[dict[str, Tensor]]]:
+        values = self._by_seed(prediction, ground_truth)
+        queries = [{key: values[key][:, row] for key in values} for row in range(len(prediction))]
+        return {key: by_seed.mean(0) for key, by_seed in values.items()}, queries
+
+    def noise(self, rows: list[dict[str, Tensor]]) -> dict[str, Noise]:
+        return {
+            key: Noise.of_held_out(np.stack([row[key] for row in rows], 1), share=key == "flipped")
+            for key, by_seed in rows[0].items()
+            if len(by_seed) > 1
+        }
+
+    def _by_seed(self, prediction: Tensor, ground_truth: RetrainingTruth) -> dict[str, Tensor]:
+        """Return key -> ``[S, B]``."""
         truth, n = require(RetrainingTruth, ground_truth, self.name), prediction.shape[1]
         if max(self.k) >= n:
             raise MetricError(
@@ -37,8 +53,8 @@ class RemovalFall(SeededMetric):
         tops = self._without([ranking(row, self.seed, query) for row, query in rows])
         draws = [permutation(n, self.seed, "random removal", draw) for draw in range(RANDOM_DRAWS)]
         shared = torch.cat([torch.ones(1, n, dtype=torch.bool), self._without(draws)])
-        common = truth.retrain(shared, ids.expand(len(shared), -1))
-        own = truth.retrain(tops, ids.repeat_interleave(sizes)[:, None])
+        common = truth.retrain(shared, ids.expand(len(shared), -1), None)
+        own = truth.retrain(tops, ids.repeat_interleave(sizes)[:, None], None)
         measured = common.measurements.double()  # with all rows, then without each draw
         falls = measured[:, 0, :, None] - own.measurements.double().view(-1, len(ids), sizes)
         random = (measured[:, :1] - measured[:, 1:]).unflatten(1, (-1, sizes)).mT

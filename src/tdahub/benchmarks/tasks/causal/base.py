@@ -130,9 +130,10 @@ class OnDemandTask(RetrainingTask[_Args]):
         built.once(retrainer)
         return RetrainingTruth(queries.ids, partial(self._retrained, built))
 
-    def _retrained(self, built: Built, keep: Tensor, rows: Tensor) -> Retrained:
+    def _retrained(self, built: Built, keep: Tensor, rows: Tensor, seeds: int | None) -> Retrained:
+        seeds = seeds or self.args.seeds
         try:
-            outputs = built.retrained(keep, rows, self.args.seeds, self.args.run == "fixed")
+            outputs = built.retrained(keep, rows, seeds, self.args.run == "fixed")
         except DivergenceError as error:  # of the rows that these attributions chose
             raise MetricError(str(error)) from None
         objective, labels = built.objective, built.data.pool.labels[rows.flatten()]

@@ -25,7 +25,6 @@ class CounterfactualRemovalTask(OnDemandTask[_Args]):
     summary = "The mean fall in a query's measurement after retraining without its top k rows."
     args_type = _Args
     hides_truth = True
-    axes = ("top rows removed", "fall in the measurement")
 
     def metric_args(self) -> dict[str, Any]:
         return {"k": self.args.k, "seed": self.card.seed}

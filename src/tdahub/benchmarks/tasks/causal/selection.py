@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from tdahub._randomness import permutation
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Build, Built
 from tdahub.benchmarks.core.task import TUNE_SHARE
@@ -19,11 +19,12 @@ from tdahub.benchmarks.tasks.mislabeling_detection import flipped_labels
 from tdahub.data.table import Table, are_classes
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
-from tdahub.metrics.builtin.selection import RANDOM_DRAWS
+from tdahub.metrics.builtin.selection import RANDOM_DRAWS, SPLITS
 from tdahub.metrics.truth import RetrainingTruth
 from tdahub.training.retraining import Subsets
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
+_QUERIES = 1000
 
 
 class _Args(OnDemandArgs):
@@ -31,6 +32,9 @@ class _Args(OnDemandArgs):
     label_noise: float = Field(0, ge=0, lt=1, description="the share of labels that are flipped")
     flip_to: Literal["random", "next"] | None = Field(
         None, description="by default a random class; with the next one, a row's loss cannot tell"
+    )
+    queries: PositiveInt | None = Field(
+        None, description=f"how many queries choose the rows; by default up to {_QUERIES:,}"
     )
 
 
@@ -47,7 +51,6 @@ class DataSelectionTask(OnDemandTask[_Args]):
     args_type = _Args
     makes = ("tune_dataset",)
     relabels = True
-    axes = ("share of the training rows kept", "held-out accuracy or measurement")
 
     def metric_args(self) -> dict[str, Any]:
         return {"keep": self.args.keep, "seed": self.card.seed}
@@ -67,6 +70,7 @@ class DataSelectionTask(OnDemandTask[_Args]):
         held = permutation(rows, self.card.seed, "held out")[: rows // 2]
         tune = len(held) // TUNE_SHARE
         truth = {"tune_held_out": held[:tune].clone(), "test_held_out": held[tune:].clone()}
+        truth["query_count"] = torch.tensor([self.args.queries or _QUERIES])
         if not self.args.label_noise:
             return truth
         if self.kind == "generation" or not are_classes(train.labels):
@@ -82,13 +86,30 @@ class DataSelectionTask(OnDemandTask[_Args]):
         held = torch.cat([built.truth["tune_held_out"], built.truth["test_held_out"]])
         return ~torch.isin(torch.arange(len(predictions)), held)
 
+    def queries(self, built: Built, draw: Draw) -> Queries:
+        """More queries choose better rows, so the bundle fixes them, whatever a run asks for."""
+        if "query_count" not in built.truth:  # Release 0.1.0 left them to the run.
+            return super().queries(built, draw)
+        fixed = Draw(int(built.truth["query_count"]), split=draw.split)
+        return replace(super().queries(built, fixed), draw=draw)
+
+    def caveats(self, built: Built, queries: Queries) -> list[str]:
+        available = len(built.truth[f"{queries.split}_ids"])
+        if "query_count" in built.truth or len(queries) >= min(available, _QUERIES):
+            return []
+        return [
+            f"only {len(queries):,} of {available:,} queries chose the rows, and more choose "
+            "better ones. Build the benchmark again, and it fixes its queries"
+        ]
+
     def ground_truth(self, built: Built, queries: Queries) -> RetrainingTruth:
         held_out = built.truth[f"{queries.split}_held_out"].clone()
         return replace(super().ground_truth(built, queries), held_out=held_out)
 
     def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         rows, args = len(built.data.train), self.args
-        counts = {round(share * rows): 1 + RANDOM_DRAWS for share in args.keep} | {rows: 1}
+        halves = -(-2 * len(SPLITS) // args.seeds)  # as they are trained under one seed
+        counts = {round(share * rows): 1 + RANDOM_DRAWS + halves for share in args.keep} | {rows: 1}
         return [
             Subsets(rows, size, count, args.seeds, 0, f"{size} rows", main_seed=self.main_seed)
             for size, count in counts.items()

@@ -1,0 +1,310 @@
+"""The audit: whether a benchmark can be won without attributing."""
+
+import textwrap
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import permutations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdahub._randomness import permutation
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.core.provenance import data_hashes
+from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict
+from tdahub.benchmarks.evaluate import baselines, evaluation, grid_search
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS
+from tdahub.benchmarks.evaluate.options import Options
+from tdahub.errors import ConfigError, ExplainerError
+from tdahub.explainers.registry import resolve_explainer
+from tdahub.metrics.builtin.retrieval import (
+    AveragePrecision,
+    ReciprocalRank,
+    TopKPrecision,
+    TopKRecall,
+)
+from tdahub.metrics.intervals import paired_interval
+from tdahub.metrics.outputs import SCORE
+from tdahub.metrics.truth import RelevanceTruth, StepTruth, SubsetTruth, Truth
+from tdahub.results.comparison import Comparison
+from tdahub.results.layout import pairs
+from tdahub.results.result import BenchmarkResult
+from tdahub.results.standings import Standings
+from tdahub.results.verdict import FORMAT_VERSION, Verdict
+
+METHODS = ("similarity", "grad_dot", "grad_cos", "ekfac")
+BLIND = "best_query_blind"
+_MOST_TO_PERMUTE = 7
+_MOST_MODELS = 4
+
+
+class Audit:
+    """The outcome of `Benchmark.audit`.
+
+    Attributes
+    ----------
+    passed
+        Whether the truth is causal, and a built-in method beats every trivial score beyond noise.
+    reasons
+        Sentences that say why it passed, or what went wrong.
+    scores
+        Name -> result on the test split: of the best method, of the best of each trivial family,
+        and of ``best_query_blind``, a ranking made from the truth that is the same for all queries.
+    figures
+        ``ceiling`` is a perfect score or the noise ceiling, and ``headroom`` its distance from the
+        best trivial score. For planted truth, ``effect`` is the share of queries that have their
+        target, and ``effect_without_own_rows`` and ``effect_without_other_rows`` that share after
+        retraining. Each is there only where it can be computed.
+    """
+
+    passed: bool
+    reasons: list[str]
+    scores: dict[str, BenchmarkResult]
+    figures: dict[str, float]
+
+    def __init__(self, _verdict: Verdict, _comparison: Comparison) -> None:
+        self._verdict, self._comparison = _verdict, _comparison
+        self.passed, self.reasons = _verdict.passed, list(_verdict.reasons)
+        self.scores, self.figures = dict(_comparison.results), dict(_verdict.figures)
+
+    def __repr__(self) -> str:
+        figures = ", ".join(f"{name} {value:.3f}" for name, value in self.figures.items())
+        lines = [f"The audit {self._verdict.word}.", *self.reasons, *filter(None, [figures])]
+        wrapped = [textwrap.fill(line, 100, subsequent_indent="  ") for line in lines]
+        return "\n".join([repr(self._comparison), *wrapped])
+
+
+class _Finding(NamedTuple):
+    holds: bool
+    reason: str
+
+
+def audit(
+    bench: LoadedBenchmark, names: Sequence[str], draw: Draw, tune: bool, retrain: bool, save: bool
+) -> Audit:
+    methods = _built_in([names] if isinstance(names, str) else names)
+    options, queries = Options(draw), bench.queries(draw)
+    if save:
+        _check_may_save(bench, len(queries))
+    findings = [_Finding(False, "It is a diagnostic, on which no score is the best.")]
+    scores: dict[str, BenchmarkResult] = {}
+    trivials: dict[str, BenchmarkResult] = {}
+    figures: dict[str, float] = {}
+    if bench.task.ranked:
+        truth = bench.ground_truth(queries)
+        trivials = _trivial_scores(bench, truth, options)
+        scores = _best_method(bench, methods, options, tune)
+        figures = _headroom(bench, truth, draw, list(trivials.values()))
+        findings = [_lead(scores, trivials, ", ".join(methods) + ("" if tune else " (not tuned)"))]
+        if _is_planted(truth) and bench.task.passes[0].has_queries:
+            findings.append(_causality(bench, queries, truth, retrain, figures))
+    passed, scores = all(finding.holds for finding in findings), scores | trivials
+    verdict = Verdict(
+        format_version=FORMAT_VERSION,
+        passed=passed,
+        reasons=[finding.reason for finding in findings if finding.holds == passed],
+        figures=figures,
+        scores={name: result[SCORE] for name, result in scores.items()},
+        fingerprint=bench.bundle.fingerprint,
+        queries=len(queries),
+        arguments={name: result.expl_kwargs for name, result in scores.items()},
+        data=data_hashes(bench.bundle),
+    )
+    if save:
+        save_verdict(bench.bundle, verdict)
+    for result in scores.values():
+        result.audit = None  # Any verdict that it carries is an earlier one.
+    return Audit(verdict, Comparison(scores, baselines=trivials, _untitled=bench.card.id))
+
+
+def _check_may_save(bench: LoadedBenchmark, queries: int) -> None:
+    if bench.commit:
+        raise ConfigError(
+            f"{bench.repo_id} is published, so its audit cannot be saved. Audit the folder that "
+            "it was pushed from, and push that again."
+        )
+    if (saved := saved_verdict(bench.bundle)) and queries < (saved.queries or 0):
+        raise ConfigError(
+            f"The saved verdict on {bench.card.id} rests on {saved.queries:,} queries, and one on "
+            f"{queries:,} cannot replace it. Raise max_eval_n, or do not save."
+        )
+
+
+def _built_in(names: Sequence[str]) -> dict[str, Method]:
+    """A verdict must not rest on code that a reader lacks, or that may know the answers."""
+    methods = {name: Method(resolve_explainer(name)) for name in names if isinstance(name, str)}
+    foreign = [m for m in methods.values() if not m.cls.__module__.startswith("tdahub.")]
+    if not names or methods.keys() != set(names) or foreign:
+        raise ConfigError(f"An audit takes names of built-in explainers, such as {list(METHODS)}.")
+    if trivials := [name for name, method in methods.items() if baselines.is_trivial(method)]:
+        raise ConfigError(f"{trivials[0]} is a trivial score, which every audit runs anyway.")
+    return methods
+
+
+def _is_planted(truth: Truth) -> bool:
+    """Whether scores are of finding certain rows. Other truth comes from training itself."""
+    return isinstance(truth, RelevanceTruth) and not isinstance(truth, StepTruth)
+
+
+def _trivial_scores(
+    bench: LoadedBenchmark, truth: Truth, options: Options
+) -> dict[str, BenchmarkResult]:
+    scores = {}
+    for family in baselines.families(bench):
+        with suppress(*REFUSALS):
+            scores[family.name] = family.best(bench, options).run(bench, options)
+    if isinstance(truth, RelevanceTruth):
+        ranking = best_blind_ranking(bench.suite()._official, truth.relevant)
+        if ranking is not None:
+            matrix = ranking.expand(truth.shape)
+            scores[BLIND] = evaluation.score(bench, matrix, None, options.draw, None)
+    return scores
+
+
+def _best_method(
+    bench: LoadedBenchmark, methods: dict[str, Method], options: Options, tune: bool
+) -> dict[str, BenchmarkResult]:
+    """Only the tune split's winner meets the test split, so that luck has one chance."""
+    if not tune and len(methods) == 1:
+        with suppress(*REFUSALS):
+            return {name: evaluation.run(bench, each, options) for name, each in methods.items()}
+    choices = {}
+    for name, method in methods.items():
+        with suppress(ExplainerError):
+            points = (tune and grid_search.declared_points(method)) or [{}]
+            choices[name] = grid_search.choose(bench, method, points, options)
+    best = sorted(choices, key=lambda name: -choices[name].merit)[:1]
+    return {name: choices[name].run(bench, options) for name in best}
+
+
+def _headroom(
+    bench: LoadedBenchmark, truth: Truth, draw: Draw, trivials: list[BenchmarkResult]
+) -> dict[str, float]:
+    if not trivials:
+        return {}
+    best = max(trivials, key=lambda result: result.merit)
+    if isinstance(truth, SubsetTruth):
+        ceiling = best.get("noise_ceiling", 1.0)
+    elif isinstance(truth, RelevanceTruth) and _is_planted(truth):
+        ceiling = evaluation.score(bench, truth.relevant.float(), None, draw, None)[SCORE]
+    else:
+        return {}
+    return {"ceiling": ceiling, "headroom": abs(ceiling - best[SCORE])}
+
+
+def _lead(
+    scores: dict[str, BenchmarkResult], trivials: dict[str, BenchmarkResult], tried: str
+) -> _Finding:
+    if not scores or not trivials:
+        return _Finding(False, f"None of {tried} can be set against a trivial score.")
+    ((name, result),) = scores.items()
+    standings = Standings([[scores | trivials]])
+    unbeaten = [other for other in trivials if not standings.beats(name, other)]
+    rival = max(unbeaten or trivials, key=standings.merits.__getitem__)
+    ours, theirs = f"{result[SCORE]:.3f}", f"{trivials[rival][SCORE]:.3f}"
+    if result.expl_kwargs:
+        ours += f", tuned to {pairs(result.expl_kwargs)}"
+    reason = f"{name} ({ours}) beats every trivial score ({rival}: {theirs})"
+    if unbeaten:
+        who = "One ranking for all queries" if rival == BLIND else f"The trivial {rival}"
+        reason = (
+            f"{who} scores {theirs}, which the best of {tried} does not beat beyond noise "
+            f"({name}: {ours})"
+        )
+    caveats = "".join(f" ‡ {name}: {caveat}." for caveat in result.caveats)
+    return _Finding(not unbeaten, f"{reason} on {result.scored_on}.{caveats}")
+
+
+def _causality(
+    bench: LoadedBenchmark, queries: Queries, truth: Truth, retrain: bool, figures: dict[str, float]
+) -> _Finding:
+    assert isinstance(truth, RelevanceTruth)
+    unknown = "Whether the relevant rows cause the predictions was not checked."
+    if not retrain:
+        return _Finding(False, unknown)
+    try:
+        effects = _effects(bench, queries, truth.relevant)
+    except ConfigError as error:
+        return _Finding(False, f"{unknown} {error}")
+    main, own, others = (float(effect.mean()) for effect in effects)
+    figures.update(effect=main, effect_without_own_rows=own, effect_without_other_rows=others)
+    gap = paired_interval(effects[2].numpy(), effects[1].numpy())
+    # Other rows must leave half of the effect, and a query's own take half of the rest.
+    is_causal = others >= main / 2 and own <= others / 2 and gap is not None and gap[0] > 0
+    return _Finding(
+        is_causal,
+        f"The truth is {'' if is_causal else 'not '}causal: the effect goes from "
+        f"{100 * main:.0f} % to {100 * own:.0f} % without a query's rows, and to "
+        f"{100 * others:.0f} % without as many others.",
+    )
+
+
+def best_blind_ranking(metric: object, relevant: Tensor) -> Tensor | None:
+    """Return scores ``[N]`` that no other beats over the queries of `relevant` ``[Q, N]``.
+
+    It is None where that is not known: for other metrics, and for sets that overlap in part.
+    """
+    if type(metric) is TopKPrecision:
+        return relevant.sum(0).double()
+    sets, counts = relevant.unique(dim=0, return_counts=True)
+    if sets.sum(0).max() > 1:
+        return None
+    if type(metric) in (ReciprocalRank, TopKRecall):  # Only a set's first row counts.
+        return counts.double() @ (sets & (sets.cumsum(1) == 1)).double()
+    if type(metric) is not AveragePrecision:
+        return None
+    # A row's precision grows with those of its set above it, so each set stays in one piece.
+    sizes = sets.sum(1).tolist()
+    if len(set(sizes)) == 1:
+        order = counts.argsort(descending=True, stable=True).tolist()
+    elif len(sets) <= _MOST_TO_PERMUTE:
+        orders = permutations(range(len(sets)))
+        order = list(max(orders, key=lambda order: _summed_precision(order, sizes, counts)))
+    else:
+        return None
+    return torch.arange(len(sets), 0, -1).double() @ sets[order].double()
+
+
+def _summed_precision(order: tuple[int, ...], sizes: list[int], counts: Tensor) -> float:
+    total, above = 0.0, 0
+    for index in order:
+        places = torch.arange(1, sizes[index] + 1, dtype=torch.float64)
+        total += float(counts[index] * (places / (above + places)).mean())
+        above += sizes[index]
+    return total
+
+
+def _effects(bench: LoadedBenchmark, queries: Queries, relevant: Tensor) -> tuple[Tensor, ...]:
+    """Return how far each query has its target: as trained, without its rows, and without others.
+
+    A few models are trained, each without the `relevant` ``[Q, N]`` rows of a part of the queries.
+    One of them lacks a query's own rows, and the others are its controls. Rows that no query
+    needs make up the numbers, so that all lack as many. Queries with one truth are all one part,
+    and their control lacks only such rows.
+    """
+    sets, own_set = relevant.unique(dim=0, return_inverse=True)
+    models = min(max(len(sets), 2), _MOST_MODELS)
+    part = own_set % models
+    dropped = torch.stack([relevant[part == each].any(0) for each in range(models)])
+    order = permutation(relevant.shape[1], bench.card.seed, "audit")
+    spare, most = order[~relevant.any(0)[order]], int(dropped.sum(1).max())
+    for rows in dropped:
+        rows[spare[: most - int(rows.sum())]] = True
+    if dropped.all(1).any():
+        raise ConfigError("Without the relevant rows there is nothing to train on.")
+    outputs = bench.retrained(~dropped, queries.ids.expand(models, -1), 1, False)[0]
+    effects = torch.stack([_effect(bench, each, queries) for each in outputs])
+    own = effects[part, torch.arange(len(queries))]
+    main = _effect(bench, bench.truth["logits"][queries.ids], queries)
+    return main, own, (effects.sum(0) - own) / (models - 1)
+
+
+def _effect(bench: LoadedBenchmark, outputs: Tensor, queries: Queries) -> Tensor:
+    """Return whether each target is predicted or, without classes, its probability."""
+    objective = bench.objective
+    if objective.labels == "classes":
+        return (objective.classes(outputs) == queries.targets.flatten()).double()
+    return objective.outcomes(outputs[None, None], queries.targets, "log_prob")[0, 0].double().exp()

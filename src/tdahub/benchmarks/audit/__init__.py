@@ -1,1 +1,0 @@
-"""Whether a benchmark can be won without attributing."""

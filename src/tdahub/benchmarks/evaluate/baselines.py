@@ -1,0 +1,64 @@
+"""The trivial scores, which ignore the model or ignore the query, in families."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.core.queries import Draw
+from tdahub.benchmarks.evaluate.grid_search import Choice, Points, choose
+from tdahub.benchmarks.evaluate.options import Options
+from tdahub.errors import ExplainerError, MetricError
+from tdahub.explainers.registry import resolve_explainer
+
+_TUNE_QUERIES = 100  # enough to tell a family's members apart
+_BY_LABEL: Points = ({}, {"within_label": True})
+
+
+@dataclass(frozen=True)
+class Family:
+    """A built-in explainer's name, and the arguments that make its members."""
+
+    name: str
+    members: Points = ({},)
+
+    def best(self, bench: LoadedBenchmark, options: Options) -> Choice:
+        """Return the best member on the tune split or, where there is no best, the first."""
+        first = Method(resolve_explainer(self.name), None, options.batch_size, use_model=False)
+        most = min(options.draw.max_eval_n or _TUNE_QUERIES, _TUNE_QUERIES)
+        draw = Draw(most, options.draw.eval_seed, "tune")
+        if not self.members[1:] or not bench.task.ranked or not _has_queries(bench, draw):
+            return Choice(first)
+        try:
+            return choose(bench, first, self.members, replace(options, draw=draw, repeats=1))
+        except ExplainerError:  # Running it gives the reason.
+            return Choice(first)
+
+
+_GENERAL = [Family("random"), Family("same_label"), Family("input_similarity", _BY_LABEL)]
+_WORDS = Family("bm25", _BY_LABEL)
+_BLIND = Family(
+    "query_blind",
+    [
+        {"by": by, "sign": sign, **label}
+        for label, by, sign in product(_BY_LABEL, ("loss", "margin"), (1, -1))
+    ],
+)
+
+
+def families(bench: LoadedBenchmark) -> list[Family]:
+    """Return those that a table of `bench` shows. Only the last kind needs the model's code."""
+    is_fitted = bench.task.ranked and bool(bench.bundle.checkpoints)
+    return _GENERAL + [_WORDS] * (bench.task.kind != "tensors") + [_BLIND] * is_fitted
+
+
+def is_trivial(method: Method) -> bool:
+    return any(method.cls is resolve_explainer(each.name) for each in [*_GENERAL, _WORDS, _BLIND])
+
+
+def _has_queries(bench: LoadedBenchmark, draw: Draw) -> bool:
+    try:
+        bench.queries(draw)
+    except MetricError:
+        return False
+    return True

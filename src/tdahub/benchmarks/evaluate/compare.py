@@ -1,0 +1,110 @@
+"""Several methods on the same queries, beside the trivial baselines."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tdahub._progress import notice
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.evaluate.baselines import families, is_trivial
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Reference
+from tdahub.benchmarks.evaluate.grid_search import Choice, choose, declared_points
+from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.explain.explanations import Caching
+from tdahub.errors import ConfigError, MetricError
+from tdahub.results.comparison import Comparison
+from tdahub.results.result import BenchmarkResult
+
+
+class UnfinishedComparison(MetricError):
+    """A method's attributions could not be scored. `partial` compares those before it."""
+
+    partial: Comparison
+
+
+def compare(
+    bench: LoadedBenchmark,
+    methods: Mapping[str, Any],
+    *,
+    baselines: bool = True,
+    tune: bool = False,
+    cost: bool = False,
+    **options: Any,
+) -> Comparison:
+    shared, named = check_request(methods, tune=tune, **options)
+    asked = {name: replace(method, warms_up=cost) for name, method in named.items()}
+    runs: dict[str, tuple[Callable[[], Choice], Options]] = {}
+
+    def add(name: str, suffix: str, find: Callable[[], Choice], options: Options) -> str:
+        while name in runs or name in asked:
+            name += suffix
+        runs[name] = find, options
+        return name
+
+    for name, method in asked.items():
+        runs[name] = partial(Choice, method), shared
+        if tune and bench.task.ranked and (points := declared_points(method)):
+            add(name, " tuned", partial(choose, bench, method, points, shared), shared)
+    marked = [name for name, method in asked.items() if is_trivial(method)]
+    # Nobody cached the baselines that were not asked for, and they are quick to compute.
+    uncached = replace(shared, caching=Caching())
+    for family in families(bench) if baselines else ():
+        best = family.best(bench, uncached)
+        is_asked = any(each.cls is best.method.cls and not each.kwargs for each in asked.values())
+        if best.trials or not is_asked:
+            timed = partial(replace, best, method=replace(best.method, warms_up=cost))
+            marked.append(add(family.name, "_baseline", timed, uncached))
+    results: dict[str, BenchmarkResult] = {}
+    refusals: dict[str, str] = {}
+
+    def so_far() -> Comparison:
+        first = next(iter(results)) if reference.used else None
+        done = [name for name in marked if name in results or name in refusals]
+        title = bench.card.id
+        return Comparison(results, refusals, baselines=done, reference=first, _untitled=title)
+
+    with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
+        reference = Reference(Path(folder))
+        for name, (find, method_options) in runs.items():
+            try:
+                results[name] = find().run(bench, method_options, reference)
+                reference.ready = True
+            except REFUSALS as error:
+                refusals[name] = str(error)
+            except MetricError as error:
+                unfinished = UnfinishedComparison(f"While scoring {name}: {error}")
+                unfinished.partial = so_far()
+                raise unfinished from error
+    if reference.used and (first := next(iter(runs))) not in results:
+        notice(f"{first} has no result, so pairwise metrics compare with {next(iter(results))}.")
+    return so_far()
+
+
+def check_request(
+    methods: Mapping[str, Any], *, tune: bool, baselines: bool = True, **options: Any
+) -> tuple[Options, dict[str, Method]]:
+    """Refuse what is wrong with the arguments of `compare`, before anything is built or run."""
+    shared = Options.named("compare", **options)
+    if not isinstance(methods, Mapping) or not methods:
+        raise ConfigError(
+            'compare needs a dict of methods: {"name": (explainer_cls, expl_kwargs)}.'
+        )
+    if tune and shared.draw.split == "tune":
+        raise ConfigError("Tuning chooses on the tune split and reports on test. Remove split.")
+    named = {name: _method(name, spec, shared) for name, spec in methods.items()}
+    for method in named.values() if tune else ():
+        declared_points(method)
+    return shared, named
+
+
+def _method(name: Any, spec: Any, options: Options) -> Method:
+    pair = spec if isinstance(spec, tuple | list) else (spec, None)
+    if not isinstance(name, str) or len(pair) != 2:
+        raise ConfigError(
+            f'Give a method as "name": (explainer_cls, expl_kwargs), not {name!r}: {spec!r:.80}.'
+        )
+    return Method(pair[0], pair[1], options.batch_size)

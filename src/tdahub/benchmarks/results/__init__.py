@@ -1,1 +1,0 @@
-"""Results and comparisons, and how they are stored and shown."""

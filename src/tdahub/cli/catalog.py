@@ -1,0 +1,138 @@
+"""``tdahub list``, ``info`` and ``push``: which benchmarks there are, and what each is."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tdahub.cli.checks import BenchId
+from tdahub.errors import ConfigError
+
+Rows = list[tuple[str, ...]]
+
+
+def list_benchmarks(
+    explainers: Annotated[bool, typer.Option("--explainers", help="List explainers.")] = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="List metrics.")] = False,
+    hub: Annotated[bool, typer.Option("--hub", help="List benchmarks on the Hub.")] = False,
+) -> None:
+    """List the built-in benchmarks and suites."""
+    if explainers + metrics + hub > 1:
+        raise ConfigError("Give only one of --explainers, --metrics and --hub.")
+    asked = {_explainers: explainers, _metrics: metrics, _hub: hub}
+    print_columns(next((rows for rows in asked if asked[rows]), _builtin)())
+
+
+def print_columns(rows: Rows) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _builtin() -> Rows:
+    from tdahub.config import settings
+    from tdahub.config.builtin import builtin_cards, builtin_suites, is_built
+    from tdahub.config.documents import read_yaml
+
+    rows: Rows = [("benchmark", "state", "description")]
+    for name, path in builtin_cards().items():
+        card = read_yaml(path)
+        if settings.namespace():
+            state = f"in {settings.namespace()}"
+        elif is_built(name):
+            state = "built"
+        else:
+            state = "not built" if card.get("auto_build", True) else "needs build"
+        rows.append((name, state, " ".join(card.get("description", "").split())))
+    return rows + [(name, "suite", ", ".join(ids)) for name, ids in builtin_suites().items()]
+
+
+def _explainers() -> Rows:
+    from tdahub.explainers.registry import explainer_names
+
+    return [(name,) for name in explainer_names()]
+
+
+def _metrics() -> Rows:
+    from tdahub.metrics.registry import describe_metrics
+
+    rows: Rows = [("metric", "kind", "runs on", "summary")]
+    for metric in describe_metrics():
+        tasks = [
+            f"{task} (official)" if task in metric["official_for"] else task
+            for task in metric["tasks"]
+        ]
+        runs_on = ", ".join(tasks) or "request"
+        rows.append((metric["name"], metric["kind"], runs_on, metric["summary"]))
+    return rows
+
+
+def _hub() -> Rows:
+    from tdahub.benchmarks.publish.publishing import published_benchmarks
+    from tdahub.config import settings
+
+    found = published_benchmarks(settings.namespace())
+    repos: Rows = [(name, "private" if private else "public") for name, private in found.items()]
+    return [("repo", "access"), *repos]
+
+
+def info(
+    bench_id: BenchId,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show a benchmark's card and, once it is built, its fingerprint, figures and audit."""
+    from tdahub.config.documents import to_yaml
+
+    facts = _facts(bench_id)
+    print(json.dumps(facts, indent=1) if as_json else to_yaml(facts).rstrip())
+
+
+def _facts(bench_id: str) -> dict[str, Any]:
+    from tdahub.benchmarks.core.verdict import shipped_verdict, verdict_of
+    from tdahub.benchmarks.load.locating import locate
+    from tdahub.config import settings
+    from tdahub.config.builtin import builtin_cards, is_built
+    from tdahub.config.card import load_card
+    from tdahub.results.verdict import Verdict
+    from tdahub.store.bundle import EVIDENCE
+
+    def audit(verdict: Verdict | None) -> Any:
+        return verdict.to_dict() if verdict else f"none; run `tdahub audit {bench_id}`"
+
+    if bench_id in builtin_cards() and not settings.namespace() and not is_built(bench_id):
+        card = load_card(builtin_cards()[bench_id])
+        return {
+            "origin": "built-in card, not built yet",
+            "audit": audit(shipped_verdict(card)),
+            "card": card.to_dict(),
+        }
+    located = locate(bench_id)
+    evidence = located.bundle.read_json(EVIDENCE)
+    return {
+        "origin": f"{located.repo_id}@{located.commit}" if located.commit else "local build",
+        "fingerprint": located.bundle.fingerprint,
+        "bytes": sum(entry.size for entry in located.bundle.manifest.files.values()),
+        **{key: evidence.get(key) for key in ("rows", "sanity_check")},
+        "audit": audit(verdict_of(located.bundle)),
+        "card": located.bundle.card.to_dict(),
+    }
+
+
+def push(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A built bundle.")],
+    repo_id: Annotated[str, typer.Argument(metavar="REPO", help="A Hub repo, as org/name.")],
+    version: Annotated[
+        str | None, typer.Option(help="The tag of this version; by default the next vN.")
+    ] = None,
+    private: Annotated[
+        bool, typer.Option("--private", help="Make a new repo private; refuse a public one.")
+    ] = False,
+) -> None:
+    """Publish a bundle as one tagged commit, and print the commit's sha.
+
+    The token is HF_TOKEN, or the one that `hf auth login` stored.
+    """
+    from tdahub.benchmarks.publish.publishing import push_bundle
+
+    print(push_bundle(folder.expanduser(), repo_id, version=version, private=private or None))

@@ -1,1 +1,0 @@
-"""A board as tables and as a page."""

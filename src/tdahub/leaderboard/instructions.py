@@ -1,0 +1,144 @@
+"""The commands that a visitor copies: to take part in a board, and to repeat an entry."""
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tdahub.config.documents import parse_yaml
+from tdahub.errors import ConfigError
+from tdahub.leaderboard.formats import Board, Submission
+from tdahub.leaderboard.place import Place
+from tdahub.results.escaping import markdown, one_line
+
+_UNKNOWN = "BOARD"
+# What is recorded in place of a path, a secret, an object or a number that JSON lacks.
+_PLACEHOLDER = re.compile(r'"(<[^"]*>|-?inf|nan)"')
+_OWN_METHOD = """\
+import torch
+from tdahub import Explainer
+
+class Mine(Explainer):
+    def explain(self, test_data, targets):
+        # A score for each query and training row. The model is self.model.
+        return torch.rand(len(targets), len(self.train_dataset))"""
+_FROM_EXPORT = """\
+import numpy as np
+
+queries = np.load("export/{id}/queries.npz")
+scores = np.random.random({shape})  # yours go here
+np.savez("scores.npz", attributions=scores, query_ids=queries["query_ids"])"""
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A heading, and paragraphs that each lead to some code."""
+
+    title: str
+    parts: list[tuple[str, str]]
+
+
+def location_of(board: Board, place: Place) -> str | None:
+    """A folder's path is shown only if its keeper gave it, as the page may be published."""
+    return board.location or (None if place.folder else place.name)
+
+
+def steps(
+    location: str | None, install: str | None, on_hub: bool, bench_id: str, shape: Sequence[int]
+) -> list[Instruction]:
+    """Return how to take part, with one benchmark and its attributions' shape as the example."""
+    board = shlex.quote(one_line(location or _UNKNOWN))
+    submit = f"tdahub submit {board} --name ENTRY"
+    where = "" if install else ", in the folder of its source code"
+    setup = [(f"Install tdahub with Python 3.11 or newer{where}.", _pip(install))]
+    if on_hub:
+        setup.append(("Log in with a token that may open pull requests.", "hf auth login"))
+    naming = "Replace ENTRY with a name of your choice"
+    naming += "." if location else f", and {_UNKNOWN} with the folder of this board."
+    built_in = (
+        f"{naming} The command runs the method on every benchmark, prints its public scores and "
+        "sends the attributions. The entry is on the board after its keeper's next review."
+    )
+    export = (
+        "Export the training rows, queries and weights. Each benchmark's export.json describes "
+        "its model, and the shape to submit."
+    )
+    own = [("Save this as mine.py.", _OWN_METHOD), ("Submit it.", f"{submit} -e mine:Mine")]
+    exported = [
+        (export, f"tdahub export {board}"),
+        (
+            "Compute and save the attributions.",
+            _FROM_EXPORT.format(id=bench_id, shape=tuple(shape)),
+        ),
+        ("Submit a file for each benchmark.", f"{submit} --attributions {bench_id}=scores.npz"),
+    ]
+    return [
+        Instruction("Install", setup),
+        Instruction("Submit a built-in method", [(built_in, f"{submit} -e grad_dot")]),
+        Instruction("Submit a method of your own", own),
+        Instruction("Submit from any other framework", exported),
+    ]
+
+
+def _pip(source: str | None) -> str:
+    return f"pip install {shlex.quote(one_line(source or '.'))}"
+
+
+def command_of(entry: Submission, board: Board, location: str | None) -> str | None:
+    """Return the command that prints the entry's public scores, if one can repeat its run."""
+    if (run := entry.run) is None or not all(map(_can_be_typed, run.arguments.items())):
+        return None
+    pins = [pin for pin in board.benchmarks if pin.id in entry.attributions]
+    copies = f"{location or _UNKNOWN}/benchmarks"
+    words = [f"{p.repo_id}@{p.commit}" if p.repo_id else f"{copies}/{p.id}" for p in pins]
+    words += ["-e", run.explainer]
+    for key, value in run.arguments.items():
+        words += ["--set", f"{run.explainer}.{key}={_typed(value)}"]
+    options = {
+        "--max-eval-n": pins[0].max_eval_n or max(len(pin.query_ids) for pin in pins),
+        "--eval-seed": pins[0].eval_seed,
+        "--seed": run.seed,
+        "--batch-size": run.batch_size,
+    }
+    words += [f"{option}={value}" for option, value in options.items() if value is not None]
+    return shlex.join(["tdahub", "evaluate", *words])
+
+
+def _typed(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _can_be_typed(argument: tuple[str, Any]) -> bool:
+    """Return whether ``--set`` would give the explainer the value that its submitter gave it."""
+    key, value = argument
+    text = _typed(value)
+    if not (key.isidentifier() and text.isprintable()) or _PLACEHOLDER.search(text):
+        return False
+    try:
+        return parse_yaml(text, key) == value
+    except ConfigError:
+        return False
+
+
+def board_readme(board: Board, place: Place) -> bytes:
+    rows = [
+        f"| {pin.id} | {pin.kind} | {' × '.join(f'{size:,}' for size in pin.shape)} | "
+        f"{pin.max_bytes:,} | {f'{pin.repo_id}@{pin.commit}' if pin.repo_id else 'copied here'} |"
+        for pin in board.benchmarks
+    ]
+    lines = [
+        *([] if place.folder else ["---", "tags: [tdahub-leaderboard]", "viewer: false", "---"]),
+        f"# {markdown(board.title)}\n",
+        "A leaderboard for training data attribution. Entries submit attributions, and "
+        "`tdahub leaderboard review` recomputes every score. Never merge a pull request here.\n",
+        "| benchmark | truth | attributions | most bytes | version |",
+        "|---|---|---|---|---|",
+        *rows,
+    ]
+    location, first = location_of(board, place), board.benchmarks[0]
+    for step in steps(location, board.install, not place.folder, first.id, first.shape):
+        lines.append(f"\n## {step.title}")
+        lines += [f"\n{text}\n\n```\n{code}\n```" for text, code in step.parts]
+    return "\n".join([*lines, ""]).encode()

@@ -1,0 +1,250 @@
+"""Review: each pull request is read at one commit, scored, and copied onto the board.
+
+It is never merged, since a merge takes whatever its author has pushed by then. Entries' files
+and scores land in one commit on a known parent, so of two reviewers one starts over.
+"""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import takewhile
+from pathlib import Path
+from textwrap import shorten
+from typing import Literal, TypeVar
+
+from tdahub._progress import notice, progress
+from tdahub.errors import HubError, IntegrityError
+from tdahub.hub.pulls import Pull
+from tdahub.hub.repo import Content
+from tdahub.hub.transport import Conflict, Unreachable
+from tdahub.leaderboard.checks import inspect
+from tdahub.leaderboard.document import report_withheld
+from tdahub.leaderboard.formats import (
+    ENTRY,
+    SCORES,
+    Accepted,
+    NewerFormat,
+    Refusal,
+    Submission,
+)
+from tdahub.leaderboard.place import BoardState, PathLike, Place, Proposal, read_state
+from tdahub.leaderboard.scorekeeper import Scorekeeper
+from tdahub.metrics.outputs import SCORE
+from tdahub.results.escaping import one_line
+from tdahub.results.layout import number
+from tdahub.training.plan import Workers
+
+_T = TypeVar("_T")
+_ATTEMPTS = 20
+_BYTES = 2**30  # of attributions that wait in the scratch folder
+_LONGEST_REASON = 1000
+# A pull request that meets one of these waits, and must not hold up those behind it.
+_SETBACKS = (HubError, NewerFormat, OSError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of a pull request. One that is ``postponed`` stays open for the next review."""
+
+    pull: int
+    author: str
+    status: Literal["accepted", "refused", "postponed"]
+    reason: str
+
+
+def review(
+    place: Place, sealed: Sequence[PathLike], token: str | None, workers: Workers
+) -> list[Decision]:
+    board = read_state(place).board
+    place.prepare()
+    place.check_may_close()
+    reviewer = _Reviewer(place, Scorekeeper(place, board, sealed, token, workers))
+    waiting, verdicts, singly = place.pulls(), [], False
+    while waiting:
+        try:
+            found = _until_unopposed(reviewer.settle, waiting[:1] if singly else waiting)
+        except _SETBACKS as error:
+            # Any entry may be why their commit failed, so from here on each has its own.
+            postponed = _postponed(waiting[0], error)
+            found, singly = [postponed] if singly else [], True
+        verdicts += [verdict for verdict in found if verdict]
+        waiting = waiting[len(found) :]
+    _until_unopposed(reviewer.recompute)
+    return verdicts
+
+
+def _until_unopposed(step: Callable[..., _T], *arguments: object) -> _T:
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return step(*arguments)
+        except Conflict:
+            continue
+    return step(*arguments)
+
+
+def _postponed(pull: Pull, error: Exception) -> Decision:
+    if isinstance(error, Unreachable):
+        raise error
+    return Decision(pull.number, pull.author, "postponed", _short(error))
+
+
+def _short(error: Exception) -> str:
+    text = one_line(str(error))
+    return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}…"
+
+
+class _Commit:
+    """Entries that land together, so that a backlog is not ranked and written once for each.
+
+    Each pull request is checked against the board as those before it will leave it.
+    """
+
+    def __init__(self, place: Place, keeper: Scorekeeper, state: BoardState, scratch: Path) -> None:
+        self._place, self._keeper, self._state, self._scratch = place, keeper, state, scratch
+        self._entries, self._intact = dict(state.entries), set(state.intact)
+        self._files: dict[str, dict[str, Content]] = {}  # by folder
+        self._count = self._bytes = 0
+        self.pulls: list[int] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= _BYTES or self._count >= self._place.files_a_commit
+
+    def accept(self, pull: Pull, proposal: Proposal) -> str:
+        """Score and add an entry, and return the answer to its author, or raise a `Refusal`."""
+        submission = inspect(proposal, pull.author, self._state.board, self._entries)
+        folder, revision = submission.folder, proposal.tree.revision
+        held = self._entries.get(folder)
+        if held and held.pull > pull.number:
+            raise Refusal(f"The later pull request {held.pull} has replaced this one.")
+        landed = held and (held.submission, held.pull, held.commit)
+        if folder in self._intact and landed == (submission, pull.number, revision):
+            return self._answer(folder)
+        root = self._scratch / str(pull.number)
+        files: dict[str, Content] = {f"{folder}/{ENTRY}": submission.to_bytes()}
+        for name in map(submission.file, submission.attributions):
+            self._bytes += proposal.tree.sizes[name]
+            files[name] = root / name
+            proposal.tree.fetch(name, root / name)
+        self._keeper.examine(submission, root)
+        self._entries[folder] = Accepted(
+            submission=submission,
+            author=pull.author,
+            pull=pull.number,
+            commit=revision,
+            date=datetime.now(UTC).date().isoformat(),
+            attempts=held.attempts + 1 if held else 1,
+            since=_since(submission, pull.number, held),
+        )
+        self._intact.add(folder)
+        self._files[folder] = files
+        self._count += len(files)
+        self.pulls.append(pull.number)
+        return self._answer(folder)
+
+    def write(self) -> None:
+        """Put the entries and the new ranks on the board, or raise `Conflict` if it has changed."""
+        if not self.pulls:
+            return
+        tree = self._state.tree
+        files = {name: each[name] for each in self._files.values() for name in each}
+        files[SCORES] = self._keeper.ledger(self._entries, sorted(self._intact), tree).to_bytes()
+        others = tree.sizes.keys() - files.keys()
+        old = [name for name in others if "/".join(name.split("/")[:2]) in self._files]
+        title = "Score " + ", ".join(f"#{pull}" for pull in self.pulls)
+        self._place.commit(files, shorten(title, 100), tree, old)
+
+    def _answer(self, folder: str) -> str:
+        submission = self._entries[folder].submission
+        lines = [f"{submission.name} is on the board."]
+        for bench_id in submission.attributions:
+            marks = self._keeper.marks(submission, bench_id, self._state.tree)
+            line = f"{bench_id}: {number(marks.ranked[SCORE])}"
+            if marks.sealed:
+                line += f" sealed, {number(marks.public[SCORE])} public"
+            lines.append(line + ", flagged" * marks.flagged)
+            lines += [f"‡ {one_line(caveat)}." for caveat in marks.public.caveats]
+        return "\n".join(lines)
+
+
+def _since(submission: Submission, pull: int, held: Accepted | None) -> dict[str, int]:
+    """Keep the age of unchanged files, or a new description would make the original the copy."""
+    old = held.submission.attributions if held else {}
+    return {
+        key: held.since[key] if held and key in old and old[key].sha256 == part.sha256 else pull
+        for key, part in submission.attributions.items()
+    }
+
+
+@dataclass(frozen=True)
+class _Reviewer:
+    place: Place
+    keeper: Scorekeeper
+
+    def settle(self, pulls: Sequence[Pull]) -> list[Decision | None]:
+        """Accept or refuse as many of `pulls`, from the first, as one commit holds.
+
+        None stands for one that is still empty, or that another reviewer has answered.
+        """
+        # In this order, no commit of a pull request that is on the board is newer than ours.
+        state, still_open = self._state(), self._open()
+        found: list[tuple[Decision | None, str]] = []
+        with (
+            tempfile.TemporaryDirectory(prefix="tdahub-") as scratch,
+            progress("Reviewing", len(pulls)) as advance,
+        ):
+            commit = _Commit(self.place, self.keeper, state, Path(scratch))
+            for pull in takewhile(lambda _: not commit.is_full, pulls):
+                found.append(self._judge(pull, commit) if pull.number in still_open else (None, ""))
+                advance(1)
+            if not (still_open := self._open()).issuperset(commit.pulls):
+                raise Conflict("A pull request was closed during its review. Try again.")
+            commit.write()
+        return [
+            self._answer(pull, verdict, revision) if verdict and pull.number in still_open else None
+            for pull, (verdict, revision) in zip(pulls, found, strict=False)
+        ]
+
+    def _judge(self, pull: Pull, commit: _Commit) -> tuple[Decision | None, str]:
+        """Return the verdict, and the revision of `pull` that it is about."""
+        try:
+            revision = self.place.revision_of(pull)
+            proposal = self.place.proposal(pull, revision)
+            if not proposal.changed:
+                return None, revision
+            answer = commit.accept(pull, proposal)
+        except Refusal as error:
+            return Decision(pull.number, pull.author, "refused", _short(error)), revision
+        except Conflict:
+            raise
+        except _SETBACKS as error:
+            return _postponed(pull, error), ""
+        return Decision(pull.number, pull.author, "accepted", answer), revision
+
+    def _answer(self, pull: Pull, verdict: Decision, revision: str) -> Decision:
+        try:
+            # What was pushed in the meantime has no score yet, and waits for the next review.
+            if verdict.status != "postponed" and self.place.revision_of(pull) == revision:
+                self.place.close(pull, f"{verdict.status.title()} at {revision}.\n{verdict.reason}")
+        except _SETBACKS as error:
+            return _postponed(pull, error)
+        return verdict
+
+    def _open(self) -> set[int]:
+        return {pull.number for pull in self.place.pulls()}
+
+    def recompute(self) -> None:
+        """Bring the ledger into line with the files, whoever else has changed either."""
+        state = self._state()
+        report_withheld(state)
+        ledger = self.keeper.ledger(state.entries, sorted(state.intact), state.tree)
+        if ledger != state.ledger:
+            self.place.commit({SCORES: ledger.to_bytes()}, "Recompute the scores", state.tree)
+            notice(f"{SCORES} was out of step with the entries or baselines, and is recomputed.")
+
+    def _state(self) -> BoardState:
+        state = read_state(self.place)
+        if state.board.key != self.keeper.board.key:
+            raise IntegrityError(f"The benchmarks of {self.place.name} changed during review.")
+        return state

@@ -1,1 +1,0 @@
-"""Checking, scoring and ranking entries."""

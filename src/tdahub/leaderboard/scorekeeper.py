@@ -1,0 +1,291 @@
+"""The scores of a board's attributions, and the ledger that a reviewer makes of them.
+
+No score is ever read back from the board. Those of single queries and subsets would let a
+submitter climb the sealed truth, so they are never published, only cached by the reviewer.
+"""
+
+import json
+import math
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.special import stdtrit
+
+from tdahub._progress import notice
+from tdahub.benchmarks.core.loaded import LoadedBenchmark
+from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.evaluate import baselines, evaluation
+from tdahub.benchmarks.evaluate.options import Options
+from tdahub.errors import ConfigError, IntegrityError, MetricError
+from tdahub.hub.transport import Conflict
+from tdahub.leaderboard.checks import check_matrix
+from tdahub.leaderboard.formats import (
+    BASELINE,
+    RANKED_KINDS,
+    Accepted,
+    Board,
+    Ledger,
+    LedgerRow,
+    Pin,
+    Ranking,
+    Refusal,
+    Submission,
+)
+from tdahub.leaderboard.pins import load_pinned
+from tdahub.leaderboard.place import PathLike, Place, Tree
+from tdahub.leaderboard.sealed import find_sealed, private_folder
+from tdahub.metrics.outputs import CEILING, SCORE
+from tdahub.metrics.suite import Metrics, MetricSuite
+from tdahub.metrics.truth import SubsetTruth
+from tdahub.results.result import BenchmarkResult
+from tdahub.results.standings import Standings
+from tdahub.results.stored import write_json
+from tdahub.store.code_hash import hash_code
+from tdahub.store.manifest import hash_file, hash_json
+from tdahub.store.packages import hash_package
+from tdahub.training.plan import Workers
+
+# A flag accuses someone, and a board may hold hundreds of honest entries.
+FALSE_FLAG_RATE = 1e-4
+# Each further digit of a sealed score would tell a submitter more about the sealed truth.
+SEALED_DIGITS = 3
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The results of one matrix against the public truth and, if there is one, the sealed."""
+
+    public: BenchmarkResult
+    sealed: BenchmarkResult | None = None
+    constant: bool = False  # It tells no rows apart.
+
+    @property
+    def ranked(self) -> BenchmarkResult:
+        return self.sealed or self.public
+
+    @cached_property
+    def flagged(self) -> bool:
+        """Whether the public score exceeds the sealed one by more than the draw of subsets can.
+
+        For attributions that saw neither, the two are scores of the same queries on two samples
+        of subsets. So this is a one-sided, two-sample t test, with jackknife variances.
+        """
+        if self.sealed is None:
+            return False
+        (m, first), (n, second) = _jackknife(self.public), _jackknife(self.sealed)
+        # The variance of a correlation over m subsets falls as 1 / (m - 1).
+        pooled = ((m - 1) ** 2 * first + (n - 1) ** 2 * second) / (m + n - 2)
+        error = math.sqrt(pooled * (1 / (m - 1) + 1 / (n - 1)))
+        gap = self.public[SCORE] - self.sealed[SCORE]
+        return bool(gap > stdtrit(m + n - 2, 1 - FALSE_FLAG_RATE) * error + 1e-9)
+
+    def save(self, path: Path) -> None:
+        results = [result.to_dict() for result in (self.public, self.sealed) if result]
+        write_json({"results": results, "constant": self.constant}, path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Marks | None":
+        """Return what `save` wrote, or None if that is missing or damaged."""
+        with suppress(OSError, ValueError, TypeError, KeyError, IntegrityError):
+            saved = json.loads(path.read_bytes())
+            public, *sealed = map(BenchmarkResult.from_dict, saved["results"])
+            return cls(public, next(iter(sealed), None), saved["constant"])
+        return None
+
+
+def _jackknife(result: BenchmarkResult) -> tuple[int, float]:
+    """Return the number of subsets, and the variance of the score over their draw."""
+    noise = result.outputs[SCORE].noise
+    assert noise is not None
+    changes = np.sum(noise.parts, 0) / result.n_queries
+    return len(changes), (len(changes) - 1) * float(changes.var())
+
+
+class _Official(LoadedBenchmark):
+    """A benchmark with its official metric alone, whatever else this process has registered."""
+
+    def suite(self, metrics: Metrics = None) -> MetricSuite:
+        suite = super().suite()
+        if suite._official is None:
+            raise ConfigError(f"The official metric of {self.card.task} is not registered.")
+        suite._leave_out([m for m in suite._metrics if m is not suite._official], None)
+        return suite
+
+
+class Judge:
+    """Scores on a pinned benchmark. A submitter's has no `sealed` truth."""
+
+    def __init__(
+        self, pin: Pin, bench: LoadedBenchmark, queries: Queries, sealed: SubsetTruth | None = None
+    ) -> None:
+        self.pin, self.queries = pin, queries
+        self.bench = replace(_Official(**vars(bench)), queries=cache(bench.queries))
+        self._options, self._sealed = Options(Draw(pin.max_eval_n, pin.eval_seed)), sealed
+
+    def score_file(self, path: Path) -> Marks:
+        try:
+            check_matrix(path, self.pin)
+            draw = self._options.draw
+            return self._marks(lambda bench: evaluation.score(bench, path, None, draw, None))
+        except (Refusal, MetricError) as error:
+            raise Refusal(f"{path.name}: {error}") from None
+
+    def score_baseline(self, family: baselines.Family) -> Marks:
+        best = family.best(self.bench, self._options)
+        return self._marks(lambda bench: best.run(bench, self._options))
+
+    def _marks(self, score: Callable[[LoadedBenchmark], BenchmarkResult]) -> Marks:
+        public, sealed = score(self.bench), None
+        if self._sealed is not None:
+            sealed = score(replace(self.bench, ground_truth=self._sealed_truth))
+            sealed._sample = None
+        rows, public._sample = public._sample.rows, None  # A board may have many entries.
+        return Marks(public, sealed, constant=bool(rows.min() == rows.max()))
+
+    def _sealed_truth(self, queries: Queries) -> SubsetTruth:
+        assert self._sealed is not None
+        wanted = torch.isin(self.queries.ids, queries.ids)
+        return SubsetTruth(self._sealed.masks, self._sealed.outcomes[:, :, wanted])
+
+    @cached_property
+    def families(self) -> list[baselines.Family]:
+        """The baselines that can run here. A reviewer need not have the code of the model."""
+        families = baselines.families(self.bench)
+        others = [family for family in families if family.name != "query_blind"]
+        try:
+            if others != families:
+                self.bench.model()
+        except ConfigError:
+            notice(
+                f"{self.pin.id} gets no query_blind baseline, which needs its author's own code."
+            )
+            return others
+        return families
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of the pin and of the code that scores, which may not all be tdahub's."""
+        code = [self.bench.suite()._official, type(self.bench.task), self.bench.objective.given]
+        return hash_json([self.pin.key, hash_package("tdahub"), *map(hash_code, code)])
+
+
+class Scorekeeper:
+    """Scores each matrix once, and ranks the entries."""
+
+    def __init__(
+        self,
+        place: Place,
+        board: Board,
+        sealed: Sequence[PathLike],
+        token: str | None,
+        workers: Workers,
+    ) -> None:
+        self.board = board
+        self._judges = {}
+        for pin in board.benchmarks:
+            bench, queries = load_pinned(place, pin, token, workers=workers)
+            truth = find_sealed(pin, bench, queries, sealed, token) if pin.seal else None
+            self._judges[pin.id] = Judge(pin, bench, queries, truth)
+        self._known: dict[str, Marks] = {}
+
+    def examine(self, submission: Submission, root: Path) -> None:
+        """Score the files of `submission` under `root`, or raise a `Refusal`."""
+        for bench_id, part in submission.attributions.items():
+            path, judge = root / submission.file(bench_id), self._judges[bench_id]
+            if hash_file(path) != part.sha256:
+                raise Refusal(
+                    f"{path.name} is not the file whose hash entry.json gives. Submit it again."
+                )
+            self._once(judge, part.sha256, partial(judge.score_file, path))
+
+    def marks(self, submission: Submission, bench_id: str, tree: Tree) -> Marks:
+        """Return those of an entry that has been examined, or else whose files are in `tree`."""
+        judge, name = self._judges[bench_id], submission.file(bench_id)
+        sha256 = submission.attributions[bench_id].sha256
+
+        def score() -> Marks:
+            with tempfile.TemporaryDirectory(prefix="tdahub-") as scratch:
+                tree.fetch(name, path := Path(scratch, Path(name).name))
+                if hash_file(path) != sha256:
+                    raise Conflict(f"{name} changed while it was being read. Try again.")
+                return judge.score_file(path)
+
+        try:
+            return self._once(judge, sha256, score)
+        except Refusal as error:  # not the fault of the pull request that is being reviewed
+            raise IntegrityError(f"{error} Delete {submission.folder} from the board.") from None
+
+    def ledger(self, entries: Mapping[str, Accepted], scored: Sequence[str], tree: Tree) -> Ledger:
+        """Return the ledger of `entries`, in which the folders `scored` are ranked."""
+        submissions = [entries[folder].submission for folder in scored]
+        marks, rankings = {}, {}
+        for bench_id, judge in self._judges.items() if submissions else ():
+            taking_part = [each for each in submissions if bench_id in each.attributions]
+            marks[bench_id] = self._baselines(judge)
+            marks[bench_id] |= {each.name: self.marks(each, bench_id, tree) for each in taking_part}
+            hashes = {each.name: each.attributions[bench_id].sha256 for each in taking_part}
+            rankings[bench_id] = ranking([marks[bench_id]], hashes)
+        suites = {
+            kind: ranking(members, {})
+            for kind in RANKED_KINDS
+            if (members := [marks[i] for i in marks if self._judges[i].pin.kind == kind])
+        }
+        ordered = dict(sorted(entries.items()))
+        return Ledger(board=self.board.key, entries=ordered, benchmarks=rankings, suites=suites)
+
+    def _baselines(self, judge: Judge) -> dict[str, Marks]:
+        found = {}
+        for family in judge.families:
+            with suppress(*evaluation.REFUSALS):  # as a constant has no rank correlation
+                score = partial(judge.score_baseline, family)
+                found[family.name + BASELINE] = self._once(judge, family.name, score)
+        return found
+
+    def _once(self, judge: Judge, source: str, score: Callable[[], Marks]) -> Marks:
+        if (key := hash_json([judge.key, source])) not in self._known:
+            path = private_folder() / f"{key}.json"
+            if (marks := Marks.load(path)) is None:
+                marks = score()
+                marks.save(path)
+            self._known[key] = marks
+        return self._known[key]
+
+
+def ranking(benchmarks: Sequence[Mapping[str, Marks]], hashes: Mapping[str, str]) -> Ranking:
+    """Return the table of the names that every one of `benchmarks` has, by their mean score."""
+    ranked = Standings([[{name: m.ranked for name, m in each.items()}] for each in benchmarks])
+    public = Standings([[{name: m.public for name, m in each.items()}] for each in benchmarks])
+    rows, ceiling = [], None
+    for name in ranked.ranks or sorted(ranked.runs):
+        marks = [each[name] for each in benchmarks]
+        score, ci, *_ = ranked.score(name)
+        public_score, public_ci = None, None
+        if marks[0].sealed:
+            public_score, public_ci, *_ = public.score(name)
+            score = round(score, SEALED_DIGITS)
+            ci = ci and (round(ci[0], SEALED_DIGITS), round(ci[1], SEALED_DIGITS))
+        if CEILING in ranked.keys(name):
+            ceiling = round(ranked.score(name, CEILING).value, SEALED_DIGITS)
+        arguments = marks[0].public.expl_kwargs if len(marks) == 1 else {}
+        row = LedgerRow(
+            name=name,
+            rank=ranked.ranks.get(name),
+            score=score,
+            ci=ci,
+            public_score=public_score,
+            public_ci=public_ci,
+            flagged=any(each.flagged for each in marks),
+            baseline=name.endswith(BASELINE),
+            sha256=hashes.get(name),
+            constant=all(each.constant for each in marks) or None,
+            arguments=arguments or None,
+            caveats=ranked.caveats(name) or None,
+        )
+        rows.append(row)
+    return Ranking(rows=rows, noise_ceiling=ceiling)

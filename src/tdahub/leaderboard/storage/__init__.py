@@ -1,1 +1,0 @@
-"""A board's files, in a folder or on the Hub."""

@@ -1,0 +1,178 @@
+"""The tables of a board, in the words that the page and the terminal share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tdahub.results.glossary import KINDS, TERMS, TOP_K, in_a_sentence
+from tdahub.results.layout import Cell, Table, number, seconds
+
+Plain = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class View:
+    """One table. A suite has `members`, and each of its rows their scores as ``parts``."""
+
+    anchor: str
+    title: str
+    kind: str
+    rows: list[Plain]
+    ceiling: float | None
+    about: list[str]  # what is scored, and how
+    passed: bool | None  # its audit, or those of all its members
+    audit: str
+    source: str = ""
+    members: list[str] = field(default_factory=list)
+
+    @property
+    def meaning(self) -> str:
+        return KINDS[self.kind]
+
+    @property
+    def terms(self) -> dict[str, str]:
+        """What the words in this table mean."""
+
+        def some(key: str) -> bool:
+            return any(row.get(key) for row in self.rows)
+
+        terms = {
+            "Rank": some("rank") and f"{TERMS['rank']} Brackets hold 95 % intervals.",
+            "Sealed score": self.kind == "sealed" and TERMS["sealed score"],
+            "Public score": self.kind == "sealed" and TERMS["public score"],
+            "Noise ceiling": self.ceiling is not None and TERMS["noise_ceiling"],
+            "Baseline": some("baseline") and TERMS["baseline"],
+            "Flagged": some("flagged") and TERMS["flagged"],
+            "‡": some("caveats") and TERMS["caveat"],
+            "Identical": some("same_as") and TERMS["identical"],
+            "Seconds": f"{TERMS['seconds']} They are self-reported.",
+            # A suite's table has no room for the split of the cost.
+            "Set-up": some("setup_seconds") and not self.members and TERMS["set-up s"],
+        }
+        return {term: text for term, text in terms.items() if text and self.rows}
+
+    @cached_property
+    def span(self) -> tuple[float, float]:
+        """The range of an axis that shows 0, the ceiling and every interval."""
+        ends = [end for row in self.rows for end in row["ci"] or [row["score"] or 0]]
+        low, high = min([0, *ends]), max([0, self.ceiling or 0, *ends])
+        return low, high if high > low else low + 1
+
+    @property
+    def tiny(self) -> bool:
+        """Whether every score would round to nothing at three decimals."""
+        return max(map(abs, self.span)) < 0.005
+
+    def place(self, score: float) -> float:
+        """Return how far along that axis `score` lies, in per cent."""
+        low, high = self.span
+        return round(100 * (score - low) / (high - low), 2)
+
+
+def views(document: Plain) -> list[View]:
+    """Return the tables, those first that are hardest to win without attributing."""
+    benchmarks = document["benchmarks"]
+    # A suite of one would repeat its benchmark.
+    several = {kind: s for kind, s in document["suites"].items() if len(s["benchmarks"]) > 1}
+    found = [_suite(kind, suite, benchmarks) for kind, suite in several.items()]
+    found += [_benchmark(key, table) for key, table in benchmarks.items()]
+    return sorted(found, key=_place_on_page)
+
+
+def _place_on_page(view: View) -> tuple[bool, bool, bool, int]:
+    vouched = view.kind == "sealed" or view.passed
+    return view.kind == "diagnostic", view.passed is False, not vouched, [*KINDS].index(view.kind)
+
+
+def _benchmark(bench_id: str, table: Plain) -> View:
+    origin = f"{table['repo_id']} at {table['commit']}" if table["repo_id"] else "A local build"
+    shape = " × ".join(f"{size:,}" for size in table["shape"])
+    score = f"Score: {in_a_sentence(table['summary'])}."
+    about = [table["description"], score, _k_text(table["summary"], table["k"])]
+    return View(
+        f"benchmark-{bench_id}",
+        bench_id,
+        table["kind"],
+        table["rows"],
+        table["noise_ceiling"],
+        list(filter(None, about)),
+        table["audit"] and table["audit"]["passed"],
+        "" if table["kind"] == "diagnostic" else _audit_text(table["audit"]),
+        f"{origin}, fingerprint {table['fingerprint'][:12]}. Attributions are {shape}, in at most "
+        f"{table['max_bytes']:,} bytes.",
+    )
+
+
+def _suite(kind: str, suite: Plain, benchmarks: Plain) -> View:
+    members = suite["benchmarks"]
+    scores = [{row["name"]: row for row in benchmarks[key]["rows"]} for key in members]
+    rows = {row["name"]: row for row in suite["rows"]}
+    missing = dict.fromkeys(["rank", "score", "ci", "public_score", "public_ci", "seconds"])
+    for name in sorted({name for each in scores for name in each} - rows.keys()):
+        found = [each[name] for each in scores if name in each]
+        marks: Plain = {key: any(row[key] for row in found) for key in ("flagged", "baseline")}
+        if caveats := [text for row in found for text in row.get("caveats", ())]:
+            marks["caveats"] = list(dict.fromkeys(caveats))
+        rows[name] = {"name": name, **missing, **marks}
+    with_parts = [
+        row | {"parts": [each[name]["score"] if name in each else None for each in scores]}
+        for name, row in rows.items()
+    ]
+    about = [
+        f"Score: the mean over these {len(members)} benchmarks. An entry that skips one of them "
+        "has no mean and no rank."
+    ]
+    passed, audit = _suite_audit({key: benchmarks[key]["audit"] for key in members})
+    return View(
+        f"{kind}-suite", f"{kind.title()} suite", kind, with_parts, suite["noise_ceiling"], about,
+        passed, audit, members=members,
+    )  # fmt: skip
+
+
+def _suite_audit(audits: Plain) -> tuple[bool | None, str]:
+    if failed := [key for key, audit in audits.items() if audit and not audit["passed"]]:
+        return False, f"The audit fails on {', '.join(failed)}. Each one's table says why."
+    if unknown := [key for key, audit in audits.items() if not audit]:
+        return None, f"Not audited: {', '.join(unknown)}."
+    return True, "Each of these benchmarks passes its audit. Each one's table says why."
+
+
+def text_table(view: View) -> Table:
+    sealed = view.kind == "sealed"
+    header = ["entry", "rank", *(["sealed", "public"] if sealed else ["score"]), "seconds"]
+    rows = [
+        [
+            Cell(row["name"] + " (flagged)" * row["flagged"] + " ‡" * ("caveats" in row)),
+            Cell(str(row["rank"] or "")),
+            _estimate(row["score"], row["ci"], "incomplete", view.tiny),
+            *([_estimate(row["public_score"], None, "", view.tiny)] if sealed else []),
+            Cell("" if row["seconds"] is None else seconds(row["seconds"])),
+        ]
+        for row in view.rows
+    ]
+    title = f"{view.title} ({', '.join(view.members) or view.kind})"
+    notes = [*view.about, view.meaning, view.audit]
+    if view.ceiling is not None:
+        notes.append(f"The noise ceiling is {number(view.ceiling)}.")
+    notes += [view.terms.get("Rank", "")]
+    notes += [f"‡ {row['name']}: {text}." for row in view.rows for text in row.get("caveats", ())]
+    notes += [f"Flagged: {view.terms['Flagged']}" if "Flagged" in view.terms else "", view.source]
+    return Table(title, header, rows, list(filter(None, notes)))
+
+
+def _estimate(value: float | None, ci: list[float] | None, otherwise: str, tiny: bool) -> Cell:
+    if value is None:
+        return Cell(otherwise)
+    return Cell("", value, (ci[0], ci[1]) if ci else None, tiny=tiny)
+
+
+def _k_text(summary: str, k: list[int]) -> str | None:
+    values = f": {', '.join(map(str, k))}" if k else ""
+    return f"Here k is {TOP_K}{values}." if "top k" in summary else None
+
+
+def _audit_text(audit: Plain | None) -> str:
+    if audit is None:
+        return "Not audited, so a score that ignores the model or the query might win it."
+    verdict = "found" if audit["passed"] else "could not show"
+    return f"An audit {verdict} that it takes attribution to win. {' '.join(audit['reasons'])}"

@@ -1,0 +1,240 @@
+"""Results by benchmark, card seed and method: their means, their paired gaps and their ranks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from statistics import fmean
+
+import numpy as np
+
+from tdahub.errors import MetricError
+from tdahub.metrics.intervals import UNLIMITED, Interval, is_binary, mean, paired_interval
+from tdahub.metrics.outputs import SCORE, Output
+from tdahub.metrics.registry import available_metrics, metric_class
+from tdahub.results.pooling import Estimate, over_benchmarks, over_seeds
+from tdahub.results.result import BenchmarkResult
+from tdahub.results.verdict import Verdict
+
+Results = Mapping[str, BenchmarkResult]  # by method, on one build of a benchmark
+
+# Two perfect scores may differ by this much, on every query alike.
+_ROUNDING = 1e-12
+# A table of more methods than this has too many pairs to test the obvious ones.
+_ALL_PAIRS = 40
+# A gap of fewer standard errors than this is obviously noise.
+_NOISE = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Standings:
+    """What every table, plot, audit and board compares: ``results[benchmark][seed][method]``.
+
+    A score is the mean over seeds, and then over benchmarks. A method that lacks a result anywhere
+    has none, since its other results would flatter it.
+
+    Attributes
+    ----------
+    refusals
+        Method -> why it has no result.
+    baselines
+        The trivial methods.
+    reference
+        The method that pairwise metrics compared the others with.
+    untitled
+        What to call a table that has no result to name its benchmark.
+    """
+
+    results: Sequence[Sequence[Results]]
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    baselines: Sequence[str] = ()
+    reference: str | None = None
+    untitled: str = "No results"
+
+    def __post_init__(self) -> None:
+        for seeds in self.results:
+            for results in seeds:
+                _check_comparable(results)
+            _check_poolable([next(iter(results.values())) for results in seeds if results])
+
+    @cached_property
+    def runs(self) -> dict[str, list[BenchmarkResult]]:
+        """Method -> all its results, for the methods that have a score."""
+        builds = [results for seeds in self.results for results in seeds]
+        names = (name for name in builds[0] if all(name in results for results in builds))
+        return {name: [results[name] for results in builds] for name in names}
+
+    @property
+    def first(self) -> BenchmarkResult | None:
+        """A result that stands for the benchmark and its queries."""
+        return next((runs[0] for runs in self.runs.values()), None)
+
+    @property
+    def title(self) -> str:
+        return self.first.bench_id if self.first else self.untitled
+
+    @property
+    def seeds(self) -> int:
+        return len(self.results[0])
+
+    @property
+    def audit(self) -> Verdict | None:
+        """The verdict on the first build, unless another has failed its audit."""
+        audits = [run.audit for run in next(iter(self.runs.values()), ())] or [None]
+        return next((audit for audit in audits if audit and not audit.passed), audits[0])
+
+    def keys(self, name: str) -> list[str]:
+        runs = self.runs[name]
+        return [key for key in runs[0] if all(key in run for run in runs)]
+
+    def caveats(self, name: str) -> list[str]:
+        return list(dict.fromkeys(text for run in self.runs.get(name, ()) for text in run.caveats))
+
+    def cost(self, name: str, kind: str) -> float | None:
+        """Return the mean of a result's attribute in seconds, if that is the cost of the method."""
+        runs = self.runs.get(name, ())
+        costs = [getattr(run, kind) for run in runs if run.is_timed]
+        return fmean(costs) if runs and len(costs) == len(runs) and None not in costs else None
+
+    def score(self, name: str, key: str = SCORE) -> Estimate:
+        def estimate(results: Results) -> Estimate:
+            output = results[name].sorted_output(key)
+            return _estimate(results[name], output.value, output.interval, output.values)
+
+        return self._pooled(estimate, lambda results: _limits(results[name], key))
+
+    def gap(self, a: str, b: str, key: str = SCORE) -> Estimate:
+        """Return `a` less `b`, paired by benchmark, seed and query."""
+
+        def estimate(results: Results) -> Estimate:
+            first, second = results[a].sorted_output(key), results[b].sorted_output(key)
+            return _estimate(results[a], *_paired(first, second), first.values - second.values)
+
+        def limits(results: Results) -> Interval:
+            least, most = _limits(results[a], key)
+            return least - most, most - least
+
+        return self._pooled(estimate, limits)
+
+    def _pooled(
+        self, estimate: Callable[[Results], Estimate], limits: Callable[[Results], Interval]
+    ) -> Estimate:
+        scores = []
+        for seeds in self.results:
+            found = [estimate(results) for results in seeds]
+            if len(found) > 1:
+                least, most = zip(*map(limits, seeds), strict=True)
+                found = [over_seeds(found, (min(least), max(most)))]
+            scores += found
+        return over_benchmarks(scores) if len(scores) > 1 else scores[0]
+
+    @cached_property
+    def merits(self) -> dict[str, float]:
+        """Method -> its score, signed so that more is better, from the best down."""
+        scored = {name: runs for name, runs in self.runs.items() if SCORE in self.keys(name)}
+        merits = {name: fmean(run.merit for run in runs) for name, runs in scored.items()}
+        return dict(sorted(merits.items(), key=lambda item: (-item[1], item[0])))
+
+    def beats(self, a: str, b: str) -> bool:
+        """Return whether the score of `a` is better than that of `b` beyond noise."""
+        first, second = self.merits[a], self.merits[b]
+        if first < second or math.isclose(first, second, rel_tol=_ROUNDING):
+            return False
+        interval = self.gap(a, b).interval
+        return interval is not None and not interval[0] <= 0 <= interval[1]
+
+    @cached_property
+    def ranks(self) -> dict[str, int]:
+        """Method -> one plus the number of methods that beat it, from the best score down."""
+        names = [name for name in self.merits if self.runs[name][0].ranked]
+        # Both are [worse, better].
+        beaten, in_doubt = np.zeros((len(names),) * 2, bool), np.tri(len(names), k=-1, dtype=bool)
+        if len(names) > _ALL_PAIRS and self.seeds == 1:
+            beaten, tied = self._obvious(names)
+            in_doubt &= ~(beaten | tied)
+        for worse, better in np.argwhere(in_doubt).tolist():
+            beaten[worse, better] = self.beats(names[better], names[worse])
+        return dict(zip(names, (1 + beaten.sum(1)).tolist(), strict=True))
+
+    def _obvious(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the pairs whose intervals lie apart, and those that are too close to differ."""
+        from scipy.spatial.distance import cdist
+
+        merits = np.array([self.merits[name] for name in names])
+        leads = merits - merits[:, None]
+        scores = [self.score(name) for name in names]
+        margins = np.array([np.ptp(each.interval) if each.interval else np.inf for each in scores])
+        points = np.array([np.concatenate([*map(_point, self.runs[name])]) for name in names])
+        errors = cdist(points, points) / len(self.results)
+        is_apart = leads > 0.75 * (margins + margins[:, None]) + _ROUNDING * abs(merits).max()
+        return is_apart, leads <= _NOISE * errors
+
+
+def _estimate(
+    result: BenchmarkResult, value: float, interval: Interval | None, values: np.ndarray
+) -> Estimate:
+    # Imported truth is the same under every seed, and its noise does not show in the queries.
+    if len(values) == 1 or result.credit:
+        return Estimate(value, interval)
+    return Estimate(value, interval, result.sorted_ids, values)
+
+
+@lru_cache(maxsize=2**17)  # A review ranks the same entries again after each commit.
+def _paired(a: Output, b: Output) -> tuple[float, Interval | None]:
+    gaps = a.values - b.values
+    gap = mean(gaps)
+    if a.interval is None or b.interval is None:
+        return gap, None
+    if gap < 0:  # so that swapping the two mirrors the interval exactly
+        interval = _paired(b, a)[1]
+        return gap, interval and (-interval[1], -interval[0])
+    if a.noise and b.noise:
+        return gap, a.noise.gap_interval(b.noise, gaps)
+    return gap, paired_interval(a.values, b.values)
+
+
+def _point(result: BenchmarkResult) -> np.ndarray:
+    """Place a score so that its distance to another is at most the standard error of their gap."""
+    output = result.sorted_output(SCORE)
+    noise = output.noise
+    samples = noise.parts[:2] if noise and noise.kind != "subsets" else [output.values]
+    return np.concatenate([(sample - sample.mean()) / len(sample) for sample in samples])
+
+
+def _limits(result: BenchmarkResult, key: str) -> Interval:
+    output = result.outputs[key]
+    if output.noise.share if output.noise else is_binary(output.values):
+        return 0.0, 1.0
+    # A result from JSON may be of a metric that is not installed here.
+    if key == SCORE and output.metric in available_metrics():
+        return metric_class(output.metric)._limits
+    return UNLIMITED
+
+
+def _check_comparable(results: Results) -> None:
+    for b, second in results.items():
+        if not isinstance(second, BenchmarkResult):
+            raise MetricError(f"{b} must be a BenchmarkResult, not a {type(second).__name__}.")
+        a, first = next(iter(results.items()))
+        if first.fingerprint != second.fingerprint:
+            raise MetricError(
+                f"{a} and {b} come from different benchmarks: {first.bench_id} has the fingerprint "
+                f"{first.fingerprint[:12]}, and {second.bench_id} {second.fingerprint[:12]}. "
+                "Evaluate both on one bundle."
+            )
+        if first.split != second.split or not np.array_equal(first.sorted_ids, second.sorted_ids):
+            raise MetricError(
+                f"{a} and {b} were scored on different queries: {first.n_queries} of the "
+                f"{first.split} split and {second.n_queries} of the {second.split} split. Use the "
+                "same split, max_eval_n and eval_seed."
+            )
+
+
+def _check_poolable(builds: Sequence[BenchmarkResult]) -> None:
+    kinds = {(each.task, each.label, each.split, each.recipe) for each in builds}
+    if len(kinds) > 1 or len({each.fingerprint for each in builds}) < len(builds):
+        given = ", ".join(f"{r.bench_id} ({r.fingerprint[:8]}, {r.split} split)" for r in builds)
+        raise MetricError(
+            "Only different builds of one card, with the same data and code and on the same split, "
+            f"can be pooled. Got {given}."
+        )
