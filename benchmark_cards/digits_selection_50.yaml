@@ -3,7 +3,7 @@ description: >-
   A smooth MLP on 1,200 digits, half of which are labelled as the next digit. It is
   retrained on the half that a method prefers.
 task: data_selection
-task_args: {keep: [0.5], seeds: 4, label_noise: 0.5, flip_to: next, queries: 200}
+task_args: {keep: [0.5], seeds: 4, label_noise: 0.5, flip_to: next, queries: 1000}
 seed: 42
 model: {name: mlp, args: {in_features: 64, hidden: [64], num_outputs: 10, activation: gelu}}
 training: {optimizer: adam, lr: 0.02, scheduler: linear, epochs: 20, batch_size: 100, num_checkpoints: 4}

@@ -282,7 +282,7 @@ def test_an_unreadable_config_is_a_clear_error(bench, cache, text, message):
 
 def test_a_cache_that_cannot_be_written_is_a_clear_error(bench, cache):
     cache.write_text("a file")
-    with pytest.raises(CacheError, match="Cannot write to the explanation cache"):
+    with pytest.raises(CacheError, match="Cannot use the explanation cache"):
         Benchmark.explain(bench, Random, cache_dir=cache)
 
 

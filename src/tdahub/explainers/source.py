@@ -16,7 +16,7 @@ from tdahub.explainers.gradients.blocks import Blocks, dense
 from tdahub.explainers.gradients.engine import FEWER_LAYERS
 from tdahub.explainers.gradients.kronecker_fit import KroneckerFit, check_curvature
 from tdahub.explainers.network import Layers
-from tdahub.explainers.unrolling.queries import doubt_far_replay, replay_gap
+from tdahub.explainers.unrolling.queries import check_replay_gap, replay_gap
 from tdahub.explainers.unrolling.segments import Flow, Segment, segments_of
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.trainer import Trainer, required
@@ -117,7 +117,7 @@ class SOURCE(GradientExplainer):
     def _terms(self, queries: Blocks) -> Iterator[Blocks]:
         """Load each sampled step's weights, and yield what multiplies the gradients there."""
         matrices, segments = [dense(block) for block in queries.blocks], self._segments
-        doubt_far_replay("SOURCE", self._gap)
+        check_replay_gap("SOURCE", self._gap)
         for segment, flows in reversed(segments):
             pairs = [flow.back(x) for flow, x in zip(flows, matrices, strict=True)]
             matrices, term = [x for x, _ in pairs], Blocks([x for _, x in pairs])

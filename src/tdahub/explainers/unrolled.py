@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from tdahub._progress import progress
 from tdahub._randomness import derive_seed, permutation
 from tdahub.config.training import Training
-from tdahub.data.batches import Inputs
+from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
@@ -24,7 +25,7 @@ from tdahub.explainers.plain_run import full_precision, plain_run, twice_differe
 from tdahub.explainers.text_network import network_for
 from tdahub.explainers.unrolling.links import Weights
 from tdahub.explainers.unrolling.optimizer import dots
-from tdahub.explainers.unrolling.queries import Queries, doubt_far_replay, replay_gap
+from tdahub.explainers.unrolling.queries import Queries, check_replay_gap, replay_gap
 from tdahub.explainers.unrolling.reverse_pass import ReversePass
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.fixed_run import FixedRun
@@ -33,13 +34,17 @@ from tdahub.training.trainer import Trainer, required
 # A trial run moves each row's weight by this much, which in all is as much as dropping 1 % of them.
 _NUDGE = 0.1
 _TRIED_RUNS = 3
-# Scores of 0 miss all of a trial's change. A smooth run's miss a tenth, but one query's may miss
-# far more by chance.
-_MOST_MISSED, _CHANCE = 0.7, 2.0
+# The trial is judged on this many training rows as queries, so that no choice of queries decides.
+_PROBES = 8
+# Scores of 0 miss all of a trial's change, and a smooth run's miss a tenth.
+_MOST_MISSED = 0.7
+_FRESH_MEMBERS = 8
 _CURES = (
     "Smooth the training: give Adam an eps_root such as 1e-6, lower the learning rate, or use GELU "
     "and average pooling. Or average over more runs with members=, or use SOURCE."
 )
+
+Query = tuple[Inputs, Tensor]  # a batch of one
 
 
 @contextmanager
@@ -114,32 +119,28 @@ class Unrolled(Explainer):
         self._derivatives = derivatives_for(self._network, objective, measurement)
         with _differentiating():
             self._pass = ReversePass(self._run(0)[1], budget, batch_size)
-        self._nudged: dict[int, Weights] = {}
+        self._trials: dict[int, Tensor] = {}  # by member: the probes' predicted and real changes
         self.query_block_size = query_block_size(len(self.train_dataset))
 
     @reads_queries
     @_differentiating()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        inputs, targets, places = self._network.queries(test_data, targets)
-        targets = self._derivatives.targets(inputs, targets)
-        runs, misses = max(1, self._members), []
-        total = torch.zeros(len(targets), len(self.train_dataset), dtype=self._network.dtype)
-        if not len(targets):
+        asked, places = self._singly(test_data, targets)
+        runs = max(1, self._members)
+        total = torch.zeros(len(asked), len(self.train_dataset), dtype=self._network.dtype)
+        if not asked:
             return total
-        lengths = total.new_zeros(runs, len(targets))
+        lengths = total.new_zeros(runs, len(asked))
         with progress("Runs", runs) as advance:
             for member in range(runs):
                 rows, run = self._run(member)
-                for block in even_spans(len(targets), self._pass.block_size):
-                    queries = Queries(self._derivatives, rows_of(inputs, block), targets[block])
-                    scores, slopes, missed = self._unrolled(member, run, queries)
-                    length = _finite(scores.norm(dim=1))
-                    total[block, rows] += scores / length.masked_fill(length == 0, 1)[:, None]
-                    lengths[member, block] = length * slopes
-                    misses.append(missed)
+                scores, slopes = self._unrolled(member, run, asked)
+                length = _finite(scores.norm(dim=1))
+                total[:, rows] += scores.div_(length.masked_fill(length == 0, 1)[:, None])
+                lengths[member] = length * slopes
                 advance(1)
-        missed = torch.cat(misses).nanmedian()
-        if missed / math.sqrt(runs) > _MOST_MISSED + _CHANCE / len(targets):
+        predicted, real = torch.cat(list(self._trials.values()), 1)
+        if (predicted - real).abs().median() > _MOST_MISSED * math.sqrt(runs) * real.abs().median():
             caveat(
                 "The derivative of training has blown up or is too rough, so much of Unrolled's "
                 "scores is noise.",
@@ -157,33 +158,54 @@ class Unrolled(Explainer):
         seed = derive_seed(self._seed, "member", member)
         return rows, self._trainer.own_run(rows, seed, self._recipe, self._smoothing)
 
-    def _unrolled(self, member: int, run: FixedRun, queries: Queries) -> tuple[Tensor, ...]:
+    def _singly(self, inputs: Inputs, targets: Tensor) -> tuple[list[Query], Tensor | None]:
+        """Return each distinct query as a batch, and where the given ones are among them."""
+        inputs, targets, places = self._network.queries(inputs, targets)
+        targets = self._derivatives.targets(inputs, targets)
+        rows = (slice(row, row + 1) for row in range(len(targets)))
+        return [(rows_of(inputs, row), targets[row]) for row in rows], places
+
+    def _unrolled(self, member: int, run: FixedRun, asked: list[Query]) -> tuple[Tensor, Tensor]:
         """Return the scores ``[Q, n]`` and the slopes ``[Q]`` that scale them.
 
-        The third result is their error on a trial run, over its change: ``[Q]`` or empty.
+        The first time, it also tries the probes' scores on a run with nudged row weights.
         """
+        if member >= _TRIED_RUNS or member in self._trials:
+            return self._derive(run, asked, None)[:2]
+        rows = permutation(len(self.train_dataset), 0, "probes")[:_PROBES]
+        probes = self._singly(*take(self._read_rows(), rows))[0]
         signs = 1 - 2 * (permutation(len(run.data), 0, "nudge") % 2)
         nudge = _NUDGE * signs.to(self._network.dtype)
-        if member < _TRIED_RUNS and member not in self._nudged:
-            self._nudged[member] = run.end(1 + nudge.to(run.device)).weights
-            self._trainer.models_trained += 1
-        slopes, changes = [], []
+        nudged = run.end(1 + nudge.to(run.device)).weights
+        self._trainer.models_trained += 1
+        scores, slopes, changes = self._derive(run, asked + probes, nudged)
+        count = len(asked)
+        self._trials[member] = torch.stack([scores[count:] @ nudge, changes[count:]])
+        return scores[:count], slopes[:count]
 
-        def gradients(final: Weights, chunk: slice) -> Weights:
+    def _derive(
+        self, run: FixedRun, asked: list[Query], nudged: Weights | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the scores, the slopes, and how much `nudged` weights change each query."""
+        scores, slopes, changes = [], [], [torch.empty(0)]
+
+        def gradients(queries: Queries, final: Weights, chunk: slice) -> Weights:
             if not chunk.start:
                 if not self._members:
-                    doubt_far_replay("Unrolled", replay_gap(self.model, run, final))
+                    check_replay_gap("Unrolled", replay_gap(self.model, run, final))
                 queries.load(run, final)
             found, lengths = queries.gradients(chunk)
-            slopes.append(lengths)
-            if nudged := self._nudged.get(member):
-                changes.append(dots(found, {name: nudged[name] - w for name, w in final.items()}))
+            slopes.append(lengths.cpu())
+            if nudged:
+                moved = {name: nudged[name] - weight for name, weight in final.items()}
+                changes.append(dots(found, moved).cpu())
             return found
 
-        scores = self._pass.scores(run, len(queries), gradients)
-        self._trainer.models_trained += 1
-        ratios = scores @ nudge / torch.cat(changes).cpu() if changes else nudge[:0]
-        return scores, torch.cat(slopes).cpu(), (ratios - 1).abs()
+        for block in even_spans(len(asked), self._pass.block_size):
+            queries = Queries(self._derivatives, asked[block])
+            scores.append(self._pass.scores(run, len(queries), partial(gradients, queries)))
+            self._trainer.models_trained += 1
+        return torch.cat(scores), torch.cat(slopes), torch.cat(changes)
 
 
 def _finite(lengths: Tensor) -> Tensor:

@@ -210,13 +210,13 @@ def writing(entry: Path, *, wait: bool = True) -> Iterator[None]:
 
 @contextmanager
 def storing() -> Iterator[None]:
-    """Report a full or read-only disk as a fault of the cache."""
+    """Report a full disk, or a folder that may not be read or written, as a fault of the cache."""
     try:
         yield
     except Timeout:
         raise
     except OSError as error:
         raise CacheError(
-            f"Cannot write to the explanation cache: {error.strerror}. Make room or choose another "
-            "cache_dir; the same call then resumes at the last block."
+            f"Cannot use the explanation cache: {error}. Make room, or choose another cache_dir; "
+            "the same call then resumes at the last block."
         ) from error

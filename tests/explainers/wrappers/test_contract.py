@@ -189,6 +189,8 @@ def test_a_model_that_the_library_cannot_take_is_refused(cls, model, message):
         (CaptumTracInCPFast, {"final_fc_layer": "fc_1"}, "last linear layer"),
         (TRAK, {"proj_dim": 10**6}, "lower proj_dim"),
         (TRAK, {"grad_wrt": ["fc_1.weights"]}, "Did you mean 'fc_1.weight'"),
+        (Kronfluence, {"factor_args": {"strategie": "kfac"}}, "strategie"),
+        (TRAK, {"proj_type": "round"}, "round"),
         (TRAK, {"projector": "gpu"}, "Unknown projector"),
         (Dattri, {"attributor": "if_explict"}, "Did you mean 'if_explicit'"),
         (Dattri, {"attributor": "if_cg", "regularisation": 1}, "Did you mean 'regularization'"),
@@ -200,3 +202,23 @@ def test_a_model_that_the_library_cannot_take_is_refused(cls, model, message):
 def test_bad_arguments_are_refused_with_advice(cls, kwargs, message):
     with pytest.raises(ExplainerError, match=message):
         cls(*mlp().given, **kwargs).explain(*mlp().queries)
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), torch.OutOfMemoryError),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), RuntimeError),
+        (MemoryError(), MemoryError),
+        (OSError(28, "No space left on device"), OSError),
+        (KeyError("a bug"), KeyError),
+        (NotImplementedError("no such layer"), ExplainerError),
+    ],
+)
+def test_only_what_a_library_rejects_is_a_refusal(fault, raised):
+    def metric(queries, rows):
+        raise fault
+
+    with pytest.raises(raised) as caught:
+        CaptumSimilarity(*mlp().given, similarity_metric=metric).explain(*mlp().queries)
+    assert type(caught.value) is raised

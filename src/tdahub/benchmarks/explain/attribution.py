@@ -23,6 +23,7 @@ from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.caveats import collecting_caveats
 from tdahub.explainers.construct import keywords, make_explainer
 from tdahub.metrics.blocks import reblock
+from tdahub.store.explanations import storing
 from tdahub.store.tensors import load_checkpoint
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining
@@ -171,6 +172,7 @@ def _kwargs_under(seed: int, method: Method) -> dict[str, Any]:
         kwargs["model_id"] += f"_seed_{seed}"
     if seed and isinstance(folder := kwargs.get("cache_dir"), str | PathLike):
         own = Path(folder).expanduser() / f"seed_{seed}"
-        own.mkdir(parents=True, exist_ok=True)
+        with storing():
+            own.mkdir(parents=True, exist_ok=True)
         kwargs["cache_dir"] = str(own) if isinstance(folder, str) else own
     return kwargs

@@ -95,7 +95,8 @@ def write_pass(
     A finished entry stays until its successor is whole. With `reuse` it is not computed again,
     and rows that are stored already are not yielded.
     """
-    record, done = wanted.record, Entry(place_for(wanted, cache_dir))
+    with storing():
+        record, done = wanted.record, Entry(place_for(wanted, cache_dir))
     with writing(done.path):
         with storing():
             current = reuse and _continues(done, record)

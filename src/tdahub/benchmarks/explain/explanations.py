@@ -11,7 +11,7 @@ from torch import Tensor
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.explain import published_explanations
 from tdahub.benchmarks.explain.attribution import Attribution
-from tdahub.benchmarks.explain.cache_key import keyed_arguments, wanted_for
+from tdahub.benchmarks.explain.cache_key import Wanted, keyed_arguments, wanted_for
 from tdahub.benchmarks.explain.cached_pass import place_for, read_pass, write_pass
 from tdahub.errors import HubError
 from tdahub.store.argument_hash import Arguments
@@ -36,7 +36,7 @@ class Caching:
 
     @property
     def reads(self) -> bool:
-        return bool(self.use_cached_expl or self.explanations_repo)
+        return self.use_cached_expl or self.explanations_repo is not None
 
     @contextmanager
     def running(self, method: Method) -> Iterator[None]:
@@ -56,11 +56,16 @@ class Caching:
         if self == Caching():
             return attribution.blocks()
         wanted = wanted_for(attribution, caveats)
-        if self.explanations_repo is not None:
-            return published_explanations.published_pass(wanted, self.explanations_repo)
-        if self.use_cached_expl:
-            return read_pass(wanted, self.cache_dir)
+        if self.reads:
+            return self._read(wanted)
         return write_pass(wanted, self.cache_dir, attribution, reuse=False)
+
+    def _read(self, wanted: Wanted) -> Iterator[Tensor]:
+        with storing():
+            if self.explanations_repo is not None:
+                yield from published_explanations.published_pass(wanted, self.explanations_repo)
+            else:
+                yield from read_pass(wanted, self.cache_dir)
 
 
 def explain(

@@ -1,6 +1,6 @@
 """Where a reverse pass starts: the queries' gradients at the end of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs
 from tdahub.explainers.caveats import caveat
 from tdahub.explainers.gradients.derivatives import Derivatives
-from tdahub.explainers.network import require_finite, rows_of
+from tdahub.explainers.network import require_finite
 from tdahub.training.fixed_run import FixedRun
 
 
 class Queries:
     """Queries that are ready for the network of `derivatives`, whose weights `load` replaces."""
 
-    def __init__(self, derivatives: Derivatives, inputs: Inputs, targets: Tensor) -> None:
-        self._derivatives, self._inputs, self._targets = derivatives, inputs, targets
+    def __init__(self, derivatives: Derivatives, rows: Sequence[tuple[Inputs, Tensor]]) -> None:
+        """Each of `rows` is the inputs and the targets of one query, as a batch."""
+        self._derivatives, self._rows = derivatives, rows
         self._weights: dict[str, Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self._targets)
+        return len(self._rows)
 
     def load(self, run: FixedRun, final: Mapping[str, Tensor]) -> None:
         model = self._derivatives.network.model
@@ -34,9 +35,8 @@ class Queries:
         """Return the gradients ``[Q, ...]`` along a `Slope`'s directions, and its lengths."""
         network, weights = self._derivatives.network, list(self._weights.values())
         found, lengths = [w.new_empty(chunk.stop - chunk.start, *w.shape) for w in weights], []
-        for place, row in enumerate(range(chunk.start, chunk.stop)):
-            targets = self._targets[row : row + 1]
-            batch: Any = network.batch(rows_of(self._inputs, slice(row, row + 1)), targets)
+        for place, (inputs, targets) in enumerate(self._rows[chunk]):
+            batch: Any = network.batch(inputs, targets)
             logits = network.logits(batch)
             labels = (batch["labels"] if network.by_token else targets).to(network.device)
             require_finite(logits)
@@ -58,7 +58,7 @@ def replay_gap(model: nn.Module, run: FixedRun, final: Mapping[str, Tensor]) -> 
     return float(distance(dict(model.named_parameters())) / distance(run.start().weights))
 
 
-def doubt_far_replay(owner: str, gap: float) -> None:
+def check_replay_gap(owner: str, gap: float) -> None:
     if gap > 0.1:
         caveat(
             f"{owner} explains a replay of training, which has ended away from the benchmark's "

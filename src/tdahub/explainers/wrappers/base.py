@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import LinAlgError
 from torch.utils.data import DataLoader
 
 from tdahub._progress import notice
@@ -132,7 +133,7 @@ class Wrapper(Explainer):
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        """Run library code, which may seed or draw from the global generators."""
+        """Run library code, which may seed or draw from the global generators, or refuse."""
         try:
             with (
                 seeded(self._seed, self._device),
@@ -144,9 +145,9 @@ class Wrapper(Explainer):
             ):
                 warnings.filterwarnings("ignore", _NOISE)
                 yield
-        except TdahubError:
-            raise
         except Exception as error:
+            if isinstance(error, TdahubError) or not _is_refusal(error):
+                raise
             raise ExplainerError(
                 f"{self._name} does not work on this model with these arguments. "
                 f"The library says: {type(error).__name__}: {error}"
@@ -267,3 +268,10 @@ class Wrapper(Explainer):
             ) from error
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return Path(folder)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Return whether a library rejects its input. Lack of memory, a disk or a bug is a failure."""
+    if isinstance(error, ValueError | AssertionError | NotImplementedError | LinAlgError):
+        return True
+    return type(error) is RuntimeError and "vmap" in str(error)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -177,6 +176,7 @@ class Kronfluence(Wrapper):
 
 
 def _arguments(cls: Any, given: Any) -> Any:
-    if given is None or isinstance(given, Mapping):
-        return cls(**(given or {}))
-    return dataclasses.replace(given)
+    try:
+        return dataclasses.replace(given) if isinstance(given, cls) else cls(**(given or {}))
+    except TypeError as error:
+        raise ExplainerError(f"Cannot make Kronfluence's {cls.__name__}: {error}.") from None
