@@ -3,7 +3,7 @@ site_name: tdahub
 site_description: Benchmarks for training data attribution
 strict: true
 hooks: [scripts/docs_site.py]
-watch: [README.md, CONTRIBUTING.md, src]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, src]
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -88,6 +88,7 @@ nav:
           - reference/quanda.md
   - API: [] # The hook fills this in.
   - results.md
+  - CHANGELOG.md
   - Contributing:
       - CONTRIBUTING.md
       - architecture.md

@@ -11,12 +11,13 @@ from mkdocs.structure.files import File, Files
 ROOT = Path(__file__).resolve().parents[1]
 # What the tests hold to be public is what the site describes.
 PUBLIC = runpy.run_path(str(ROOT / "tests" / "public_api.py"))
+TOP_PAGES = {"index.md": "README.md"} | {name: name for name in ("CHANGELOG.md", "CONTRIBUTING.md")}
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     pages = {
         uri: (ROOT / name).read_text(encoding="utf-8").replace("](docs/", "](")
-        for uri, name in (("index.md", "README.md"), ("CONTRIBUTING.md", "CONTRIBUTING.md"))
+        for uri, name in TOP_PAGES.items()
     }
     api = {
         f"api/{title.lower().replace(' ', '_')}.md": "\n\n".join([f"# {title}", *blocks])

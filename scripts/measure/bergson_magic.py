@@ -39,9 +39,9 @@ def by_tdahub(tokens: Tensor) -> tuple[Tensor, float, Tensor]:
     from tdahub.data.text.examples import ANSWER, TextExamples
     from tdahub.explainers import Unrolled
     from tdahub.objectives.generation import Generation
-    from tdahub.training.plan import Workers
     from tdahub.training.retraining import Retraining
     from tdahub.training.trainer import Trainer
+    from tdahub.training.workers import Workers
 
     flat, zeros = tokens.flatten(), torch.zeros(len(tokens), dtype=torch.long)
     answers = tokens.index_fill(1, torch.tensor(0), -100).flatten()

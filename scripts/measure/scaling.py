@@ -49,7 +49,7 @@ def measure(step: str, task: str, rows: int, explainer: str) -> dict[str, float]
     from tdahub.benchmarks.core.stages import BuildOptions
     from tdahub.config.card import load_card
     from tdahub.explainers.registry import resolve_explainer
-    from tdahub.training.plan import Workers
+    from tdahub.training.workers import Workers
 
     cls = resolve_explainer(explainer)
     started, resident = time.process_time(), megabytes("VmRSS")

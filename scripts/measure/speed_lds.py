@@ -36,8 +36,8 @@ from tdahub.config.settings import data_mirror
 from tdahub.metrics import SubsetTruth, compute_metrics
 from tdahub.models.lenet import LeNet
 from tdahub.objectives.classification import margins
-from tdahub.training.plan import Workers
-from tdahub.training.retraining import Subsets
+from tdahub.training.subsets import Subsets
+from tdahub.training.workers import Workers
 
 
 def lds_card(subsets: int, epochs: int) -> Card:
@@ -56,9 +56,7 @@ def with_tdahub(card: Card, device: str) -> None:
 def with_plain_loop(card: Card, device: str, tensors: list[Tensor]) -> None:
     inputs, labels, queries = (tensor.to(device) for tensor in tensors)
     count, recipe = card.task_args["subsets"], card.training
-    masks = Subsets(len(labels), len(labels) // 2, count, 1, card.seed, "subset").masks(
-        range(count)
-    )
+    masks = Subsets(len(labels), len(labels) // 2, count, 1, card.seed, "subset").masks()
     for mask in [torch.ones_like(masks[0]), *masks]:
         model, rows = LeNet().to(device), mask.nonzero()[:, 0].to(device)
         optimizer = torch.optim.Adam(model.parameters(), lr=recipe.lr)
@@ -141,7 +139,7 @@ def compare_scoring(queries: int = 1000, rows: int = 60_000, subsets: int = 100)
 
     torch.manual_seed(0)
     attributions, targets = torch.randn(queries, rows), torch.randint(10, (queries,))
-    masks = Subsets(rows, rows // 2, subsets, 1, 0, "subset").masks(range(subsets))
+    masks = Subsets(rows, rows // 2, subsets, 1, 0, "subset").masks()
     logits = torch.randn(subsets, queries, 10)
     logits[:, range(queries), targets] += masks.float() @ attributions.T / 100
     metric = LinearDatamodelingMetric(

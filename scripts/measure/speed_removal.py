@@ -15,11 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from tdahub import Benchmark
-from tdahub._randomness import derive_seed, seeded
+from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.explainers import EKFAC
 from tdahub.models.mlp import MLP
-from tdahub.training.single import epoch_order
 
 
 def plain_margins(bench: Benchmark, keep: Tensor, queries: Queries) -> Tensor:
@@ -31,7 +30,7 @@ def plain_margins(bench: Benchmark, keep: Tensor, queries: Queries) -> Tensor:
     optimizer = torch.optim.SGD(model.parameters(), recipe.lr, **recipe.optimizer_kwargs)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, recipe.epochs)
     for epoch in range(1, recipe.epochs + 1):
-        for rows in epoch_order(len(keep), card.seed, epoch).split(recipe.batch_size):
+        for rows in permutation(len(keep), card.seed, "order", epoch).split(recipe.batch_size):
             optimizer.zero_grad()
             losses = nn.functional.cross_entropy(
                 model(inputs[rows]), labels[rows], reduction="none"

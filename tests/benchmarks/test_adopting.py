@@ -9,7 +9,7 @@ from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot, TracIn
 from tests.benchmarks.wine import EVAL, LDS, TRAIN, WineNet, fit
 
-RECIPE = {"training": {"epochs": 3, "lr": 0.05}}
+RECIPE = {"training": {"epochs": 5, "lr": 0.05, "batch_size": 32}}
 
 
 @pytest.fixture(scope="module")
@@ -92,10 +92,29 @@ def test_no_retraining_starts_from_the_trained_weights(adopt, run):
         adopt(LDS | RECIPE, model=lambda: copy.deepcopy(run[0]))
 
 
-def test_labels_that_the_model_was_not_trained_on_are_pointed_out(adopt):
+@pytest.mark.parametrize("card", [LDS, {"task": "counterfactual_removal", "task_args": {"k": 2}}])
+def test_a_recipe_that_did_not_make_the_checkpoints_is_refused(adopt, card):
+    with pytest.raises(ConfigError, match="does not reproduce the model from checkpoints="):
+        adopt(card | {"training": {"epochs": 1, "lr": 1e-3}})
+
+
+def test_checkpoints_that_end_worse_than_they_begin_are_refused(adopt, run, tmp_path):
+    torch.save(WineNet().state_dict(), tmp_path / "start.pt")
+    with pytest.raises(ConfigError, match="oldest first, but the training loss rises"):
+        adopt(checkpoints=[run[1][-1], tmp_path / "start.pt"])
+
+
+def test_classes_in_another_order_than_the_models_are_refused(adopt):
     inputs, labels = TRAIN.tensors
-    with pytest.warns(UserWarning, match="scaled and labelled as in training"):
-        adopt(train_dataset=(inputs, (labels + 1) % 3))
+    with pytest.raises(ConfigError, match="classes in another order"):
+        adopt(train_dataset=(inputs, torch.tensor([0, 2, 1])[labels]))
+
+
+def test_every_score_of_a_model_at_chance_has_a_caveat(adopt):
+    inputs, labels = TRAIN.tensors
+    assert adopt().evaluate(GradDot).caveats == []
+    bench = adopt({"id": "shuffled"}, train_dataset=(inputs, torch.arange(len(labels)) % 2))
+    assert "scaled and labelled as in training" in bench.evaluate(GradDot).caveats[0]
 
 
 def test_a_file_is_not_coded_for_a_trained_model_unawares(adopt, tmp_path):
@@ -110,6 +129,5 @@ def test_a_file_is_not_coded_for_a_trained_model_unawares(adopt, tmp_path):
 
     with pytest.raises(ConfigError, match="Set train_dataset.standardize"):
         from_file()
-    with pytest.warns(UserWarning, match=r"in this order: {'label': \['a', 'b', 'c'\]}"):
-        bench = from_file(standardize=False)
+    bench = from_file(standardize=False)
     assert torch.isclose(bench.train_dataset[0][0], inputs).all(1).any()

@@ -13,7 +13,7 @@ import torch
 from tdahub import Benchmark, BenchmarkResult, Comparison, pin_code
 from tdahub.benchmarks import comparison_table
 from tdahub.benchmarks.core import registry as task_registry
-from tdahub.errors import CacheError, ConfigError
+from tdahub.errors import CacheError, ConfigError, IntegrityError
 from tdahub.explainers import SameLabel
 from tdahub.hub.repo import Repo
 from tdahub.leaderboard import Leaderboard, scorekeeper
@@ -204,14 +204,12 @@ def train(tmp_path, monkeypatch):
 def test_an_edited_global_never_gets_the_old_bundle(train, edit, named):
     old = train(scope := run_cell(TRAINING))
     assert train(scope).fingerprint == train(run_cell(TRAINING)).fingerprint == old.fingerprint
-    assert len(scope["losses"]) == 1
     with pytest.raises(ConfigError, match=f"built before {named} changed"):
         train(run_cell(edit, scope))
     new = train(scope, "new")
     assert new.sanity_check()["eval_accuracy"] < old.sanity_check()["eval_accuracy"]
     # As when a script that sweeps the value runs again, and trains nothing before this.
-    with pytest.warns(UserWarning, match="after your code had changed its own values"):
-        assert train(run_cell(TRAINING + edit), "new").fingerprint == new.fingerprint
+    assert train(run_cell(TRAINING + edit), "new").fingerprint == new.fingerprint
 
 
 def test_a_pinned_train_fn_keeps_its_bundle_until_its_version_changes(train):
@@ -330,16 +328,15 @@ def test_subset_models_of_an_edited_registered_model_are_trained_again(make_card
     assert not outcomes(0).allclose(outcomes(5))
 
 
-def test_a_format_1_bundle_is_matched_by_its_card_and_rows_with_a_warning(tmp_path):
+def test_a_format_1_bundle_is_matched_by_its_card_its_rows_and_what_the_code_does(tmp_path):
     shutil.copytree(FIXTURES / "v1_own/bundles/own", tmp_path / "own")
     card = {"id": "own", "task": "class_detection", "bench_save_dir": tmp_path}
     stored = json.loads((tmp_path / "own/manifest.json").read_text())["fingerprint"]
-    with pytest.warns(UserWarning, match="(model's code|train_fn) cannot be checked"):
-        assert Benchmark.train(card, **own_objects()).fingerprint == stored
-    with (
-        pytest.raises(ConfigError, match="rows of its train"),
-        pytest.warns(UserWarning, match="own"),
-    ):
+    assert Benchmark.train(card, **own_objects()).fingerprint == stored
+    twice = {"train_fn": lambda *given: [own_objects()["train_fn"](*given) for _ in range(3)]}
+    with pytest.raises(ConfigError, match="train_fn does not reproduce"):
+        Benchmark.train(card, **own_objects() | twice)
+    with pytest.raises(ConfigError, match="rows of its train"):
         Benchmark.train(card, **own_objects(rows=21))
 
 
@@ -392,3 +389,23 @@ def test_an_entry_made_from_what_the_code_had_changed_says_so_until_it_is_renewe
     with_caveat("had changed its own values in an earlier run", read, fresh())
     Benchmark.explain(bench, Drifting, fresh(), **run)
     assert read(fresh()).caveats == []
+
+
+def test_a_task_whose_truth_has_changed_is_refused_at_load(make_card):
+    def define(comparison):
+        run_cell(
+            "from tdahub import benchmarks, metrics\n"
+            "@benchmarks.register_task\nclass Mine(benchmarks.Task):\n"
+            " name, summary = 'own_class', 'Nothing.'\n"
+            " def ground_truth(self, built, queries):\n"
+            f"  same = built.data.train.labels {comparison} queries.targets[:, None]\n"
+            "  return metrics.RelevanceTruth(same)"
+        )
+
+    define("==")
+    path = Benchmark.train(make_card(task="own_class")).path
+    define("+ 0 ==")
+    assert Benchmark.load_pretrained(path).task == "own_class"
+    define("+ 1 ==")
+    with pytest.raises(IntegrityError, match="another ground_truth"):
+        Benchmark.load_pretrained(path)

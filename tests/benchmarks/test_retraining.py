@@ -9,11 +9,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from tdahub import Benchmark, BenchmarkResult, Explainer
-from tdahub._randomness import derive_seed, seeded
+from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.errors import ConfigError
 from tdahub.models.mlp import MLP
+from tdahub.store.tensors import load_tensors
+from tdahub.training.batches import noise_seed
 from tdahub.training.retraining import Retraining
-from tdahub.training.single import epoch_order, noise_seed
+from tdahub.training.workers import Workers
 from tests.tiny_models import reviews, tiny_bert, tiny_gpt2
 
 ROWS = 40
@@ -38,7 +40,7 @@ def plain_logits(bench, keep, seed=None):
     optimizer = torch.optim.SGD(model.parameters(), 0.3)
     with seeded(noise_seed(seed)):
         for epoch in range(1, 5):
-            for rows in epoch_order(len(labels), seed, epoch).split(16):
+            for rows in permutation(len(labels), seed, "order", epoch).split(16):
                 optimizer.zero_grad()
                 losses = F.cross_entropy(model(inputs[rows]), labels[rows], reduction="none")
                 (losses * weights[rows]).mean().backward()
@@ -70,7 +72,12 @@ def train(make_card, home):
 def jobs(monkeypatch):
     """The jobs that this process runs."""
     seen, run = [], Retraining.run
-    monkeypatch.setattr(Retraining, "run", lambda self, job: seen.append(job) or run(self, job))
+
+    def noted(self, job):
+        seen.extend([job] if job[0].cache else [])  # and not the short trials
+        return run(self, job)
+
+    monkeypatch.setattr(Retraining, "run", noted)
     return seen
 
 
@@ -177,8 +184,8 @@ def test_a_bundle_that_was_built_with_a_train_fn_needs_it_to_retrain(train):
         retrain("fixed", model=linear, train_fn=fit)
     with pytest.raises(ConfigError, match="must make a new, untrained module"):
         retrain(model=built.model, train_fn=fit)
-    with pytest.warns(UserWarning, match="retrains with other code for its train_fn"):
-        retrain(model=linear, train_fn=lambda *given: fit(*given) or fit(*given))
+    with pytest.raises(ConfigError, match="train_fn does not reproduce the model"):
+        retrain(model=linear, train_fn=lambda *given: [fit(*given) for _ in range(20)])
 
 
 def test_a_regression_keeps_its_measurement_when_it_retrains(train):
@@ -247,11 +254,11 @@ class Trains(Explainer):
 def test_an_explainer_can_replay_the_main_run_and_train_more(train):
     bench, seen = train(), {}
     result = bench.evaluate(Trains, {"seen": seen})
-    assert BenchmarkResult.from_dict(result.to_dict()).models_trained == 4
+    assert BenchmarkResult.from_dict(result.to_dict()).models_trained == 5  # with the lone step
     assert [(state.steps, batch.lr) for state, batch in seen["steps"]] == [
         (n, 0.3) for n in range(12)
     ]
-    assert torch.equal(seen["steps"][0][1].rows, epoch_order(ROWS, 42, 1)[:16])
+    assert torch.equal(seen["steps"][0][1].rows, permutation(ROWS, 42, "order", 1)[:16])
     torch.testing.assert_close(dict(seen["last"].weights), dict(bench.model.state_dict()))
     inputs = bench.eval_dataset.take(torch.arange(30))[0]
     torch.testing.assert_close(seen["fixed"][0](inputs), plain_logits(bench, masks(1)[0]))
@@ -266,3 +273,64 @@ def test_where_no_run_can_be_replayed_only_that_explainer_is_refused(train):
     by_function = train(model=linear, train_fn=fit).compare(methods)
     assert "train_fn cannot be replayed" in by_function.refusals["trains"]
     assert by_function.results["random"].models_trained == 0
+
+
+def test_a_model_that_one_query_needs_keeps_no_other_and_one_that_many_do_keeps_all(train, home):
+    bench, keep = train(), masks(2)
+    queries = bench.queries()
+    one = bench.retrain(keep[:1], queries[:1])
+    (file,) = home.glob("subsets/*/*")
+    assert len(load_tensors(file)["outputs"]) == 1
+    whole = bench.retrain(keep, queries)
+    torch.testing.assert_close(one, whole[:, :1, :1])
+    assert torch.equal(bench.retrain(keep[1:], queries[3:4]), whole[:, 1:, 3:4])
+    assert len([*home.glob("subsets/*/*")]) == 3
+
+
+def test_steps_count_as_the_runs_that_they_make(train):
+    class Stepping(Trains):
+        def __init__(self, model, train_dataset, trainer):
+            steps = list(trainer.replay())
+            for state, batch in 3 * steps:
+                trainer.step(state, batch)
+
+    assert train().evaluate(Stepping).models_trained == 1 + 3
+
+
+def test_a_step_on_a_transformer_is_differentiable_in_the_row_weights(make_card, home, tmp_path):
+    class Differentiating(Explainer):
+        def __init__(self, model, train_dataset, trainer):
+            state, batch = next(trainer.replay())
+
+            def moved(row_weights):
+                after = trainer.step(state, batch, row_weights).weights
+                return sum((after[name] - w).sum() for name, w in state.weights.items())
+
+            ones = torch.ones(6, requires_grad=True)
+            (self.found,) = torch.autograd.grad(moved(ones), ones)
+            # A step of SGD is linear in the row weights.
+            expected = torch.stack([moved(row) for row in torch.eye(6)])
+            torch.testing.assert_close(self.found, expected, atol=1e-3, rtol=1e-2)
+
+        def explain(self, test_data, targets):
+            return self.found.expand(len(targets), -1)
+
+    args = {"pretrained": str(tiny_gpt2(tmp_path / "model")), "head": "causal_lm", "dropout": 0.0}
+    card = make_card(
+        task="top_k_cardinality",
+        model={"name": "transformers", "args": args},
+        training={"optimizer": "sgd", "lr": 0.1, "epochs": 1},
+    )
+    rows = [(text, "qz"[label]) for text, label in reviews(12)]
+    bench = Benchmark.train(card, train_dataset=rows[:6], eval_dataset=rows[6:])
+    assert bench.evaluate(Differentiating).models_trained == 1 + 7  # of one step each
+
+
+def test_the_first_build_of_a_built_in_benchmark_has_the_given_workers(home, monkeypatch):
+    def stop(workers, *_):
+        raise KeyboardInterrupt(workers)
+
+    monkeypatch.setattr(Workers, "run", stop)
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        Benchmark.load_pretrained("digits_linear_datamodeling", workers=7)
+    assert stopped.value.args == (Workers(7),)

@@ -236,7 +236,7 @@ def test_frozen_layers_run_once_for_all_subsets_and_change_nothing(card, monkeyp
         )
         config["training"] |= {"optimizer": "sgd", "epochs": 4, "batch_size": 80}
         monkeypatch.setenv("TDAHUB_HOME", config["bench_save_dir"])
-        monkeypatch.setattr("tdahub.training.plan.usable_cores", lambda: 1)
+        monkeypatch.setattr("tdahub.training.workers.usable_cores", lambda: 1)
         bench = classify(config)
         return bench.ground_truth(bench.queries()).outcomes[:, :2], sum(rows)
 

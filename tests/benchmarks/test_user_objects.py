@@ -19,7 +19,7 @@ from tests.benchmarks.wine import EVAL, LDS, RAW, TRAIN, WineNet, X, Y, fit
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     monkeypatch.setenv("TDAHUB_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("tdahub.training.plan.usable_cores", lambda: 1)
+    monkeypatch.setattr("tdahub.training.workers.usable_cores", lambda: 1)
 
     def build(card=(), **objects):
         card = {"id": "wine", "task": "class_detection", "bench_save_dir": tmp_path, **dict(card)}
@@ -75,15 +75,16 @@ def test_each_subset_model_is_what_train_fn_makes_of_that_subset(train):
     assert isinstance(bench, LinearDatamodeling)
     queries = bench.queries()
     truth = bench.ground_truth(queries)
-    assert len({seed for *_, seed in seen}) == len(seen) == 4
+    calls, subsets = len(seen), [call for call in seen if call[2] != bench.config.seed]
+    assert len({seed for *_, seed in subsets}) == 3
     for mask, outcomes, (rows, model, _) in zip(
-        truth.masks, truth.outcomes[0], seen[1:], strict=True
+        truth.masks, truth.outcomes[0], subsets, strict=True
     ):
         assert torch.equal(rows, TRAIN.tensors[0][mask])
         p = model(queries.inputs).double().softmax(1).gather(1, queries.targets[:, None])[:, 0]
         torch.testing.assert_close(outcomes, p.logit().float(), atol=1e-4, rtol=1e-4)
     assert train(LDS, train_fn=recording).fingerprint == bench.fingerprint
-    assert len(seen) == 4
+    assert [len(rows) for rows, *_ in seen[calls:]] == [32]  # one short trial
 
 
 def test_subsets_of_another_train_fn_are_not_taken_from_the_cache(train):
@@ -110,15 +111,15 @@ def test_an_interrupted_build_trains_no_finished_model_again(train):
     seeds = []
 
     def stopped_once(model, dataset, seed):
-        seeds.append(seed)
-        if len(seeds) == 3:
+        seeds.extend([seed] * (seed != 42))  # of subsets
+        if len(seeds) == 2 and seed != 42:
             raise KeyboardInterrupt
         fit(model, dataset, seed)
 
     with pytest.raises(KeyboardInterrupt):
         train(LDS, train_fn=stopped_once)
     train(LDS, train_fn=stopped_once)
-    assert len(seeds) == 5 == len(set(seeds)) + 1
+    assert len(seeds) == 4 == len(set(seeds)) + 1
 
 
 def test_a_model_that_starts_from_trained_weights_is_really_randomized(train):

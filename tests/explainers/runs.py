@@ -11,9 +11,9 @@ from tdahub.data.examples import Examples
 from tdahub.models.mlp import MLP
 from tdahub.objectives.resolving import resolve_objective
 from tdahub.testing.problems import default_problem
-from tdahub.training.plan import Workers
 from tdahub.training.retraining import Retraining
 from tdahub.training.trainer import Trainer
+from tdahub.training.workers import Workers
 
 ROWS = 14
 

@@ -113,9 +113,6 @@ KINDS = {
         lambda: lora(llama(), "CAUSAL_LM", target_modules="all-linear"), answered, next_tokens
     ),
     "lora_classifier": kind(lambda: lora(bert("SequenceClassification"), "SEQ_CLS"), labelled),
-    "dora": kind(
-        lambda: lora(llama(), "CAUSAL_LM", use_dora=True), answered, next_tokens, slow=["magnitude"]
-    ),
     "prompt_tuning": kind(
         lambda: prompted(llama(), "CAUSAL_LM"), answered, next_tokens, slow=["prompt"]
     ),
@@ -320,3 +317,9 @@ def test_a_merged_adapter_is_refused_although_the_head_has_gradients():
     model.merge_adapter()
     with pytest.raises(ExplainerError, match="unmerge_adapter"):
         GradDot(model, c.data)
+
+
+def test_dora_is_refused_as_peft_detaches_a_part_of_its_gradient():
+    model = lora(llama(), "CAUSAL_LM", use_dora=True)
+    with pytest.raises(ExplainerError, match="DoRA"):
+        GradDot(model, [answered(row) for row in range(4)])

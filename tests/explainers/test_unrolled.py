@@ -22,8 +22,8 @@ from tdahub.objectives import Objective
 from tdahub.objectives.resolving import resolve_objective
 from tdahub.testing import check_explainer
 from tdahub.testing.problems import default_problem
-from tdahub.training.plan import Workers
 from tdahub.training.trainer import Trainer
+from tdahub.training.workers import Workers
 from tests.explainers.runs import ROWS, run_of, smooth_mlp, text_run, trained
 from tests.explainers.test_model_kinds import bart
 from tests.training.test_fixed_run import RECIPES, Then, used_twice

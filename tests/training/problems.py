@@ -1,13 +1,17 @@
 """Small problems for the tests of training."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.models.mlp import MLP
-from tdahub.training.plan import Plan, Workers
-from tdahub.training.retraining import Retraining, Subsets
+from tdahub.training.retraining import Retraining
+from tdahub.training.scheduler import Scheduler
+from tdahub.training.subsets import Subsets
+from tdahub.training.workers import Workers
 
 MLP_ARGS = {"in_features": 16, "hidden": [8], "num_outputs": 3, "dropout": 0.2}
 DEVICES = [
@@ -27,16 +31,24 @@ def recipe(**changes):
     return Training(**{"epochs": 2, "batch_size": 8, "lr": 0.01} | changes)
 
 
+class Plan(NamedTuple):
+    retraining: Retraining
+    runs: list
+
+    def missing(self):
+        return len(Scheduler(self.retraining, Workers()).missing(self.runs))
+
+
 def plan(root, count=6, seeds=2, *, factory=MLP, args=MLP_ARGS, keep=False, **changes):
     retraining = Retraining(
         factory, args, recipe(**changes), examples(), examples(9, seed=1), torch.device("cpu")
     )
-    return Plan(retraining, {Subsets(40, 20, count, seeds, 0, "subset", keep): root})
+    return Plan(retraining, Subsets(40, 20, count, seeds, 0, "subset", keep).runs(root, True))
 
 
 def logits(plan, workers=1, ray=None):
-    plan.run(plan.jobs(), Workers(workers, ray))
-    return plan.truth("subset")["logits"]
+    outcomes = Scheduler(plan.retraining, Workers(workers, ray)).outcomes(plan.runs)
+    return torch.stack([outcome.outputs for outcome in outcomes])
 
 
 def weights(model):

@@ -1,5 +1,7 @@
 import argparse
 import copy
+import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from torch.utils.data import TensorDataset
 
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.explainers import EKFAC, DataInf, GradDot, RepresenterPoints, Similarity, TracIn
+from tdahub.models.model_files import folder_hash, has_hash, require_own_base
+from tdahub.store.manifest import hash_file, hash_json
 from tdahub.training.checkpoint_files import checkpoint_paths, learning_rates, load_weights
 
 X = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
@@ -87,9 +91,46 @@ def test_a_rate_that_is_known_is_not_mixed_with_one_that_is_not(tmp_path):
     assert learning_rates(paths) == [1, 1]
 
 
-def test_checkpoints_in_the_order_of_the_alphabet_are_pointed_out():
-    with pytest.warns(UserWarning, match="step-500 counts as the trained model"):
-        checkpoint_paths(sorted(["step-500", "step-1000"]))
+@pytest.mark.parametrize(
+    "names",
+    [["step-1000", "step-500"], ["e3.pt", "e2.pt", "e1.pt"], ["e10.pt", "e2.pt", "last.pt"]],
+)
+def test_checkpoints_whose_numbers_do_not_rise_are_refused(names):
+    with pytest.raises(ConfigError, match=f"oldest first, but {names[0]} comes before {names[1]}"):
+        checkpoint_paths(names)
+
+
+def test_a_score_in_a_name_is_not_taken_for_a_count():
+    for names in (["loss=0.9.pt", "loss=0.35.pt"], ["e=9-loss=0.5.pt", "e=10-loss=0.4.pt", "e1"]):
+        assert checkpoint_paths(names) == names
+
+
+def test_a_trainers_folder_is_found_from_the_home_folder(tmp_path, monkeypatch):
+    steps = [tmp_path / f"run/checkpoint-{step}" for step in (5, 10)]
+    for step in steps:
+        step.mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert checkpoint_paths("~/run") == steps
+
+
+@pytest.mark.parametrize(
+    ("base", "model", "same"),
+    [
+        ("gpt2", "openai-community/gpt2", True),
+        ("/gone/models--org--Tiny/snapshots/abc", "org/tiny", True),
+        ("org/tiny", "org/tiny-instruct", False),
+        ("a", "copy", True),
+        ("a", "other/a", False),
+    ],
+)
+def test_an_adapter_goes_only_on_the_base_that_it_names(tmp_path, monkeypatch, base, model, same):
+    monkeypatch.chdir(tmp_path)
+    for folder, weights in {"a": b"1", "copy": b"1", "other/a": b"2"}.items():
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "model.safetensors").write_bytes(weights)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+    with nullcontext() if same else pytest.raises(ConfigError, match="trained on the base model"):
+        require_own_base(tmp_path, model)
 
 
 def test_a_folder_of_several_models_is_not_taken_for_shards(tmp_path):
@@ -99,15 +140,14 @@ def test_a_folder_of_several_models_is_not_taken_for_shards(tmp_path):
         load_weights(net(), tmp_path)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_trainers_final_model_is_pointed_out_unless_it_is_its_last_checkpoint(tmp_path):
+def test_a_trainers_final_model_is_refused_unless_it_is_its_last_checkpoint(tmp_path):
     (last := tmp_path / "checkpoint-5").mkdir()
     state = net().state_dict()
     for folder in (last, tmp_path):
         save_file(state, folder / "model.safetensors")
     assert checkpoint_paths(tmp_path) == [last]
     save_file(net().state_dict(), tmp_path / "model.safetensors")
-    with pytest.warns(UserWarning, match="a model of its own, but checkpoint-5"):
+    with pytest.raises(ConfigError, match="a model of its own, which differs from checkpoint-5"):
         checkpoint_paths(tmp_path)
 
 
@@ -186,3 +226,14 @@ def test_a_tuned_prompt_loads_from_its_folder(tmp_path):
     trained.save_pretrained(tmp_path)
     load_weights(model, tmp_path)
     torch.testing.assert_close(model.state_dict(), trained.state_dict())
+
+
+def test_a_model_folders_hash_covers_its_chat_template_and_an_older_hash_still_fits(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    older = hash_json({"config.json": hash_file(tmp_path / "config.json")})
+    (tmp_path / "chat_template.jinja").write_text("one")
+    digest = folder_hash(tmp_path)
+    assert has_hash(tmp_path, digest)
+    assert has_hash(tmp_path, older)
+    (tmp_path / "chat_template.jinja").write_text("two")
+    assert not has_hash(tmp_path, digest)

@@ -9,18 +9,19 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tdahub._randomness import seeded
+from tdahub._randomness import permutation, seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
 from tdahub.models.lenet import LeNet
 from tdahub.models.mlp import MLP
 from tdahub.objectives.classification import Classification
+from tdahub.training.batches import noise_seed
 from tdahub.training.fixed_run import FixedRun, train_fixed
 from tdahub.training.optimization import Optimization
-from tdahub.training.replay_checks import metasmoothness
+from tdahub.training.reproduction import metasmoothness, require_replayable
 from tdahub.training.retraining import Retraining
-from tdahub.training.single import epoch_order, noise_seed, train_model
+from tdahub.training.single import train_model
 
 ROWS, SEED, CPU = 22, 7, torch.device("cpu")
 RECIPES = [
@@ -60,7 +61,7 @@ def plain_loop(model, data, recipe, weights):
     model, optimization = model.train(), Optimization(model.parameters(), recipe, len(data))
     with seeded(noise_seed(SEED)):
         for epoch in range(1, recipe.epochs + 1):
-            for rows in epoch_order(len(data), SEED, epoch).split(recipe.batch_size):
+            for rows in permutation(len(data), SEED, "order", epoch).split(recipe.batch_size):
                 inputs, labels = data.take(rows)
                 losses = F.cross_entropy(model(inputs), labels, reduction="none")
                 optimization.step((losses * weights[rows]).sum() / len(rows))
@@ -176,11 +177,48 @@ def test_the_loss_of_dropped_rows_is_no_divergence_and_an_unused_input_no_nan():
     assert F.cross_entropy(model(data.take(torch.arange(ROWS))[0]), labels) > 10
 
 
+def mixing_under_a_head_of_zeros():
+    model = nn.Sequential(Then(lambda hidden: hidden - hidden.mean(0)), nn.Linear(3, 3))
+    nn.init.zeros_(model[1].weight)
+    return model
+
+
+def mixing_gradients(hidden):
+    return hidden + hidden.mean(0) - hidden.mean(0).detach()
+
+
+class Routed(nn.Module):
+    """In some batches no row reaches the second expert."""
+
+    def __init__(self):
+        super().__init__()
+        self.common, self.rare = nn.Linear(5, 3), nn.Linear(5, 3)
+
+    def forward(self, inputs):
+        chosen = inputs[:, :1] > 1
+        return self.common(inputs) + (chosen * self.rare(inputs) if chosen.any() else 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"eps_root": 1e-30}])
+def test_adam_counts_the_steps_of_each_weight_as_pytorch_does(options):
+    model, data, recipe = problem({"optimizer": "adam", "batch_size": 2}, make=Routed)
+    expected, alone = (copy.deepcopy(model) for _ in range(2))
+    train_model(expected, data, recipe, SEED)
+    recipe = recipe.model_copy(update={"optimizer_kwargs": options})
+    train_model(alone, data, recipe, SEED)
+    state = FixedRun(model, data, recipe, SEED, Classification()).end(torch.ones(ROWS))
+    assert 0 < state.updates["rare.weight"] < state.updates["common.weight"] == state.steps
+    torch.testing.assert_close(dict(state.weights), dict(expected.named_parameters()))
+    torch.testing.assert_close(flat(alone), flat(expected))
+
+
 @pytest.mark.parametrize(
     ("make", "recipe", "message"),
     [
         (lambda: Then(nn.BatchNorm1d(5)), {}, "buffers change.* batch normalisation"),
         (lambda: Then(lambda hidden: hidden - hidden.mean(0)), {}, "mixes a batch's rows"),
+        (mixing_under_a_head_of_zeros, {}, "mixes a batch's rows"),
+        (lambda: Then(mixing_gradients), {}, "mixes a batch's rows"),
         (lambda: Then(lambda hidden: hidden * random.random()), {}, "another generator"),
         (Then, {"scheduler": "reduce_on_plateau"}, "rates depend on"),
     ],
@@ -188,4 +226,4 @@ def test_the_loss_of_dropped_rows_is_no_divergence_and_an_unused_input_no_nan():
 def test_a_run_that_is_not_pure_or_would_count_a_dropped_row_is_refused(make, recipe, message):
     _, data, recipe = problem(recipe, torch.float32)
     with pytest.raises(ConfigError, match=message):
-        Retraining(make, {}, recipe, data, data, CPU).require_replayable()
+        require_replayable(Retraining(make, {}, recipe, data, data, CPU))

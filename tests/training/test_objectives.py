@@ -10,7 +10,7 @@ from tdahub.models.linear import Linear
 from tdahub.models.registry import build_model
 from tdahub.objectives.resolving import resolve_objective
 from tdahub.training.predict import accuracy, check_fit, predict
-from tdahub.training.retraining import Job, Retraining
+from tdahub.training.retraining import Retraining, Run
 from tdahub.training.single import train_model
 from tests.objectives.cases import CASES, Huber
 from tests.training.problems import recipe, weights
@@ -50,10 +50,11 @@ def test_a_stack_that_was_pickled_for_a_worker_equals_training_one_by_one(name):
         torch.arange(24) % 3 != torch.arange(3)[:, None],
     )
     assert retraining.stack_size() > 1
-    stacked = cloudpickle.loads(cloudpickle.dumps(retraining)).run(Job(masks, (0, 1, 2)))
-    alone = [retraining.run(Job(masks[[k]], (k,))).logits for k in range(3)]
-    assert stacked.converged.all()
-    torch.testing.assert_close(stacked.logits, torch.cat(alone))
+    runs = tuple(Run(mask, seed, keep_logits=True) for seed, mask in enumerate(masks))
+    stacked = cloudpickle.loads(cloudpickle.dumps(retraining)).run(runs)
+    for run, outcome in zip(runs, stacked, strict=True):
+        assert outcome.converged
+        torch.testing.assert_close(outcome.outputs, retraining.run((run,))[0].outputs)
 
 
 def test_the_objective_and_its_arguments_are_part_of_a_retrainings_identity():

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from tdahub.errors import ConfigError
-from tdahub.training.on_demand import Retrainer
-from tdahub.training.plan import Workers
+from tdahub.training.retrainer import Retrainer
+from tdahub.training.workers import Workers
 from tests.training.problems import logits, plan
 
 ray = pytest.importorskip("ray")
@@ -96,6 +96,7 @@ def test_a_cluster_retrains_fixed_runs_on_demand_as_one_process_does(
 
     def outputs(home, workers):
         monkeypatch.setenv("TDAHUB_HOME", str(tmp_path / home))
-        return Retrainer(retraining, workers).outputs(keep, [5], True, rows)
+        retrainer = Retrainer(retraining, torch.empty(0), 5, workers)
+        return retrainer.retrained(keep, rows, [5], True, "margin").measurements
 
     assert torch.equal(outputs("ray", Workers(ray=cluster)), outputs("alone", Workers(1)))

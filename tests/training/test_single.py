@@ -10,7 +10,7 @@ from tdahub.config.training import Augmentation
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
 from tdahub.models.registry import build_model
-from tdahub.training.augmentation import augment
+from tdahub.training.batches import augment
 from tdahub.training.predict import predict
 from tdahub.training.single import train_model
 from tests.training.problems import DEVICES, MLP_ARGS, examples, recipe, weights

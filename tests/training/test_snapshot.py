@@ -11,17 +11,17 @@ from tests.training.problems import MLP_ARGS, examples, recipe, weights
 @pytest.fixture
 def epochs(monkeypatch):
     """The epochs that begin. Every one is kept, and the first start of the fourth is Ctrl-C."""
-    begun, order = [], single.epoch_order
+    begun, order = [], single.epoch_batches
 
-    def watched(rows, seed, epoch):
+    def watched(rows, recipe, seeds, epoch, device):
         begun.append(epoch)
         if begun.count(4) == 1 and epoch == 4:
             raise KeyboardInterrupt
-        return order(rows, seed, epoch)
+        return order(rows, recipe, seeds, epoch, device)
 
     monkeypatch.setattr(snapshot, "MIN_SECONDS", 0)
     monkeypatch.setattr(snapshot, "_PATIENCE", 0)
-    monkeypatch.setattr(single, "epoch_order", watched)
+    monkeypatch.setattr(single, "epoch_batches", watched)
     return begun
 
 

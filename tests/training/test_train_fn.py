@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
+from tdahub.training.reproduction import require_learning_from_rows
+from tdahub.training.retraining import Retraining
 from tdahub.training.train_fn import train_by
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
@@ -37,43 +40,80 @@ def adapted(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0"]))
 
 
+def tried(train_fn, rows=24):
+    data = Examples(X.repeat(5, 1)[:rows] + torch.arange(rows)[:, None] / 100, Y.repeat(5)[:rows])
+    cpu = torch.device("cpu")
+    retraining = Retraining(net, {}, None, data, data, cpu, lambda m, rows, _: train_fn(m, rows))
+    require_learning_from_rows(retraining, 0)
+
+
+def keeping_its_first_rows():
+    kept = []
+    return lambda model, rows: (kept.append(list(rows)), fit(model, kept[0]))[1]
+
+
+OTHER = net()
+
+
 @pytest.mark.parametrize(
     "train_fn",
     [
         lambda model, rows: fit(model, TensorDataset(X, Y)),
-        lambda model, rows: (len(rows), rows[0], rows.labels, fit(model, TensorDataset(X, Y))),
-        lambda model, rows: model.load_state_dict(net().state_dict()),
-        lambda model, rows: (model.load_state_dict(net().state_dict()), list(rows)),
+        lambda model, rows: (list(rows), fit(model, TensorDataset(X, Y))),
+        lambda model, rows: fit(model, TensorDataset(X[: len(rows)], Y[: len(rows)])),
+        lambda model, rows: fit(model, [(x, 1 - y) for x, y in rows]),
+        keeping_its_first_rows(),
+        lambda model, rows: model.load_state_dict(OTHER.state_dict()),
         lambda model, rows: net(),
     ],
-    ids=["a global loader", "a look at it", "loading", "loading, then scoring", "returning"],
+    ids=["global", "looks", "as many", "other labels", "cached", "loading", "returning"],
 )
-def test_a_function_that_does_not_train_on_its_dataset_is_refused(train_fn):
-    with pytest.raises(ConfigError, match=r"without training on its `dataset`.*checkpoints="):
-        trained(train_fn)
+def test_a_function_that_does_not_learn_its_dataset_is_refused(train_fn):
+    with pytest.raises(ConfigError, match=r"does not learn from its `dataset`.*checkpoints="):
+        tried(train_fn)
 
 
-def test_one_that_reads_few_of_the_rows_is_pointed_out():
-    with pytest.warns(UserWarning, match="under half of the rows"):
-        trained(lambda model, rows: fit(model, [rows[row] for row in range(8)]))
-
-
-def test_so_is_one_that_only_scores_its_dataset_after_each_epoch():
-    def train_fn(model, rows):
-        for _ in range(2):
-            fit(model, TensorDataset(X, Y))
-            with torch.no_grad():
-                list(rows)
-
-    with pytest.warns(UserWarning, match="with gradients on"):
-        trained(train_fn)
-
-
-def test_a_global_model_that_would_go_on_learning_is_refused():
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_global_model_that_would_go_on_learning_is_refused(copies):
     shared = net()
-    trained(lambda model, rows: fit(shared, rows))
-    with pytest.raises(ConfigError, match="an earlier call had trained"):
-        trained(lambda model, rows: fit(shared, rows))
+
+    def train_fn(model, rows):
+        fit(shared, rows)
+        return model.load_state_dict(shared.state_dict()) if copies else shared
+
+    with pytest.raises(ConfigError, match="two different models for the same rows and seed"):
+        tried(train_fn)
+
+
+def test_the_trial_is_small_unless_the_function_needs_all_its_rows():
+    sizes = []
+    tried(lambda model, rows: (sizes.append(len(rows)), fit(model, rows)), rows=100)
+    assert sizes == [32] * 3
+
+    def splitting(model, rows):
+        sizes.append(len(rows))
+        fit(model, torch.utils.data.random_split(rows, [90, 10])[0])
+
+    tried(splitting, rows=100)
+    assert sizes[3:] == [32, 100, 100, 100]
+
+
+@pytest.mark.parametrize("caller", [nullcontext(), torch.autocast("cpu", torch.bfloat16)])
+def test_a_function_under_autocast_trains_the_model_that_it_does_alone(caller):
+    def train_fn(model, rows):
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for inputs, labels in DataLoader(rows, 8):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = nn.functional.cross_entropy(model(inputs), labels)
+            loss.backward()
+            optimizer.step()
+
+    train_fn(expected := copy.deepcopy(model := net()), TensorDataset(X, Y))
+    with caller:
+        trained(train_fn, model)
+        assert torch.is_autocast_enabled("cpu") == isinstance(caller, torch.autocast)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -109,9 +149,9 @@ def test_an_adapter_that_is_added_or_merged_in_training_is_refused(start, train_
         trained(train_fn, start())
 
 
-def test_trainable_weights_that_were_not_trained_are_pointed_out():
-    with pytest.warns(UserWarning, match="changed 34 of the model's 114 trainable"):
-        trained(lambda model, rows: fit(model, rows, model[2].parameters()))
+def test_trainable_weights_that_were_not_trained_are_frozen():
+    model = trained(lambda model, rows: fit(model, rows, model[2].parameters()))
+    assert [weight.requires_grad for weight in model.parameters()] == [0, 0, 1, 1]
 
 
 def test_a_function_may_load_and_freeze_a_backbone_of_a_copy():

@@ -295,8 +295,13 @@ def _effects(bench: LoadedBenchmark, queries: Queries, relevant: Tensor) -> tupl
         rows[spare[: most - int(rows.sum())]] = True
     if dropped.all(1).any():
         raise ConfigError("Without the relevant rows there is nothing to train on.")
-    outputs = bench.retrained(~dropped, queries.ids.expand(models, -1), 1, False)[0]
-    effects = torch.stack([_effect(bench, each, queries) for each in outputs])
+    classifies = bench.objective.labels == "classes"
+    measurement = bench.objective.measurement("margin" if classifies else "log_prob")
+    found = bench.retrained(~dropped, queries.ids.expand(models, -1), 1, False, measurement)
+    if found.classes is None:
+        effects = found.measurements[0].double().exp()
+    else:
+        effects = (found.classes[0] == queries.targets.flatten()).double()
     own = effects[part, torch.arange(len(queries))]
     main = _effect(bench, bench.truth["logits"][queries.ids], queries)
     return main, own, (effects.sum(0) - own) / (models - 1)

@@ -40,8 +40,9 @@ from tdahub.objectives import Objective
 from tdahub.results.comparison import Comparison
 from tdahub.results.result import BenchmarkResult
 from tdahub.store.code_hash import running
-from tdahub.training.plan import Workers
+from tdahub.store.manifest import MANIFEST
 from tdahub.training.train_fn import TrainFn
+from tdahub.training.workers import Workers
 
 Device = str | torch.device
 Kwargs = Mapping[str, Any] | None
@@ -105,7 +106,7 @@ class Benchmark:
         """
         located = locate(
             bench_id, cache_dir=cache_dir, offline=offline, revision=revision, token=token,
-            build_on=usable_device(device),
+            build_on=usable_device(device), workers=Workers(workers, ray),
         )  # fmt: skip
         user = UserObjects.to_load(
             model, train_fn=train_fn, evaluator=evaluator, objective=objective
@@ -162,8 +163,11 @@ class Benchmark:
             card = user.card(config)
             serving, team = cls._serving(card), Workers(workers, ray)
             options = BuildOptions(save_folder(card, use_pid), device, sealed_dir, team)
+            was_built = (options.destination / MANIFEST).exists()
             located = Located(build_bundle(card, options, user))
             bench = serving._open(located, device, user, card, team)
+            if was_built:
+                bench._loaded.require_same_training()
         bench._loaded.task.check_reuse(bench._loaded)
         return bench
 

@@ -18,7 +18,7 @@ from tdahub.config.builtin import expand_suites
 from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.results.comparison import Comparison, SuiteComparison
-from tdahub.training.plan import Workers
+from tdahub.training.workers import Workers
 
 Column = PathLike | Benchmark | Sequence[Benchmark]
 

@@ -52,18 +52,18 @@ def build(
     from tdahub.benchmarks.core.registry import task_for
     from tdahub.benchmarks.core.stages import BuildOptions
     from tdahub.benchmarks.load.locating import build_target
-    from tdahub.training.plan import Workers
+    from tdahub.training.workers import Workers
 
     card, destination = build_target(card_or_id, out)
-    if (share or ray or sealed_dir) and not task_for(card).retrains:
+    if (share or ray) and not task_for(card).retrains:
         raise ConfigError(
-            f"{card.id} trains one model. --shard, --ray and --sealed-dir are for cards that "
-            "retrain, such as those of linear_datamodeling: leave them out."
+            f"{card.id} trains one model. --shard and --ray are for cards that retrain, "
+            "such as those of linear_datamodeling: leave them out."
         )
     options = BuildOptions(destination, device, sealed_dir, Workers(workers, ray))
-    if bundle := built_bundle(card, destination):
+    if built_bundle(card, destination):
+        print(build_bundle(card, options).path)
         notice(f"{card.id} is built already.")
-        print(bundle.path)
     elif estimate:
         print(_describe(estimate_build(card, options), device))
     elif share:

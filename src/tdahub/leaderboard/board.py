@@ -142,7 +142,7 @@ class Leaderboard:
         from tdahub.benchmarks.core.method import Method
         from tdahub.benchmarks.core.user_objects import UserObjects
         from tdahub.leaderboard.submission import Contribution, submit
-        from tdahub.training.plan import Workers
+        from tdahub.training.workers import Workers
 
         if (explainer_cls is None) == (not attributions):
             raise ConfigError("Submit either an explainer (-e) or attributions (--attributions).")
@@ -177,7 +177,7 @@ class Leaderboard:
         at `ray`, retrain for removal and selection.
         """
         from tdahub.leaderboard.review import review
-        from tdahub.training.plan import Workers
+        from tdahub.training.workers import Workers
 
         with file_errors():
             return review(self._place, _listed(sealed), self._token, Workers(workers, ray))

@@ -23,7 +23,7 @@ from tdahub.leaderboard.instructions import board_readme
 from tdahub.leaderboard.place import PathLike, Place
 from tdahub.leaderboard.sealed import remember_sealed
 from tdahub.store.manifest import MANIFEST, read_manifest
-from tdahub.training.plan import Workers
+from tdahub.training.workers import Workers
 
 MAX_FILE_BYTES = 2 * 2**30
 # That review retrains for one entry on one benchmark.

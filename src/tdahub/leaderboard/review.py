@@ -33,7 +33,7 @@ from tdahub.leaderboard.scorekeeper import Scorekeeper
 from tdahub.metrics.outputs import SCORE
 from tdahub.results.escaping import one_line
 from tdahub.results.layout import number
-from tdahub.training.plan import Workers
+from tdahub.training.workers import Workers
 
 _T = TypeVar("_T")
 _ATTEMPTS = 20

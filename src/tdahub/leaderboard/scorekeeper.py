@@ -49,7 +49,7 @@ from tdahub.results.stored import write_json
 from tdahub.store.code_hash import hash_code
 from tdahub.store.manifest import hash_file, hash_json
 from tdahub.store.packages import hash_package
-from tdahub.training.plan import Workers
+from tdahub.training.workers import Workers
 
 # A flag accuses someone, and a board may hold hundreds of honest entries.
 FALSE_FLAG_RATE = 1e-4

@@ -46,7 +46,7 @@ from tdahub.metrics.blocks import checked, row_blocks
 from tdahub.metrics.outputs import SCORE
 from tdahub.store.manifest import hash_file
 from tdahub.store.tensors import save_tensors
-from tdahub.training.plan import Workers
+from tdahub.training.workers import Workers
 
 _UNKNOWN = "0" * 64
 _Cost = Mapping[str, float | None]  # the fields of an EntryFile that are in seconds

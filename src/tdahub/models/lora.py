@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tdahub.config.names import suggest
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, ExplainerError
 from tdahub.models.layers import is_new
 from tdahub.models.transformer_args import Lora
 from tdahub.store.tensors import load_tensors
@@ -79,6 +79,15 @@ def _targets(model: nn.Module, wanted: list[str] | None) -> list[str]:
 def is_merged(model: nn.Module) -> bool:
     """Say whether an adapter is folded into its layers, where its own weights have no effect."""
     return any(getattr(module, "merged_adapters", None) for module in model.modules())
+
+
+def refuse_dora(model: nn.Module) -> None:
+    """peft detaches DoRA's weight norm, so autograd does not give the derivative of an output."""
+    if any(len(getattr(module, "lora_magnitude_vector", ())) for module in model.modules()):
+        raise ExplainerError(
+            "peft leaves the norm of DoRA's weights out of the gradient, so the attributions would "
+            "be wrong. Train plain LoRA, or explain the model that merge_and_unload() gives."
+        )
 
 
 def base_of(folder: Path) -> tuple[str, str | None] | None:

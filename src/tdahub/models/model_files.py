@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,25 +12,53 @@ from safetensors import safe_open
 from tdahub._progress import notice
 from tdahub.config.card import LOCAL_PREFIX, ModelSpec
 from tdahub.config.dataset import HUB_NAME, NAME
+from tdahub.config.documents import read_json
 from tdahub.errors import ConfigError
-from tdahub.models.lora import base_of
+from tdahub.models.lora import ADAPTER_CONFIG, base_of
 from tdahub.models.transformer import CONFIG
 from tdahub.models.transformer_args import TransformerArgs
 from tdahub.store.manifest import hash_file, hash_json
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
+# A bundle of format 1 or 2 may hold a hash of the first kinds of file alone.
+_FIRST_KINDS = ("*.json", "*.txt", "*.model", "*.safetensors")
+_KINDS = (*_FIRST_KINDS, "*.jinja", "additional_chat_templates/*", "*.tiktoken", "*.spm", "*.codes")
 
 
-def folder_hash(folder: Path) -> str:
+def folder_hash(folder: Path, kinds: Sequence[str] = _KINDS) -> str:
     """Hash the files of a local model that are read, with those of an adapter's local base."""
-    files = [
-        f for kind in ("json", "txt", "model", "safetensors") for f in folder.glob(f"*.{kind}")
-    ]
-    hashes = {file.name: hash_file(file) for file in files if file.is_file()}
+    files = [file for kind in kinds for file in folder.glob(kind) if file.is_file()]
+    hashes = {file.relative_to(folder).as_posix(): hash_file(file) for file in files}
     base = base_of(folder)
     if base and Path(base[0]).is_dir() and not base_of(Path(base[0])):
-        hashes["/base"] = folder_hash(Path(base[0]))
+        hashes["/base"] = folder_hash(Path(base[0]), kinds)
     return hash_json(hashes)
+
+
+def has_hash(folder: Path, digest: str) -> bool:
+    """Return whether `folder` is as it was when a bundle recorded `digest`."""
+    return any(folder_hash(folder, kinds) == digest for kinds in (_KINDS, _FIRST_KINDS))
+
+
+def require_own_base(adapter: Path, model: str | None) -> None:
+    """Refuse the `adapter` in a folder if it names another base than `model`, a name or folder."""
+    settings = adapter / ADAPTER_CONFIG
+    base = settings.is_file() and read_json(settings).get("base_model_name_or_path")
+    if not (base and model):
+        return
+    places = [Path(name).expanduser() for name in (base, model)]
+    if all(place.is_dir() for place in places):
+        weights = [folder_hash(place, ["*.safetensors", "*.bin"]) for place in places]
+        same = weights[0] == weights[1]
+    else:  # A copy on another machine, or in the Hub's cache, keeps the model's name.
+        names = [re.sub(r".*--(.+)/snapshots/.*", r"\1", place.as_posix()) for place in places]
+        same = len({name.rpartition("/")[2].casefold() for name in names}) == 1
+    if not same:
+        raise ConfigError(
+            f"The adapter in {adapter} was trained on the base model {base!r:.200}, and would be "
+            f"put on {model}. Give that base or, if the two are one model, mend "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG}."
+        )
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_log_probs
 from tdahub.models.mlp import MLP
 from tdahub.objectives.base import FullObjective
-from tdahub.training.plan import Workers
 from tdahub.training.retraining import Retraining
 from tdahub.training.trainer import Trainer
+from tdahub.training.workers import Workers
 
 # The recipe of the problem on tensors.
 TRAINING = Training.model_validate(

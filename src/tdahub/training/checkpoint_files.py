@@ -6,7 +6,6 @@ No file runs code: `torch.save` files are read with ``weights_only``.
 import filecmp
 import json
 import re
-import warnings
 import zipfile
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +22,7 @@ from torch import Tensor, nn
 from tdahub._progress import notice
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_merged
+from tdahub.models.model_files import require_own_base
 from tdahub.store.tensors import load_checkpoint, load_tensors, stored_rate
 
 File = str | PathLike[str]
@@ -43,22 +43,23 @@ _OWN_LOADER = "An explainer can also read it with a checkpoints_load_func of you
 
 
 def checkpoint_paths(given: File | Iterable[Any] | None) -> list[Any]:
-    """Return `given` as a list. A `Trainer`'s output folder stands for its checkpoints."""
+    """Return `given` as a list, oldest first. A `Trainer`'s folder stands for its checkpoints."""
     listed = [given] if isinstance(given, str | PathLike) else list(given or ())
     if not all(isinstance(path, str | PathLike) for path in listed):
         return listed  # of whatever a checkpoints_load_func takes
-    if len(listed) == 1 and (steps := list(Path(listed[0]).glob("checkpoint-[0-9]*"))):
-        steps.sort(key=_numbers)
-        _point_out_own_model(Path(listed[0]), steps[-1])
+    folder = Path(listed[0]).expanduser() if len(listed) == 1 else None
+    if folder and (steps := sorted(folder.glob("checkpoint-[0-9]*"), key=_numbers)):
+        _refuse_own_model(folder, steps[-1])
         return steps
-    numbers, names = [_numbers(path) for path in listed], [str(path) for path in listed]
-    alike = len({re.sub(r"\d+", "", name) for name in names}) == 1
-    if alike and names == sorted(names) and numbers != sorted(numbers):
-        warnings.warn(
-            f"The checkpoints are in the order of the alphabet, so {names[-1]} counts as the "
-            "trained model. Sort them by their numbers.",
-            stacklevel=2,
-        )
+    latest: dict[str, File] = {}  # by what is left of a name without its numbers
+    for path in listed:
+        earlier = latest.get(series := re.sub(r"\d+", "", str(path)), path)
+        if _numbers(path) < _numbers(earlier):
+            raise ConfigError(
+                f"The checkpoints must be in order, oldest first, but {earlier} comes before "
+                f"{path}. Sort them by their numbers, or rename them if those count something else."
+            )
+        latest[series] = path
     return listed
 
 
@@ -111,19 +112,19 @@ def _files_in(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
 
 
-def _point_out_own_model(folder: Path, last: Path) -> None:
+def _refuse_own_model(folder: Path, last: Path) -> None:
     """A `Trainer` may have saved its best model, or a later one, beside its checkpoints."""
     names = [file.name for file in _files_in(folder)]
     if filecmp.cmpfiles(folder, last, names, shallow=False)[0] != names:
-        warnings.warn(
-            f"{folder} holds a model of its own, but {last.name}, which differs, counts as the "
-            "trained model. To use the folder's, list it after the checkpoints that led to it.",
-            stacklevel=3,
+        raise ConfigError(
+            f"{folder} holds a model of its own, which differs from {last.name}. List the "
+            "checkpoints yourself, and end with the one that is the trained model."
         )
 
 
 def _numbers(path: File) -> list[int]:
-    return [int(digits) for digits in re.findall(r"\d+", str(path))]
+    """Return the whole numbers in a path. One with a decimal point is a score, and no count."""
+    return [int(text) for text in re.findall(r"\d+(?:\.\d+)?", str(path)) if "." not in text]
 
 
 def _saved(file: Path) -> Any:
@@ -222,6 +223,7 @@ def _load_adapter(model: nn.Module, state: Mapping[str, Tensor], folder: Path) -
     active = (getattr(module, "active_adapters", None) for module in model.modules())
     name = next((names[0] for names in active if isinstance(names, list)), next(iter(configs)))
     ours, saved = vars(configs[name]), _json(folder / ADAPTER_CONFIG)
+    require_own_base(folder, ours.get("base_model_name_or_path"))
     faults = [key for key in _ADAPTER_SETTINGS if key in saved and saved[key] != ours.get(key)]
     starts = {settings.get("init_lora_weights") for settings in (ours, saved or ours)}
     if len(starts) > 1 and starts - {*_PLAIN_STARTS}:

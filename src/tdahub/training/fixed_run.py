@@ -17,23 +17,20 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from tdahub._randomness import generator, seeded
+from tdahub._randomness import generator
 from tdahub.config.training import Training
-from tdahub.data.batches import Inputs, to_device
+from tdahub.data.batches import Inputs
 from tdahub.data.examples import Examples
-from tdahub.data.text.examples import TextExamples
 from tdahub.objectives.base import FullObjective
-from tdahub.training.augmentation import augment
+from tdahub.training.batches import Part, epoch_batches, noise_seed, parts_of, resident
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.optimization import schedule
-from tdahub.training.predict import like_lengths
 from tdahub.training.repeatable import repeatable
-from tdahub.training.single import converged, epoch_order, noise_seed, resident
+from tdahub.training.single import converged
 from tdahub.training.stacked.models import Stack
 from tdahub.training.updates import UPDATES, Moments, Settings
 
 _T = TypeVar("_T")
-_AS_IN_BATCH_NORM = "as in batch normalisation, so a dropped row would count. Use other layers"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +41,8 @@ class State:
     moments: Mapping[str, Moments]
     steps: int
     random: Tensor  # the generator that dropout draws from
+    # How many of the steps gave each weight a gradient. An optimizer skips it in the others.
+    updates: Mapping[str, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +50,7 @@ class Batch:
     """The training `rows` ``[B]`` of one step. Text comes in `parts` of like length."""
 
     rows: Tensor
-    parts: Sequence[tuple[Tensor, Inputs, Tensor]]  # rows, inputs and targets
+    parts: Sequence[Part]
     settings: Settings
     number: int  # from 0
     changes: Tensor | None  # the generator that augmentation draws from, after this batch
@@ -92,7 +91,7 @@ class FixedRun(nn.Module):
     def start(self) -> State:
         trained = {name: w.detach() for name, w in self.model.named_parameters() if w.requires_grad}
         random = torch.Generator(self.device).manual_seed(noise_seed(self._seed)).get_state()
-        return State(trained, {name: {} for name in trained}, 0, random)
+        return State(trained, {name: {} for name in trained}, 0, random, dict.fromkeys(trained, 0))
 
     def batches(self, after: Batch | None = None) -> Iterator[Batch]:
         """Yield every step's batch, or those that come `after` one of them."""
@@ -104,14 +103,11 @@ class FixedRun(nn.Module):
         for number in range(first, self.steps):
             epoch, place = divmod(number, each_epoch)
             if number == first or not place:
-                order = epoch_order(len(data), self._seed, epoch + 1).to(data.labels.device)
-            rows, parts = order[place * recipe.batch_size :][: recipe.batch_size].clone(), []
-            is_text = isinstance(data, TextExamples)
-            for group in like_lengths(data, rows, device) if is_text else [rows]:  # type: ignore[arg-type]
-                inputs, targets = data.take(group)
-                if recipe.augmentation:
-                    inputs = augment(inputs, recipe.augmentation, changes)
-                parts.append((group.to(device), to_device(inputs, device), targets.to(device)))
+                rows_by_step = epoch_batches(
+                    len(data), recipe, [self._seed], epoch + 1, data.labels.device
+                )
+            rows = rows_by_step[place][0].clone()
+            parts = list(parts_of(data, rows, recipe, changes, device))
             drawn = changes.get_state() if recipe.augmentation else None
             yield Batch(rows.cpu(), parts, settings[number], number, drawn)
 
@@ -120,7 +116,8 @@ class FixedRun(nn.Module):
 
         If `row_weights` ``[N]`` requires a gradient, the new state is differentiable in it.
         """
-        keep_graph, moments = row_weights.requires_grad, dict(state.moments)
+        keep_graph = row_weights.requires_grad
+        moments, updates = dict(state.moments), dict(state.updates)
         weights = {
             name: weight
             if keep_graph and weight.requires_grad
@@ -134,10 +131,11 @@ class FixedRun(nn.Module):
                 factor = self.clipping(grads)
                 grads = {name: grad * factor for name, grad in grads.items()}
             for name, grad in grads.items():
+                updates[name] += 1
                 weights[name], moments[name] = UPDATES[self.recipe.optimizer](
-                    weights[name], grad, moments[name], state.steps + 1, batch.settings
+                    weights[name], grad, moments[name], updates[name], batch.settings
                 )
-        return State(weights, moments, state.steps + 1, drawn)
+        return State(weights, moments, state.steps + 1, drawn, updates)
 
     @contextmanager
     def drawing_from(self, state: State) -> Iterator[torch.Generator]:
@@ -190,12 +188,12 @@ class FixedRun(nn.Module):
     ) -> dict[str, Tensor]:
         options: dict[str, Any] = {"create_graph": row_weights.requires_grad, "allow_unused": True}
         grads: dict[str, Tensor] = {}
-        for rows, inputs, targets in batch.parts:
-            with self._frozen.skipped(inputs) as own:
-                outputs, loss = self._loss(own, targets)
-            loss = loss * len(rows) / len(batch.rows) if len(batch.parts) > 1 else loss
+        for part in batch.parts:
+            with self._frozen.skipped(part.inputs) as inputs:
+                outputs, loss = self._loss(inputs, part.targets)
+            loss = part.share_of(loss)
             # A row's loss depends on its own outputs alone, so its weight can be applied there.
-            scale = row_weights[..., rows].to(outputs)
+            scale = row_weights[..., part.rows].to(outputs)
             scale = scale.view(*scale.shape, *[1] * (outputs.ndim - scale.ndim))
             with outputs.register_hook(scale.mul):
                 found = torch.autograd.grad(loss, list(weights.values()), **options)
@@ -203,32 +201,6 @@ class FixedRun(nn.Module):
                 if grad is not None:
                     grads[name] = grads[name] + grad if name in grads else grad
         return grads
-
-    @torch.no_grad()
-    def fault(self) -> str | None:
-        """Try the model on two rows, and say what would keep a step from being pure."""
-        inputs, targets = self.data.take(torch.tensor([0, len(self.data) - 1]))
-        inputs, targets, random = (
-            to_device(inputs, self.device),
-            targets.to(self.device),
-            self.start().random,
-        )
-
-        def first_row(given: Inputs) -> Tensor:
-            self._generator().set_state(random)
-            with self._frozen.skipped(given) as own:
-                return self._loss(own, targets)[0][0]
-
-        buffers = [buffer.clone() for buffer in self.model.buffers()]
-        with seeded(0, self.device):
-            first, again = first_row(inputs), first_row(inputs)
-            beside_another = first_row(inputs[[0, 0]]) if isinstance(inputs, Tensor) else first
-        close = partial(torch.allclose, first, rtol=1e-3, atol=1e-5)
-        if not all(map(torch.equal, buffers, self.model.buffers())):
-            return f"its buffers change as it trains, {_AS_IN_BATCH_NORM}"
-        if not close(again):
-            return "it draws from another generator than torch's. Draw from torch's"
-        return None if close(beside_another) else f"it mixes a batch's rows, {_AS_IN_BATCH_NORM}"
 
     def _loss(self, inputs: Inputs, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the outputs, and the mean loss."""

@@ -20,8 +20,26 @@ def repeatable(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
         torch.set_num_threads(1)
         if device.type == "cuda":
             _fix_cuda(restore, tf32)
-        restore.enter_context(torch.autocast(device.type, enabled=False))
+        _leave_autocast(restore, device)
         yield
+
+
+def _leave_autocast(restore: ExitStack, device: torch.device) -> None:
+    """Be outside every autocast block, which ``autocast(enabled=False)`` is not.
+
+    PyTorch keeps the weights that it has cast until the outermost block ends. Inside another one,
+    a loop that enters autocast at each step would compute with its first step's weights forever.
+    """
+    restore.callback(
+        torch.set_autocast_enabled, device.type, torch.is_autocast_enabled(device.type)
+    )
+    torch.set_autocast_enabled(device.type, False)
+    open_blocks = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    for _ in range(open_blocks):
+        torch.autocast_decrement_nesting()
+        restore.callback(torch.autocast_increment_nesting)
+    torch.clear_autocast_cache()
 
 
 def _fix_cuda(restore: ExitStack, tf32: bool) -> None:

@@ -1,26 +1,25 @@
-"""Jobs that retrain a model from scratch on subsets of its data."""
+"""Training a benchmark's model again from scratch, on some of its rows."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from tdahub._randomness import derive_seed, permutation, seeded
+from tdahub._randomness import derive_seed, seeded
 from tdahub.config.training import Training
 from tdahub.data.batches import to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
-from tdahub.objectives.generation import Generation
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
-from tdahub.training.fixed_run import FixedRun, processor, train_fixed
+from tdahub.training.fixed_run import processor, train_fixed
 from tdahub.training.frozen import FrozenLayers, own_state
 from tdahub.training.predict import predict
 from tdahub.training.repeatable import repeatable
@@ -30,39 +29,59 @@ from tdahub.training.stacked.training import predict_each, train_stack
 from tdahub.training.train_fn import TrainFn, train_by
 
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.
-FORMAT_VERSION = 2
-# The data implies these objectives, so a cache's key need not name them.
-_IMPLIED = (Classification().identity(), Generation().identity())
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
-    """Models that train together: one for each of `masks` ``[K, N]`` and `seeds`.
+class Run:
+    """One model to train on the rows in `mask` ``[N]``. In a `fixed` run those are row weights.
 
-    The members of a `fixed` run have one seed, and their masks are row weights.
+    Attributes
+    ----------
+    place
+        Its place in a stack, which decides its rounding. Without one, its outcome follows from
+        its mask and its seed alone.
+    cache
+        The folder that keeps its outcome, if any does.
+    query
+        The only query that is asked of it, if not all are.
+    keep_logits, keep_weights
+        Whether its outcome has logits in place of their summary, and whether it has weights.
+    name
+        What an error calls it.
     """
 
-    masks: Tensor
-    seeds: tuple[int, ...]
-    keep_weights: bool = False
+    mask: Tensor
+    seed: int
     fixed: bool = False
+    place: int | None = None
+    cache: Path | None = None
+    query: int | None = None
+    keep_logits: bool = False
+    keep_weights: bool = False
+    name: str = ""
+
+    @cached_property
+    def digest(self) -> str:
+        return hash_json([hash_tensors({"mask": self.mask}), self.seed, self.fixed])
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """What a job gives: `logits` ``[K, Q, ...]``, `converged` ``[K]``, and K or no `weights`.
+    """What a run gives. Its `outputs` ``[Q, ...]`` are logits, or their `Retraining.summary`.
 
-    The weights leave out frozen ones that the fresh model of seed 0 has too.
+    The `weights` leave out frozen ones that the fresh model of seed 0 has too.
     """
 
-    logits: Tensor
-    converged: Tensor
-    weights: list[dict[str, Tensor]]
+    outputs: Tensor
+    converged: bool
+    weights: dict[str, Tensor]
     processor: str = ""  # of a fixed run
 
-    def member(self, place: int) -> "Outcome":
-        own = slice(place, place + 1)
-        return Outcome(self.logits[own], self.converged[own], self.weights[own], self.processor)
+
+# Runs that train together, as a stack. Fresh ones have equally many rows, and fixed ones one seed.
+Job = tuple[Run, ...]
+Finish = Callable[[Job, list[Outcome]], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +99,44 @@ class Retraining:
     origin: Mapping[str, str] = field(default_factory=dict)
     objective: FullObjective = field(default_factory=Classification)
     adopted: bool = False  # The main model was trained elsewhere.
+    own_targets: Tensor | None = None  # of the queries, if they may differ from their labels
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return self.queries.labels if self.own_targets is None else self.own_targets
+
+    @property
+    def is_users(self) -> bool:
+        """Whether code from outside tdahub trains, which may do what no hash of it shows."""
+        module = getattr(self.factory, "__module__", "")
+        return bool(self.train_fn) or not module.startswith("tdahub.models.")
 
     def fresh_model(self, seed: int) -> nn.Module:
         with seeded(derive_seed(seed, "model")):
             return self.factory(**self.model_args)
 
-    def with_frozen_layers_run(self) -> "Retraining":
+    def model_of(self, outcome: Outcome) -> nn.Module:
+        """Return the trained model of a run that kept its weights."""
+        model = self.fresh_model(0)
+        model.load_state_dict(model.state_dict() | outcome.weights)
+        return model
+
+    def on(self, queries: Examples) -> Self:
+        """Return the same retraining, with other `queries`."""
+        return replace(self, queries=queries, own_targets=None)
+
+    def shortened(self, rows: int, epochs: int, **changes: Any) -> Self:
+        """Return a trial of the recipe: on the first `rows`, at one rate, and with one query."""
+        assert self.recipe
+        changes |= {"epochs": epochs, "num_checkpoints": 1}
+        changes |= {"scheduler": "constant", "scheduler_kwargs": {}}
+        return replace(
+            self.on(self.queries.subset(torch.tensor([0]))),
+            recipe=self.recipe.model_copy(update=changes),
+            train=self.train.subset(torch.arange(min(rows, len(self.train)))),
+        )
+
+    def with_frozen_layers_run(self) -> Self:
         """Return the same retraining, in which no model need run a transformer's frozen layers."""
         if self.train_fn or not isinstance(self.train, TextExamples):
             return self
@@ -95,74 +146,76 @@ class Retraining:
         )
 
     def stack_size(self) -> int:
-        model = self.fresh_model(0)
-        row = self.train[0][0]
-        # A function may have changed the layers.
-        if not self.recipe or type(model) is not self.factory or not isinstance(row, Tensor):
+        if not self.recipe or not isinstance(row := self.train[0][0], Tensor):
             return 1
+        if type(model := self.fresh_model(0)) is not self.factory:
+            return 1  # A function may have changed the layers.
         return stack_size(model, self.recipe, row.shape, self.device)
 
-    def require_replayable(self) -> None:
-        """Refuse a run that cannot be repeated, or in which a row of weight 0 would still count."""
-        if reason := self._unreplayable:
-            raise ConfigError(f"There is no fixed run of this model, as {reason}, or a fresh run.")
-
-    @cached_property
-    def _unreplayable(self) -> str | None:
-        if self.adopted:
-            return "it was trained elsewhere. Use the card's training without checkpoints="
-        if self.recipe is None:
-            return "a train_fn cannot be replayed. Give the card a training section in its place"
-        if self.recipe.scheduler == "reduce_on_plateau":
-            return "under reduce_on_plateau the rates depend on the rows. Use another scheduler"
-        if self.device.type not in ("cpu", "cuda"):
-            return f"dropout cannot be replayed on {self.device.type}. Use cpu or cuda"
-        model, ends = self.fresh_model(0).to(self.device), torch.tensor([0, len(self.train) - 1])
-        return FixedRun(model, self.train.subset(ends), self.recipe, 0, self.objective).fault()
-
     @torch.inference_mode(False)
-    def run(self, job: Job) -> Outcome:
-        objective, device, seed = self.objective, self.device, job.seeds[0]
-        models = [self.fresh_model(seed).to(device) for seed in job.seeds]
-        flags = self._train(models, job)
-        with seeded(seed, device):
-            logits = predict_each(models, self.queries, objective)
-        weights = [
-            own_state(model.cpu(), partial(self.fresh_model, 0))
-            for model in models
-            if job.keep_weights
+    def run(self, job: Job) -> list[Outcome]:
+        models = [self.fresh_model(run.seed).to(self.device) for run in job]
+        flags, outcomes = self._train(models, job), []
+        with seeded(job[0].seed, self.device):
+            logits = self._predict(models, job)
+        for run, model, converged, outputs in zip(job, models, flags, logits, strict=True):
+            converged = converged and bool(outputs.isfinite().all())
+            if not run.keep_logits:
+                outputs = self.summary(outputs, slice(None) if run.query is None else [run.query])
+            first = partial(self.fresh_model, 0)
+            weights = own_state(model.cpu(), first) if run.keep_weights else {}
+            kind = processor(self.device) if run.fixed else ""
+            outcomes.append(Outcome(outputs, converged, weights, kind))
+        return outcomes
+
+    def summary(self, logits: Tensor, queries: Any = slice(None)) -> Tensor:
+        """Return a row for each of `queries`: the objective's measurements, then any class."""
+        objective, targets = self.objective, self.targets[queries]
+        columns = [
+            objective.outcomes(logits[None, None].clone(), targets, name)[0, 0]
+            for name in objective.measurements
         ]
-        converged = torch.tensor(flags) & logits.isfinite().flatten(1).all(1)
-        return Outcome(logits, converged, weights, processor(device) if job.fixed else "")
+        if objective.labels == "classes":
+            columns.append(objective.classes(logits).to(columns[0].dtype))
+        return torch.stack(columns, 1)
 
     def _train(self, models: list[nn.Module], job: Job) -> list[bool]:
         """Train `models` in place, and return for each whether it converged."""
-        recipe, objective, device, seed = self.recipe, self.objective, self.device, job.seeds[0]
-        if recipe and job.fixed:
-            return train_fixed(models, job.masks, self.train, recipe, seed, objective)
-        rows = job.masks.nonzero()[:, 1].view(len(models), -1)
+        recipe, objective, device = self.recipe, self.objective, self.device
+        masks, seeds = torch.stack([run.mask for run in job]), [run.seed for run in job]
+        if recipe and job[0].fixed:
+            return train_fixed(models, masks, self.train, recipe, seeds[0], objective)
+        rows = masks.nonzero()[:, 1].view(len(models), -1)
         if recipe and len(models) > 1:
             return train_stack(
-                models, self.train, rows, recipe, job.seeds, device=device, objective=objective
+                models, self.train, rows, recipe, seeds, device=device, objective=objective
             )
         with suppress(DivergenceError):
             model, subset = models[0], self.train.subset(rows[0])
             if self.train_fn:
-                train_by(self.train_fn, model, subset, seed, device, objective)
+                train_by(self.train_fn, model, subset, seeds[0], device, objective)
             elif recipe:
-                train_model(model, subset, recipe, seed, device=device, objective=objective)
+                train_model(model, subset, recipe, seeds[0], device=device, objective=objective)
             return [True]
         return [False]
 
+    def _predict(self, models: list[nn.Module], job: Job) -> list[Tensor]:
+        if all(run.query is None for run in job):
+            return list(predict_each(models, self.queries, self.objective))
+        asked = (
+            self.queries if run.query is None else self.queries.subset(torch.tensor([run.query]))
+            for run in job
+        )
+        return list(map(partial(predict, objective=self.objective), models, asked))
+
     def identity(self) -> str:
-        """Hash what decides an outcome, but for the job and what only `probe` shows."""
+        """Hash what decides an outcome, but for the run and what only a probe shows."""
         model = self.fresh_model(0)
         recipe = self.recipe and self.recipe.model_dump(mode="json", exclude={"num_checkpoints"})
-        objective = self.objective.identity()
         return hash_json(
             {
                 **self.origin,
-                **({} if objective in _IMPLIED else {"objective": objective}),
+                "objective": self.objective.identity(),
                 "format_version": FORMAT_VERSION,
                 "torch": torch.__version__,
                 "device": self.device.type,
@@ -172,17 +225,10 @@ class Retraining:
                 "layers": [_describe(module) for module in model.modules()],
                 "trainable": [weight.requires_grad for weight in model.parameters()],
                 "shapes": {name: list(weight.shape) for name, weight in model.named_parameters()},
-                "data": self._data_hash(),
+                "data": [self.train.content_hash(), self.queries.content_hash()],
+                "targets": hash_tensors({"targets": self.targets}),
             }
         )
-
-    def _data_hash(self) -> str:
-        # A summary of the logits depends on the queries' labels too.
-        if not isinstance(self.train[0][0], Tensor) or self.objective.summarises:
-            return hash_json([self.train.content_hash(), self.queries.content_hash()])
-        inputs, labels = self.train.take(torch.arange(len(self.train)))
-        queries, _ = self.queries.take(torch.arange(len(self.queries)))
-        return hash_tensors({"inputs": inputs, "labels": labels, "queries": queries})
 
     def probe(self) -> Tensor:
         """Return a fresh model's logits on a few rows, in eval and in training mode.
@@ -190,7 +236,7 @@ class Retraining:
         A user's registered name can come to mean other code, which this shows. It is compared
         within rounding, not hashed, so that shards from another kind of processor still count.
         """
-        if getattr(self.factory, "__module__", "").startswith("tdahub.models."):
+        if not self.is_users:
             return torch.empty(0)
         model = self.fresh_model(0).to(self.device)
         rows = self.train.subset(torch.arange(min(8, len(self.train))))
@@ -207,57 +253,3 @@ def _describe(module: nn.Module) -> list[str]:
     plain = bool | int | float | str
     settings = [f"{key}={value}" for key, value in vars(module).items() if isinstance(value, plain)]
     return [type(module).__qualname__, module.extra_repr(), *settings]
-
-
-@dataclass(frozen=True)
-class Subsets:
-    """`count` random subsets of `size` in `rows` examples, each trained under `seeds` seeds.
-
-    Subset ``m`` and its seeds follow from `seed`, `purpose` and ``m`` alone, so a larger `count`
-    or more `seeds` only add to them. With a `main_seed`, each is a fixed run under that seed.
-    """
-
-    rows: int
-    size: int
-    count: int
-    seeds: int
-    seed: int
-    purpose: str
-    keep_weights: bool = False
-    main_seed: int | None = None
-
-    def masks(self, subsets: range) -> Tensor:
-        """Return the members ``[len(subsets), N]`` of those subsets."""
-        masks = torch.zeros(len(subsets), self.rows, dtype=torch.bool)
-        for mask, subset in zip(masks, subsets, strict=True):
-            mask[permutation(self.rows, self.seed, self.purpose, subset)[: self.size]] = True
-        return masks
-
-    def jobs(self, stack: int) -> list[tuple[int, range, Job]]:
-        """Return each job, after the index of its seed and those of its subsets that count.
-
-        A stack's size and a member's place in it decide the rounding, which training amplifies.
-        So the last stack is filled up with the subsets that a larger `count` would have there.
-        """
-        jobs = []
-        for first in range(0, self.count, stack):
-            members = range(first, first + stack)
-            masks = self.masks(members)
-            for repeat in range(self.seeds):
-                seeds = tuple(derive_seed(self.seed, self.purpose, m, repeat) for m in members)
-                job = Job(masks, seeds, self.keep_weights)
-                if self.main_seed is not None:
-                    job = replace(job, seeds=(self.main_seed,) * stack, fixed=True)
-                jobs.append((repeat, members[: self.count - first], job))
-        return jobs
-
-
-@dataclass(frozen=True, kw_only=True)
-class LeftOut(Subsets):
-    """Subset ``m`` has every row but ``left_out[m]``."""
-
-    left_out: tuple[int, ...]
-
-    def masks(self, subsets: range) -> Tensor:
-        rows = torch.tensor([self.left_out[subset % self.count] for subset in subsets])
-        return rows[:, None] != torch.arange(self.rows)

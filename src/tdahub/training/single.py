@@ -10,19 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._progress import notice, progress
-from tdahub._randomness import derive_seed, generator, permutation, seeded
+from tdahub._randomness import generator, seeded
 from tdahub.config.training import Training
-from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
-from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.models.lenet import LeNet
 from tdahub.models.resnet9 import ResNet9
 from tdahub.objectives.base import FullObjective
-from tdahub.training.augmentation import augment
+from tdahub.training.batches import Part, epoch_batches, noise_seed, parts_of, resident
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.optimization import Optimization
-from tdahub.training.predict import check_fit, like_lengths, quality
+from tdahub.training.predict import check_fit, quality
 from tdahub.training.repeatable import repeatable
 from tdahub.training.snapshot import Snapshot
 
@@ -80,17 +78,10 @@ def train_model(
             model.train()
             frozen.eval()
             total, rates = torch.zeros((), device=device), []
-            order = epoch_order(len(data), seed, epoch).to(data.labels.device)
-            for rows in order.split(recipe.batch_size):
+            for (rows,) in epoch_batches(len(data), recipe, [seed], epoch, data.labels.device):
                 rates.append(optimization.settings["lr"])
-                if isinstance(data, TextExamples):
-                    parts = _text_losses(objective, model, frozen, data, rows)
-                    loss = optimization.step(parts)
-                else:
-                    inputs, labels = data.take(rows)
-                    if recipe.augmentation:
-                        inputs = augment(inputs, recipe.augmentation, changes)
-                    loss = optimization.step(_loss(objective, model, inputs, labels))
+                parts = parts_of(data, rows, recipe, changes, device)
+                loss = optimization.step(_loss(objective, model, frozen, part) for part in parts)
                 untrained = loss.item() if untrained == math.inf else untrained
                 total += loss * len(rows)
                 advance(1)
@@ -120,48 +111,16 @@ def train_model(
     return history
 
 
-def _text_losses(
-    objective: FullObjective,
-    model: nn.Module,
-    frozen: FrozenLayers,
-    data: TextExamples,
-    rows: Tensor,
-) -> Iterator[Tensor]:
-    """Yield the batch's mean loss in parts, each of rows of like length, so as to pad little."""
-    device = next(model.parameters()).device
-    for group in like_lengths(data, rows, device):
-        batch, targets = data.take(group)
-        with frozen.skipped(to_device(batch, device)) as inputs:
-            loss = _loss(objective, model, inputs, targets.to(device))
-        yield loss * len(group) / len(rows)
-
-
-def _loss(objective: FullObjective, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+def _loss(objective: FullObjective, model: nn.Module, frozen: FrozenLayers, part: Part) -> Tensor:
     try:
-        outputs = objective.run(model, inputs, targets)
+        with frozen.skipped(part.inputs) as inputs:
+            outputs = objective.run(model, inputs, part.targets)
     except ValueError as error:  # Batch normalisation refuses a last batch of one.
         raise ConfigError(
-            f"The model cannot train on a batch of {len(targets)}: {error}. "
+            f"The model cannot train on a batch of {len(part.rows)}: {error}. "
             "Change training.batch_size."
         ) from error
-    return objective.mean_loss(outputs, targets)
-
-
-def epoch_order(rows: int, seed: int, epoch: int) -> Tensor:
-    return permutation(rows, seed, "order", epoch)
-
-
-def noise_seed(seed: int) -> int:
-    """Return the seed of what a model draws while it trains, such as dropout masks."""
-    return derive_seed(seed, "noise")
-
-
-def resident(data: Examples, device: torch.device) -> Examples:
-    """Return `data` on `device`, so that no step waits for a transfer. Text is sent by batch."""
-    if device.type == "cpu" or isinstance(data, TextExamples):
-        return data
-    inputs, labels = data.take(torch.arange(len(data)))
-    return Examples(inputs.to(device), labels.to(device))
+    return part.share_of(objective.mean_loss(outputs, part.targets))
 
 
 def converged(model: nn.Module, loss: float, untrained: float = math.inf) -> bool:

@@ -1,30 +1,28 @@
-"""Training by a function of the user's, and the checks that it did what a benchmark assumes."""
+"""Training by a function of the user's. `reproduction` checks what it does with its rows."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import Dataset
 
 from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
 from tdahub.data.given.signature import Signature
+from tdahub.data.text.padding import collate
 from tdahub.errors import ConfigError
 from tdahub.models.lora import is_merged
 from tdahub.objectives.base import FullObjective
 from tdahub.store.tensors import hash_tensors
-from tdahub.training.lent_rows import LentRows
 from tdahub.training.predict import check_fit
 from tdahub.training.repeatable import repeatable
 from tdahub.training.single import DivergenceError, converged
 
 TrainFn = Callable[[nn.Module, Any, int], object]
 
-# A mark on the layers themselves, so that it reaches the processes that retrain.
-_RETURNED = "_tdahub_returned"
 _ADAPTERS = (
     "Attributions are taken in the weights that were trained, so add any adapter in model= or "
     "with the card's `lora`, and call neither merge_and_unload() nor merge_adapter()."
@@ -35,6 +33,47 @@ _ROWS = (
 )
 
 
+class TrainingRows(Dataset[Any]):
+    """What a `train_fn` gets: ``(input, label)`` pairs, with the other attributes of `rows`.
+
+    `input_name` is what the model calls a tensor input.
+    """
+
+    def __init__(self, rows: Examples, input_name: str, dicts: bool = False) -> None:
+        self._rows, self._input_name, self._dicts = rows, input_name, dicts
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        inputs, label = self._rows[index]
+        if not self._dicts:
+            return inputs, label
+        named = inputs if isinstance(inputs, Mapping) else {self._input_name: inputs}
+        return {**named, "labels": label}
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._rows, name)
+
+    def as_dicts(self) -> "TrainingRows":
+        """Return these rows as a `transformers.Trainer` reads them: the inputs, and ``labels``."""
+        return TrainingRows(self._rows, self._input_name, dicts=True)
+
+    def collate(self, items: Sequence[Any]) -> Any:
+        """Make a batch of pairs, or of `as_dicts` rows. Text is padded."""
+        stack = getattr(self._rows, "collate", collate)
+        if not isinstance(items[0], Mapping):
+            return stack(items)
+        pairs = [({k: x for k, x in row.items() if k != "labels"}, row["labels"]) for row in items]
+        inputs, labels = stack(pairs)
+        return {**inputs, "labels": labels}
+
+
 def train_by(
     train_fn: TrainFn,
     model: nn.Module,
@@ -43,13 +82,15 @@ def train_by(
     device: torch.device,
     objective: FullObjective | None = None,
 ) -> None:
-    """Have `train_fn` train `model`, in place or by returning one like it, under `seed`."""
+    """Have `train_fn` train `model`, in place or by returning one like it, under `seed`.
+
+    Afterwards the trainable weights are those that it trained, as explainers differentiate these.
+    """
     check_fit(model.to(device), data, objective=objective)
     before = _hashes(model)
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
-    at_first_read: dict[str, str] = {}
+    trainable = _trainable(model)
     input_name = getattr(model, "main_input_name", [*Signature(model).positional, "input"][0])
-    rows = LentRows(data, input_name, lambda: at_first_read.update(_hashes(model)))
+    rows = TrainingRows(data, input_name)
     seed %= 2**32  # NumPy takes no more
     with (
         _at_its_own_precision(model),
@@ -79,17 +120,19 @@ def train_by(
             "train_fn left the model's weights as they were. It must train the model that it is "
             "given, or return the trained one."
         )
-    _require_read(rows, too_late=at_first_read == after)
-    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-    if (merged := changed & frozen) and stepped - {*model.parameters()}:
+    if (merged := changed - _trainable(model)) and stepped - {*model.parameters()}:
         raise ConfigError(
             "train_fn trained weights that are no longer in the model, and merged them into "
             f"{min(merged)}. {_ADAPTERS}"
         )
-    if frozen == before.keys():  # for inference, as an average of weights often is
-        for weight in trainable:
-            weight.requires_grad_()
-    _point_out_untrained(model, changed)
+    # A function may freeze the whole model for inference, as an average of weights often is.
+    trained = changed & (_trainable(model) or trainable)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(name in trained)
+
+
+def _trainable(model: nn.Module) -> set[str]:
+    return {name for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def _hashes(model: nn.Module) -> dict[str, str]:
@@ -130,14 +173,6 @@ def _take_over(model: nn.Module, returned: nn.Module) -> None:
     if {*model.parameters()} == {*returned.parameters()}:  # itself, or in a wrapper
         return
     returned = getattr(returned, "_orig_mod", returned)
-    for layer in returned.modules():
-        if any(weight.requires_grad for weight in layer.parameters(recurse=False)):
-            if _RETURNED in vars(layer):
-                raise ConfigError(
-                    "train_fn returned a model that an earlier call had trained, so each run would "
-                    "go on from the last. Train the `model` argument, and not a global one."
-                )
-            vars(layer)[_RETURNED] = True
     try:
         model.load_state_dict(returned.state_dict())
     except RuntimeError as error:
@@ -147,30 +182,3 @@ def _take_over(model: nn.Module, returned: nn.Module) -> None:
     theirs = dict(returned.named_parameters(remove_duplicate=False))
     for name, weight in model.named_parameters():
         weight.requires_grad_(theirs[name].requires_grad)
-
-
-def _require_read(rows: LentRows, too_late: bool) -> None:
-    if too_late or rows.read.sum() < min(2, len(rows)):
-        raise ConfigError(
-            "train_fn changed the model's weights without training on its `dataset`. A benchmark "
-            "passes rows with planted changes, or a subset, so make the DataLoader from that "
-            "argument. For a model that is trained already, pass checkpoints= instead."
-        )
-    if 2 * rows.read_to_train.sum() < len(rows):
-        warnings.warn(
-            "train_fn read under half of the rows in its `dataset` with gradients on. Check that "
-            "it trains on that argument and no other, and for long enough to see every row.",
-            stacklevel=2,
-        )
-
-
-def _point_out_untrained(model: nn.Module, changed: set[str]) -> None:
-    """Explainers differentiate the trainable weights, so those should be the trained ones."""
-    sizes = {name: w.numel() for name, w in model.named_parameters() if w.requires_grad}
-    trained, total = sum(sizes.get(name, 0) for name in changed), sum(sizes.values())
-    if 2 * trained < total:
-        warnings.warn(
-            f"train_fn changed {trained:,} of the model's {total:,} trainable parameters, and "
-            "explainers will differentiate them all. Freeze the others with requires_grad_(False).",
-            stacklevel=2,
-        )

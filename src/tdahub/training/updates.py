@@ -85,7 +85,7 @@ def _averaged(old: Tensor | None, value: Tensor, decay: float) -> Tensor:
     return value * (1 - decay) if old is None else old.lerp(value, 1 - decay)
 
 
-# Each takes a weight, its gradient, its moments, the step's number from 1, and the settings.
+# Each takes a weight, its gradient, its moments, the number of its update from 1, and the settings.
 UPDATES: dict[str, Update] = {"sgd": _sgd, "adam": _adam, "adamw": _adamw, "rmsprop": _rmsprop}
 
 
@@ -93,14 +93,15 @@ class InPlace(optim.Optimizer):
     """One of `UPDATES` as a PyTorch optimizer, for settings that PyTorch's own do not have."""
 
     def __init__(self, parameters: Iterable[Tensor], name: str, **settings: Any) -> None:
-        super().__init__(parameters, settings | {"steps": 0})
+        super().__init__(parameters, settings)
         self._update = UPDATES[name]
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        group["steps"] += 1
         for weight in (weight for weight in group["params"] if weight.grad is not None):
             old = self.state[weight]
-            new, self.state[weight] = self._update(weight, weight.grad, old, group["steps"], group)
+            steps = old.pop("step", 0) + 1
+            new, moments = self._update(weight, weight.grad, old, steps, group)
+            self.state[weight] = {**moments, "step": steps}
             weight.copy_(new)

@@ -21,7 +21,7 @@ from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot, Influence, SameLabel
 from tdahub.leaderboard import Leaderboard, pins
-from tdahub.training.plan import Workers
+from tdahub.training.workers import Workers
 from tests.benchmarks.test_retraining import (  # noqa: F401
     ROWS,
     TINY,
@@ -194,10 +194,10 @@ def test_batch_normalisation_is_refused_for_a_fixed_run_only(train):
 def test_a_shard_from_another_kind_of_processor_is_refused(make_card, home, tmp_path, monkeypatch):
     card = load_card(make_card(**TINY | LDS))
     with monkeypatch.context() as elsewhere:
-        for module in ("retraining", "plan"):
+        for module in ("retraining", "scheduler"):
             elsewhere.setattr(f"tdahub.training.{module}.processor", lambda device: "arm 1")
         build_shard(card, BuildOptions(tmp_path / "out/small"), 0, 1)
-    with pytest.raises(ConfigError, match=r"The shard in .* another kind of processor \(arm 1"):
+    with pytest.raises(ConfigError, match=r"A shard in .* another kind of processor \(arm 1"):
         Benchmark.train(card)
 
 

@@ -16,7 +16,9 @@ from tdahub.benchmarks.build import building
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.config.card import Card, load_card
 from tdahub.errors import ConfigError
-from tdahub.explainers import Influence
+from tdahub.explainers import Influence, Random
+from tdahub.objectives.classification import margins
+from tdahub.store.tensors import load_tensors
 from tdahub.training.retraining import Retraining
 
 M, N, P = 8, 60, 20
@@ -24,9 +26,6 @@ RNG = np.random.default_rng(0)
 LISTS = np.stack([RNG.permutation(N)[: N // 2] for _ in range(M)])
 MASKS = np.stack([np.isin(np.arange(N), rows) for rows in LISTS])
 OUTCOMES = RNG.normal(size=(M, P))
-
-# Random outcomes have nothing to do with the main model.
-pytestmark = pytest.mark.filterwarnings("ignore:Across queries")
 
 
 @pytest.fixture
@@ -208,7 +207,7 @@ def test_changed_files_do_not_give_the_old_bundle(card, tmp_path):
     assert rebuilt.fingerprint != first.fingerprint
 
 
-def test_dattris_files_give_dattris_score_and_negating_them_is_warned_of(card, tmp_path):
+def test_dattris_files_give_dattris_score_and_negating_them_is_refused(card, tmp_path):
     pytest.importorskip("dattri")
     from dattri.metric import lds
     from dattri.metric.ground_truth import calculate_lds_ground_truth
@@ -254,5 +253,25 @@ def test_dattris_files_give_dattris_score_and_negating_them_is_warned_of(card, t
     assert bench.evaluate(Influence, max_eval_n=None)["score"] == pytest.approx(theirs, abs=1e-5)
     evidence = json.loads((bench.path / "evidence.json").read_text())
     assert evidence["imported_truth"]["correlation_with_main_model"] > 0.8
-    with pytest.warns(UserWarning, match=r"correlate at -0\.\d+ .*negate"):
+    assert bench.score(scores, None).caveats == []
+    with pytest.raises(ConfigError, match=r"correlate at -0\.\d+ .*negate"):
         build(id="negated", negate=True)
+
+
+def test_masks_and_outcomes_that_do_not_fit_the_rows_are_refused_or_marked(make_card, tmp_path):
+    task = {"task": "linear_datamodeling", "task_args": {"subsets": 40}}
+    origin = Benchmark.train(make_card(id="origin", **task))
+    stored = load_tensors(origin.path / "subsets.safetensors")
+    masks, outcomes = stored["masks"], margins(stored["logits"], origin.eval_dataset.labels)
+
+    def caveats(name, masks, outcomes):
+        torch.save({"masks": masks, "outcomes": outcomes}, path := tmp_path / f"{name}.pt")
+        truth = {"truth": {"masks": path, "outcomes": path, "credit": "Bae"}}
+        bench = Benchmark.train(make_card(id=name, **task | {"task_args": truth}))
+        return " ".join(Benchmark.load_pretrained(bench.path).evaluate(Random).caveats)
+
+    assert caveats("right", masks, outcomes) == ""
+    assert "training rows may be in another order" in caveats("rows", masks.flip(1), outcomes)
+    assert "order of queries may be wrong" in caveats("queries", masks, outcomes.flip(2))
+    with pytest.raises(ConfigError, match="invert them"):
+        caveats("inverted", ~masks, outcomes)

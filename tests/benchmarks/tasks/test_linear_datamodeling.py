@@ -60,9 +60,31 @@ def test_the_score_is_scipys_correlation_with_the_mean_over_seeds(lds_card, name
 def test_another_measurement_needs_no_retraining_and_nor_does_scoring(lds_card, monkeypatch):
     first = Benchmark.train(lds_card())
     forbid_retraining(monkeypatch)
-    second = Benchmark.train(lds_card("other", measurement="log_prob", subsets=15))
+    second = Benchmark.train(lds_card("other", measurement="log_prob", subsets=11))
     assert abs(second.evaluate(Random, max_eval_n=None)["score"]) < 0.1
     assert not (first.path / "subset_checkpoints").exists()
+
+
+def test_of_many_classes_only_the_measurements_are_stored(lds_card, monkeypatch):
+    wide = {"model": {"name": "linear", "args": {"in_features": 64, "num_outputs": 100}}}
+    bench = Benchmark.train(lds_card("wide", measurement="log_prob") | wide)
+    assert load_tensors(bench.path / "subsets.safetensors").keys() == {"masks", "outcomes"}
+    monkeypatch.setattr("tdahub.benchmarks.tasks.causal.stored_subsets._MAX_LOGITS", 100)
+    whole = Benchmark.train(lds_card("whole", measurement="log_prob") | wide)
+    assert "logits" in load_tensors(whole.path / "subsets.safetensors")
+    found, expected = (each.ground_truth(each.queries()) for each in (bench, whole))
+    torch.testing.assert_close(found.outcomes, expected.outcomes)
+
+
+def test_a_sealed_dir_is_never_ignored(lds_card, make_card, tmp_path):
+    sealing = lds_card("sealing", sealed_subsets=2)
+    for _ in range(2):
+        Benchmark.train(sealing, sealed_dir=tmp_path / "vault")
+    with pytest.raises(IntegrityError, match="does not hold the sealed truth"):
+        Benchmark.train(sealing, sealed_dir=tmp_path / "other")
+    Benchmark.train(built := make_card(id="plain"))
+    with pytest.raises(ConfigError, match="seals nothing"):
+        Benchmark.train(built, sealed_dir=tmp_path / "vault")
 
 
 def test_the_ensemble_is_apart_from_the_subset_models_and_reaches_explainers(lds_card):

@@ -1,19 +1,21 @@
 """A main model that is trained already, and given as checkpoints."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
+from scipy.optimize import linear_sum_assignment
 
 from tdahub.benchmarks.core.stages import Build, Prepared
+from tdahub.data.examples import Examples
 from tdahub.data.sources.decoding import Decoded
 from tdahub.data.table import Table, are_classes
 from tdahub.data.tabular.coding import Coding
 from tdahub.errors import ConfigError
 from tdahub.models.lora import base_of
+from tdahub.models.model_files import require_own_base
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.checkpoint_files import learning_rates, load_weights, weight_files
-from tdahub.training.predict import quality
+from tdahub.training.predict import predict
 from tdahub.training.single import converged
 
 _CHECKED_ROWS = 256
@@ -35,7 +37,7 @@ def check_adoptable(prepared: Prepared, train: Table) -> None:
     if isinstance(train, Decoded):
         _check_coding(train.coding, card.train_dataset.standardize)
     if not prepared.user.model:
-        _refuse_second_adapter(prepared)
+        _check_adapters(prepared)
 
 
 def _check_coding(coding: Coding, standardize: bool | None) -> None:
@@ -45,18 +47,9 @@ def _check_coding(coding: Coding, standardize: bool | None) -> None:
             "The numbers in a file are standardised by default, and the model from checkpoints= "
             "may have read them as they are. Set train_dataset.standardize to false or true."
         )
-    orders = {column.name: column.categories for column in coding.columns if column.categories}
-    if coding.renumbers:
-        orders[str(coding.label)] = coding.classes or []
-    if orders:
-        warnings.warn(
-            f"The values of these columns are numbered in this order: {orders!r:.300}. If the "
-            "model from checkpoints= was trained with another, write its numbers in the data.",
-            stacklevel=2,
-        )
 
 
-def _refuse_second_adapter(prepared: Prepared) -> None:
+def _check_adapters(prepared: Prepared) -> None:
     folder = prepared.card.model.folder
     merged = "base" in prepared.architecture.origin or (folder and base_of(folder))
     if merged and base_of(weight_files(prepared.user.checkpoints[-1])[0].parent):
@@ -64,6 +57,9 @@ def _refuse_second_adapter(prepared: Prepared) -> None:
             "model.args.pretrained is an adapter, which is merged into its model, and checkpoints= "
             "would add one on top. Name the model that the adapter was made for."
         )
+    base = str(folder or prepared.card.model.args.get("pretrained", ""))
+    for path in prepared.user.checkpoints:
+        require_own_base(weight_files(path)[0].parent, base)
 
 
 def adopt(build: Build, keep: Callable[[int, float], None]) -> None:
@@ -74,31 +70,64 @@ def adopt(build: Build, keep: Callable[[int, float], None]) -> None:
             "Every weight of the model is frozen, so none has a gradient. Unfreeze those that were "
             "trained: for an adapter, pass is_trainable=True to PeftModel.from_pretrained."
         )
-    start = hash_tensors(model.state_dict())
+    start, losses = hash_tensors(model.state_dict()), []
+    rows = _some_rows(build)
+    targets = rows.take(torch.arange(len(rows)))[1]
     for number, (path, rate) in enumerate(zip(paths, learning_rates(paths), strict=True), 1):
         load_weights(model, path)
         if not converged(model, 0):
             raise ConfigError(f"{path} has weights that are NaN or infinite. Leave it out.")
         keep(number, rate)
+        if len(paths) > 1 and number in (1, len(paths)):
+            logits = predict(model.to(build.device), rows, build.objective)
+            losses.append(float(build.objective.mean_loss(logits, targets)))
+    # Late in training, a loss near 0 may well double from one checkpoint to the next.
+    if losses and losses[1] > losses[0] + max(abs(losses[0]), 0.05):
+        raise ConfigError(
+            f"The checkpoints must be in order, oldest first, but the training loss rises from "
+            f"{losses[0]:.3g} in {paths[0]} to {losses[1]:.3g} in {paths[-1]}. End with the "
+            "trained model, or give that alone."
+        )
     if (build.card.training or build.user.train_fn) and hash_tensors(model.state_dict()) == start:
         raise ConfigError(
             "The model has the last checkpoint's weights before any training, so each retraining "
             "would start from one that has seen every row. Give what makes the untrained model."
         )
     model.to(build.device).eval()
-    _point_out_chance(build)
 
 
-def _point_out_chance(build: Build) -> None:
-    """Other scaling or other class numbers than in training show in nothing else."""
-    if build.objective.labels != "classes":
-        return
-    train = build.data.train
-    rows = train.subset(torch.arange(len(train))[:: len(train) // _CHECKED_ROWS + 1])
-    chance = rows.labels.bincount().max().item() / len(rows)
-    if (accuracy := quality(build.model, rows, build.objective)["accuracy"]) <= chance:
-        warnings.warn(
-            f"The model from checkpoints= is right on {accuracy:.0%} of its training rows, no more "
-            "than the commonest class is. Check that they are scaled and labelled as in training.",
-            stacklevel=2,
+def adoption_caveats(build: Build, train: Table) -> list[str]:
+    """Say why the adopted model may not get its rows as it did in training. Refuse if it cannot."""
+    caveats = []
+    columns = train.coding.columns if isinstance(train, Decoded) else []
+    if coded := [column.name for column in columns if column.categories]:
+        caveats.append(
+            f"its model came from checkpoints, and may have learnt the categories of {coded[0]!r} "
+            "in another order than the sorted one"
         )
+    if build.objective.labels != "classes":
+        return caveats
+    rows = _some_rows(build)
+    labels, predicted = rows.labels.flatten().long(), build.classes(build.model, rows)
+    # Only classes that occur, since a model may have very many.
+    pairs = torch.stack([labels, predicted]).unique(return_inverse=True)[1]
+    counts = torch.zeros(2 * [int(pairs.max()) + 1]).index_put(tuple(pairs), torch.ones(()), True)
+    accuracy, chance = float(counts.trace()) / len(rows), float(counts.sum(1).max()) / len(rows)
+    renumbered = float(counts[linear_sum_assignment(counts, maximize=True)].sum()) / len(rows)
+    if renumbered > max(accuracy + 0.1, chance, 0.7) and len(rows) >= 5 * len(counts):
+        raise ConfigError(
+            f"The model from checkpoints= is right on {accuracy:.0%} of its training rows, and "
+            f"would be on {renumbered:.0%} with its classes in another order. Label the rows with "
+            "the numbers that it was trained on."
+        )
+    if accuracy <= chance < 1:
+        caveats.append(
+            f"its model came from checkpoints, and is right on only {accuracy:.0%} of its training "
+            "rows, so these may not be scaled and labelled as in training"
+        )
+    return caveats
+
+
+def _some_rows(build: Build) -> Examples:
+    train = build.data.train
+    return train.subset(torch.arange(len(train))[:: len(train) // _CHECKED_ROWS + 1])

@@ -16,6 +16,7 @@ from torch import nn
 
 from tdahub._progress import notice
 from tdahub._randomness import derive_seed, seeded
+from tdahub.benchmarks.build.adopting import adoption_caveats
 from tdahub.benchmarks.build.hub_card import hub_card
 from tdahub.benchmarks.build.main_model import WORKING_FILES, claim, train_main
 from tdahub.benchmarks.build.preparing import changed_ingredients, prepare
@@ -25,8 +26,8 @@ from tdahub.benchmarks.core.objective_choice import to_recognise
 from tdahub.benchmarks.core.queries import SPLITS
 from tdahub.benchmarks.core.registry import recipe_differences, task_for
 from tdahub.benchmarks.core.sanity_checks import require_fixed_outputs
-from tdahub.benchmarks.core.stages import Build, BuildOptions
-from tdahub.benchmarks.core.task import Task
+from tdahub.benchmarks.core.stages import Build, BuildOptions, Built
+from tdahub.benchmarks.core.task import TRUTH_SUMS, Task
 from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
@@ -41,6 +42,7 @@ from tdahub.store.locks import exclusive
 from tdahub.store.manifest import MANIFEST, hash_json
 from tdahub.store.tensors import save_tensors
 from tdahub.training.predict import predict
+from tdahub.training.reproduction import signature
 
 
 def built_bundle(card: Card, destination: Path, user: UserObjects | None = None) -> Bundle | None:
@@ -68,7 +70,14 @@ def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = N
     """Build `card`, or resume that build, or return its finished bundle."""
     task, device, destination = task_for(card), usable_device(options.device), options.destination
     user = user or UserObjects()
+    if options.sealed_dir and not task.seals:
+        raise ConfigError(
+            f"A sealed_dir is given, but {card.id} seals nothing. Leave it out, or set "
+            "task_args.sealed_subsets of linear_datamodeling or sealed_rows of leave_one_out."
+        )
     if bundle := built_bundle(card, destination, user):
+        if options.sealed_dir:
+            task.require_seal(bundle, options.sealed_dir)
         return bundle
     folder = destination.with_name(f".{destination.name}.building")
     lock = destination.with_name(f".{destination.name}.lock")
@@ -106,23 +115,26 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
         folder, hash_json([card.stored().to_dict(), hashes, origin, prepared.objective.identity()])
     )
     build = Build(**vars(prepared), folder=folder, options=options, model=model)
-    history = []
+    history, notes = [], dict[str, Any]()
     if user.gives_weights(card):
         if architecture.is_users:
             require_fixed_outputs(architecture.fresh(0), prepared.objective, data.pool)
+        if build.trained_by_users_code:
+            notes["signature"] = signature(build.retraining(), card.seed)
         flags = _trainable(model)
         history = train_main(build)
         logits = predict(model, data.pool, build.objective)
         truth |= {"logits": logits, **to_recognise(build.objective, logits, data)}
         if architecture.is_users or _trainable(model) != flags:
             truth["trainable"] = torch.tensor(_trainable(model))
+    if build.adopted:
+        notes["caveats"] = adoption_caveats(build, sources["train"][0])
     additions = task.extend(replace(build, truth=truth))
     truth |= additions.truth
     truth |= fix_queries(task, replace(build, truth=truth))
     references = {role: store_table(folder, role, *source) for role, source in sources.items()}
-    if (
-        card.objective
-    ):  # how to read the Hub's rows again, where the objective's code is not at hand
+    if card.objective:
+        # This says how to read the Hub's rows again, where the objective's code is not at hand.
         references["train"]["labels"] = build.objective.labels
     libraries = ["tdahub", "torch", "numpy"]
     if architecture.transformer:
@@ -137,10 +149,10 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
         },
         "training": history,
         "origin": origin,
-        **({"carried": True} if user.carried(card) else {}),
         "device": build.device.type,
         "seconds": round(time.perf_counter() - started, 1),
         "versions": {name: version(name) for name in libraries},
+        **notes,
         **additions.notes,
     }
     write_text(folder / layout.CONFIG, to_yaml(card.stored().to_dict()))
@@ -148,7 +160,19 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     write_json(folder / layout.EVIDENCE, evidence)
     save_tensors(folder / layout.TRUTH, truth)
     stored = task_for(card.stored())
-    finish_bundle(folder, lambda fingerprint: hub_card(stored, fingerprint, references, evidence))
+
+    def finish() -> None:
+        finish_bundle(folder, lambda digest: hub_card(stored, digest, references, evidence))
+
+    finish()
+    if "task" in origin:  # A user's task gives its truth only for a finished bundle.
+        built = Built(
+            **vars(replace(prepared, truth=truth)), bundle=open_bundle(folder), written=card,
+            offline=False, workers=options.workers, _made={},
+        )  # fmt: skip
+        sums = task.truth_sums(built)
+        save_tensors(folder / layout.TRUTH, truth | {TRUTH_SUMS: sums})
+        finish()
 
 
 def _trainable(model: nn.Module) -> list[bool]:

@@ -17,6 +17,7 @@ from tdahub.store.atomic import atomic_path
 from tdahub.store.bundle import CHECKPOINTS, write_json
 from tdahub.store.manifest import FROZEN, hash_json, list_files
 from tdahub.store.tensors import load_checkpoint, save_checkpoint
+from tdahub.training.reproduction import require_learning_from_rows
 from tdahub.training.single import train_model
 from tdahub.training.train_fn import train_by
 
@@ -49,8 +50,7 @@ def train_main(build: Build) -> History:
     frozen = [name for name, weight in build.model.named_parameters() if not weight.requires_grad]
     record = {"history": history, "checkpoints": _hashes(checkpoints), "frozen": frozen}
     write_json(build.folder / _TRAINED, record)
-    for snapshot in build.folder.glob(f"{_SNAPSHOT}*"):  # tdahub 0.1.0 added a hash to the name
-        snapshot.unlink()
+    (build.folder / _SNAPSHOT).unlink(missing_ok=True)
     if shared:
         finished = build.options.destination.absolute() / CHECKPOINTS
         write_json(shared, record | {"folder": str(finished)})
@@ -68,6 +68,7 @@ def _trained(build: Build, checkpoints: Path) -> History:
         adopt(build, keep)
         return []
     if build.user.train_fn:
+        require_learning_from_rows(build.retraining(), card.seed)
         train_by(
             build.user.train_fn, model, data.train.plain(), card.seed, build.device, build.objective
         )
@@ -88,9 +89,9 @@ def _finished(build: Build, checkpoints: Path) -> History | None:
     with suppress(*_UNREADABLE):
         record = json.loads((build.folder / _TRAINED).read_bytes())
         if record["checkpoints"] == _hashes(checkpoints):
-            if "frozen" in record:  # A train_fn may have changed that, and no checkpoint shows it.
-                for name, weight in build.model.named_parameters():
-                    weight.requires_grad_(name not in record["frozen"])
+            # A train_fn may have frozen weights, and no checkpoint shows that.
+            for name, weight in build.model.named_parameters():
+                weight.requires_grad_(name not in record["frozen"])
             return record["history"]
     return None
 

@@ -1,6 +1,5 @@
 """What a build is made of: the data and the model that a card names, or the user's own."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from tdahub.data.sources.reading import read_sources
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
-from tdahub.models.model_files import folder_hash
+from tdahub.models.model_files import has_hash
 from tdahub.store.bundle import DATA, EVIDENCE, Bundle
 
 # By role: the decoded rows, and the Hub commit that holds them.
@@ -52,33 +51,16 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
     """Name what is local, and so can change under the same card, and has since `bundle`."""
     specs, folder = task.datasets(), task.card.model.folder
     now = user.origin(task.card, type(task))
-    evidence = bundle.read_json(EVIDENCE)
-    then = evidence.get("origin", {})
-    if now and evidence.get("carried"):
-        warnings.warn(
-            f"The bundle {bundle.path.name} was built after your code had changed its own values "
-            "in an earlier build. If those affect training, delete it and build in a new process.",
-            stacklevel=2,
-        )
+    then = bundle.read_json(EVIDENCE).get("origin", {})
     changed = task.changed_files(bundle)
     if user.gives_weights(task.card) and user.adopted.get("checkpoints") != then.get("checkpoints"):
         changed.append("checkpoints=")
     for key, digest in now.items():
-        name = key if key == "train_fn" else f"the {key.replace('_', ' ')}'s code"
-        if not str(then.get(key)).startswith(HASHED):
-            warnings.warn(
-                f"The bundle {bundle.path.name} is used, but {name} cannot be checked against it: "
-                "it has no comparable hash. If that code has changed, build under another id.",
-                stacklevel=2,
-            )
-        elif digest != then[key]:
-            changed.append(name)
-    if (
-        folder
-        and folder.is_dir()
-        and "pretrained" in then
-        and folder_hash(folder) != then["pretrained"]
-    ):
+        # Code without a comparable hash is held to what it does, once the bundle is loaded.
+        if str(then.get(key)).startswith(HASHED) and digest != then[key]:
+            changed.append(key if key == "train_fn" else f"the {key.replace('_', ' ')}'s code")
+    digest = then.get("pretrained")
+    if folder and folder.is_dir() and digest and not has_hash(folder, digest):
         changed.append(f"the model in {folder}")
     # A bundle's own card names no file, and so nothing that could have changed.
     readable = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdahub.benchmarks.core.architecture import Architecture
-from tdahub.benchmarks.core.task import Task
+from tdahub.benchmarks.core.task import TRUTH_SUMS, Task
 from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.examples import Examples
@@ -91,7 +91,7 @@ def _chosen(task: Task[Any], tables: dict[str, Table]) -> dict[str, Tensor]:
     choices = task.choose(tables)
     if not isinstance(choices, Mapping) or not all(map(torch.is_tensor, choices.values())):
         raise ConfigError(f"choose of {task.name} must return a dict of tensors.")
-    if taken := choices.keys() & {*_RESERVED, _TOKENS, _SUMS}:
+    if taken := choices.keys() & {*_RESERVED, _TOKENS, _SUMS, TRUTH_SUMS}:
         raise ConfigError(f"choose of {task.name} returns {min(taken)!r}, a key of tdahub's own.")
     return dict(choices)
 

@@ -1,8 +1,7 @@
 """A benchmark before, during and after its build, as the frozen values that tasks are given."""
 
-import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,14 +18,17 @@ from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
+from tdahub.metrics.truth import Retrained
 from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import EVIDENCE, Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_checkpoint
-from tdahub.training.on_demand import Retrainer
-from tdahub.training.plan import Workers
 from tdahub.training.predict import predict
+from tdahub.training.reproduction import has_signature, require_learning_from_rows
+from tdahub.training.retrainer import Retrainer
 from tdahub.training.retraining import Retraining
+from tdahub.training.scheduler import Scheduler
+from tdahub.training.workers import Workers
 
 _T = TypeVar("_T")
 
@@ -62,6 +64,12 @@ class Prepared:
         """Whether the main model was given as checkpoints, and not trained by the build."""
         return bool(self.user.checkpoints)
 
+    @property
+    def trained_by_users_code(self) -> bool:
+        """Whether code from outside tdahub trains the main model. It may read any file."""
+        is_users = self.user.train_fn or (self.card.training and self.architecture.is_users)
+        return bool(is_users) and not self.adopted
+
     def retraining(self) -> Retraining:
         return self._retraining(self.architecture)
 
@@ -72,7 +80,7 @@ class Prepared:
             origin["settings"] = hash_json(architecture.transformer.settings)
         return Retraining(
             *architecture.factory, self.card.training, data.train.plain(), data.pool, self.device,
-            self.user.train_fn, origin, self.objective, self.adopted,
+            self.user.train_fn, origin, self.objective, self.adopted, self.truth.get("targets"),
         )  # fmt: skip
 
 
@@ -86,6 +94,15 @@ class Build(Prepared):
     folder: Path
     options: BuildOptions
     model: nn.Module
+
+    def scheduler(self) -> Scheduler:
+        """Return what retrains, once that is seen to be what trained the main model."""
+        retraining, workers = self.retraining(), self.options.workers
+        if not (self.adopted or retraining.train_fn):
+            return Scheduler(retraining, workers)
+        if self.adopted:  # Otherwise the function was tried before it trained the main model.
+            require_learning_from_rows(retraining, self.card.seed)
+        return Retrainer(retraining, self.truth["logits"], self.card.seed, workers).scheduler
 
 
 @dataclass(frozen=True)
@@ -139,26 +156,23 @@ class Built(Prepared):
             raise ConfigError(f"{card.id} is trained by its card's recipe. Leave out train_fn=.")
         user.check_for_training()
         self.model()  # an architecture or an objective that is missing or has changed is refused
-        retraining = self._retraining(
-            self.architecture.to_retrain(self.written.model, self.offline)
-        )
-        then = self.bundle.read_json(EVIDENCE).get("origin", {})
-        if changed := [key for key in user.code(card) if retraining.origin[key] != then.get(key)]:
-            warnings.warn(
-                f"{card.id} retrains with other code for its {' and '.join(changed)} than it was "
-                "built with. If that trains differently, its scores compare with nobody else's.",
-                stacklevel=2,
-            )
-        if not user.train_fn:
-            return retraining
-        # No hash sees all that a function does. What it made of the whole data shows more.
-        return replace(retraining, origin={**retraining.origin, "main": self.bundle.fingerprint})
+        return self._retraining(self.architecture.to_retrain(self.written.model, self.offline))
 
-    def retrained(self, keep: Tensor, rows: Tensor, seeds: int, fixed: bool) -> Tensor:
-        """Return the outputs ``[S, K, J, ...]`` for the pool's `rows` ``[K, J]``, after `keep`."""
+    def require_same_training(self) -> None:
+        """Refuse a bundle that the user's code, though its hash is the same, would not build now."""
+        if self.trained_by_users_code:
+            recorded = self.bundle.read_json(EVIDENCE).get("signature", [])
+            if not has_signature(self.retraining(), self.card.seed, recorded):
+                self.once(retrainer)  # which trains on all rows, and refuses another model
+
+    def retrained(
+        self, keep: Tensor, rows: Tensor, seeds: int, fixed: bool, measurement: str
+    ) -> Retrained:
+        """Return ``[S, K, J]`` for the pool's `rows` ``[K, J]``, after training on `keep`."""
         # Every mask gets the same seeds, so that two of them differ by their rows alone.
         fresh = [derive_seed(self.card.seed, "retrain", repeat) for repeat in range(seeds)]
-        return self.once(retrainer).outputs(keep, [self.card.seed] if fixed else fresh, fixed, rows)
+        chosen = [self.card.seed] if fixed else fresh
+        return self.once(retrainer).retrained(keep, rows, chosen, fixed, measurement)
 
     def once(self, make: Callable[[Self], _T]) -> _T:
         """Return ``make(self)``, which is called only the first time that it is asked for."""
@@ -169,4 +183,5 @@ class Built(Prepared):
 
 @torch.inference_mode(False)
 def retrainer(built: Built) -> Retrainer:
-    return Retrainer(built.retraining(), built.workers)
+    require_learning_from_rows(retraining := built.retraining(), built.card.seed)
+    return Retrainer(retraining, built.truth["logits"], built.card.seed, built.workers)

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from tdahub._randomness import permutation
 from tdahub.benchmarks.core.architecture import Architecture, architecture_for
@@ -16,23 +18,26 @@ from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.sanity_checks import model_figures
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
 from tdahub.benchmarks.core.task_data import Tensors
-from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.benchmarks.core.user_objects import HASHED, UserObjects
 from tdahub.config.card import Card, Kind
 from tdahub.config.dataset import DatasetSpec
 from tdahub.config.strict import Strict
 from tdahub.data.table import Table
-from tdahub.errors import ConfigError, MetricError
+from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.metrics.truth import RelevanceTruth, SubsetTruth, Truth
 from tdahub.models.registry import is_registered
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.registry import OBJECTIVES
 from tdahub.objectives.resolving import card_objective
 from tdahub.store.bundle import EVIDENCE, MODEL, Bundle
+from tdahub.store.code_hash import hash_code
 from tdahub.store.manifest import hash_json
-from tdahub.training.plan import Plan
-from tdahub.training.retraining import Subsets
+from tdahub.training.retraining import Run
+from tdahub.training.subsets import Subsets
 
 TUNE_SHARE = 5  # one row in five
+TRUTH_SUMS, _SUMMED_QUERIES = "truth_sums", 8
+_NUMBERS = Tensor | np.ndarray | int | float
 
 
 class TaskArgs(Strict):
@@ -195,9 +200,9 @@ class Task(Generic[_Args]):
     def check(self, prepared: Prepared) -> None:
         """Refuse what could not be finished, before anything is trained."""
 
-    def plan(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> Plan:
-        """Return all the retraining that the card asks for. A `dry` plan writes nothing."""
-        return Plan(prepared.retraining(), {})
+    def runs(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> list[Run]:
+        """Return all the retraining that the card asks for. A `dry` call writes nothing."""
+        return []
 
     def extend(self, build: Build) -> Additions:
         """Do the task's part, once the model is trained. A resumed build calls this again."""
@@ -214,6 +219,38 @@ class Task(Generic[_Args]):
     def check_reuse(self, built: Built) -> None:
         """Refuse a bundle that `Benchmark.train` found, unless it is what this call would build."""
 
+    def truth_sums(self, built: Built) -> Tensor:
+        """Return checksums ``[K, 2]`` of the truth for a few queries."""
+        truth: Any = self.ground_truth(built, self.queries(built, Draw(_SUMMED_QUERIES)))
+        leaves = tree_leaves(getattr(truth, "__dict__", truth))
+        numbers = [torch.as_tensor(x).double().flatten() for x in leaves if isinstance(x, _NUMBERS)]
+        # Weighted by place, so that moving a value counts too. The norm allows for rounding.
+        sums = [[x @ torch.arange(1, len(x) + 1).double().cos(), x.norm()] for x in numbers]
+        return torch.tensor(sums, dtype=torch.float64).view(-1, 2)
+
+    def check_truth(self, built: Built) -> None:
+        """Refuse a task whose code gives another truth than at the build."""
+        if (then := built.truth.get(TRUTH_SUMS)) is None:  # tdahub's own, or an older bundle
+            return
+        now = self.truth_sums(built)
+        if now.shape != then.shape or ((now - then).abs() > 1e-4 * then[:, 1:]).any():
+            raise IntegrityError(
+                f"The code of the task {self.name} gives another ground_truth than {self.card.id} "
+                "was built with. Install the version that built it, or build under another id. "
+                "Its ground_truth must draw nothing at random."
+            )
+
+    def caveats(self, built: Built, queries: Queries) -> list[str]:
+        """Return the reasons to doubt any method's score on these `queries`."""
+        evidence = built.bundle.read_json(EVIDENCE)
+        found = [f"on {self.card.id}, {caveat}" for caveat in evidence.get("caveats", [])]
+        then = evidence.get("origin", {}).get("task")
+        if then and TRUTH_SUMS not in built.truth and then != f"{HASHED}{hash_code(type(self))}":
+            found.append(
+                f"the code of the task {self.name} has changed since {self.card.id} was built"
+            )
+        return found
+
     # Explaining and scoring.
 
     def queries(self, built: Built, draw: Draw) -> Queries:
@@ -229,10 +266,6 @@ class Task(Generic[_Args]):
         inputs, answers = pool.take(ids)
         targets = answers if pool.per_token else built.truth["targets"][ids]
         return Queries(ids, inputs, targets, pool.labels[ids], draw)
-
-    def caveats(self, built: Built, queries: Queries) -> list[str]:
-        """Return the reasons to doubt any method's score on these `queries`."""
-        return []
 
     def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         """Return subsets as many and as large as those that one method's score retrains on."""
@@ -251,6 +284,14 @@ class Task(Generic[_Args]):
     def offered(self, built: Built) -> dict[str, Any]:
         """Return further arguments for explainers whose constructors name them."""
         return {}
+
+    @property
+    def seals(self) -> bool:
+        """Whether the build keeps a part of the truth outside the bundle."""
+        return False
+
+    def require_seal(self, bundle: Bundle, sealed_dir: Any) -> None:
+        """Refuse a `sealed_dir` that does not hold the sealed truth of `bundle`."""
 
     def seal(self, built: Built) -> str | None:
         """Return the SHA-256 of the sealed truth, if there is any."""

@@ -23,7 +23,7 @@ from tdahub.models.isolation import isolated
 from tdahub.models.registry import build_model, is_registered, make_model, model_factory
 from tdahub.objectives.registry import OBJECTIVES
 from tdahub.objectives.resolving import ObjectiveLike, card_objective, resolve_objective
-from tdahub.store.code_hash import hash_code, read_code
+from tdahub.store.code_hash import hash_code
 from tdahub.store.manifest import hash_file, hash_json
 from tdahub.training.checkpoint_files import checkpoint_paths, weight_files
 from tdahub.training.train_fn import TrainFn
@@ -163,10 +163,6 @@ class UserObjects:
     def origin(self, card: Card, task: type | None = None) -> dict[str, str]:
         """Return hashes of that code, by which a later call knows whether it has the same."""
         return {key: f"{HASHED}{hash_code(code)}" for key, code in self.code(card, task).items()}
-
-    def carried(self, card: Card) -> bool:
-        """Return whether that code has changed its own values since it had those hashes."""
-        return any(read_code(code).carried for code in self.code(card).values())
 
 
 def _check_factory(model: Any) -> None:

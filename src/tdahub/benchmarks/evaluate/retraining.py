@@ -11,9 +11,8 @@ from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.errors import ConfigError
 from tdahub.training.estimate import Estimate, estimate
-from tdahub.training.on_demand import checked_masks, is_fixed
-from tdahub.training.plan import Plan
-from tdahub.training.subset_cache import shared_cache_root
+from tdahub.training.scheduler import Scheduler
+from tdahub.training.subsets import checked_masks, is_fixed
 
 
 def retrain(bench: LoadedBenchmark, keep: Any, queries: Queries, seeds: int, run: str) -> Tensor:
@@ -27,18 +26,19 @@ def retrain(bench: LoadedBenchmark, keep: Any, queries: Queries, seeds: int, run
             f"queries must be one or more of those that queries() of {bench.card.id} returns. A "
             "mislabeling benchmark has none."
         )
-    outputs = bench.retrained(masks, queries.ids.expand(len(masks), -1), int(seeds), fixed)
-    objective = bench.objective
-    return objective.outcomes(outputs, queries.targets, bench.task.measurement(objective))
+    rows, measurement = queries.ids.expand(len(masks), -1), bench.task.measurement(bench.objective)
+    return bench.retrained(masks, rows, int(seeds), fixed, measurement).measurements
 
 
 def _are_of(bench: LoadedBenchmark, queries: Any) -> bool:
-    """Only outputs on the benchmark's own rows are kept, so other inputs would be ignored."""
+    """Only outputs on the benchmark's own rows are kept, so others would be ignored."""
     if not isinstance(queries, Queries) or not len(queries):
         return False
     if not 0 <= queries.ids.min() <= queries.ids.max() < len(bench.data.pool):
         return False
-    own = replace(queries, inputs=bench.data.pool.take(queries.ids)[0]).tensors()
+    inputs, answers = bench.data.pool.take(queries.ids)
+    targets = answers if bench.data.pool.per_token else bench.truth["targets"][queries.ids]
+    own = replace(queries, inputs=inputs, targets=targets).tensors()
     given = queries.tensors()
     return own.keys() == given.keys() and all(torch.equal(own[k], given[k]) for k in own)
 
@@ -50,5 +50,5 @@ def estimate_scoring(bench: LoadedBenchmark, draw: Draw) -> Estimate | None:
         return None
     if not (retraining := bench.retraining()).recipe:
         raise ConfigError("The time of a train_fn cannot be estimated.")
-    plan = Plan(retraining, dict.fromkeys(subsets, shared_cache_root()))
-    return estimate(plan, bench.workers.count, main=False)
+    runs = [replace(run, place=None) for family in subsets for run in family.runs()]
+    return estimate(Scheduler(retraining, bench.workers), runs, main=False)

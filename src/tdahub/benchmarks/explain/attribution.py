@@ -18,6 +18,7 @@ from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.passes import Pass, explaining
 from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.stages import retrainer
 from tdahub.data.text.padding import collate
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.caveats import collecting_caveats
@@ -66,7 +67,7 @@ class Attribution:
     def _retraining(self) -> Retraining:
         if not self.kind.trained:
             raise ConfigError("Random weights were never trained, so there is no run to repeat.")
-        return self.bench.retraining()
+        return self.bench.once(retrainer).retraining
 
     def _row_fit(self) -> dict[str, Tensor]:
         if not self.kind.trained or not self.bench.bundle.checkpoints:

@@ -20,7 +20,7 @@ from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 
 # What explainers are made of, in tdahub.
-_PACKAGES = ("tdahub.explainers", "tdahub.objectives", "tdahub.models")
+_PACKAGES = ("tdahub.explainers", "tdahub.objectives", "tdahub.models", "tdahub.training")
 
 
 @dataclass(frozen=True)

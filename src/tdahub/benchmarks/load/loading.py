@@ -20,7 +20,7 @@ from tdahub.errors import ConfigError, DataError
 from tdahub.store.bundle import DATA, TRUTH
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_tensors
-from tdahub.training.plan import Workers
+from tdahub.training.workers import Workers
 
 
 def load(
@@ -44,6 +44,7 @@ def load(
         task.card, data, truth, architecture, objective, user, device, bundle, written or task.card,
         offline, workers or Workers(), {},
     )  # fmt: skip
+    task.check_truth(built)
     return LoadedBenchmark(
         **vars(built),
         task=task,

@@ -16,6 +16,7 @@ from tdahub.config.card import Card, load_card
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError
 from tdahub.store.bundle import Bundle, open_bundle
+from tdahub.training.workers import Workers
 
 PathLike = str | os.PathLike[str]
 
@@ -39,6 +40,7 @@ def locate(
     revision: str | None = None,
     token: str | None = None,
     build_on: str | torch.device | None = None,
+    workers: Workers | None = None,
 ) -> Located:
     """Find a folder, a Hub repo or a built-in name. The last is built if `build_on` is a device."""
     name, folder = os.fspath(bench_id), Path(bench_id).expanduser()
@@ -53,7 +55,9 @@ def locate(
                 f"{base} is local, and only a published benchmark has revisions. "
                 "Give its repo as org/name, or set TDAHUB_NAMESPACE."
             )
-        bundle = _builtin(name, cache_dir, offline, build_on) if is_builtin else open_bundle(folder)
+        if not is_builtin:
+            return Located(open_bundle(folder), offline=offline, token=token)
+        bundle = _builtin(name, cache_dir, offline, build_on, workers or Workers())
         return Located(bundle, offline=offline, token=token)
     elif name in (suites := builtin_suites()):
         raise ConfigError(
@@ -76,7 +80,11 @@ def locate(
 
 
 def _builtin(
-    name: str, cache_dir: PathLike | None, offline: bool, device: str | torch.device | None
+    name: str,
+    cache_dir: PathLike | None,
+    offline: bool,
+    device: str | torch.device | None,
+    workers: Workers,
 ) -> Bundle:
     card, folder = load_card(builtin_cards()[name]), builtin_folder(name, cache_dir)
     if bundle := built_bundle(card, folder):
@@ -95,7 +103,7 @@ def _builtin(
             f"{name} is not built yet, and its data is on the Hub. Run {command} while online, "
             "or set TDAHUB_DATA_MIRROR."
         )
-    return build_bundle(card, BuildOptions(folder, device))
+    return build_bundle(card, BuildOptions(folder, device, workers=workers))
 
 
 def save_folder(card: Card, use_pid: bool = False) -> Path:

@@ -14,7 +14,7 @@ from tdahub.explainers.gradients.text_engine import TextEngine
 from tdahub.explainers.network import Layers, Network, as_explainer_error
 from tdahub.explainers.plain_run import full_precision, plain_run
 from tdahub.explainers.text_network import TextNetwork, network_for
-from tdahub.models.lora import is_merged
+from tdahub.models.lora import is_merged, refuse_dora
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification, refuse_softmax
@@ -97,6 +97,7 @@ def _require_differentiable(model: nn.Module) -> None:
                 f"The layer {name} is quantized, so no gradient passes through it. Explain the "
                 "model as it was before quantization."
             )
+    refuse_dora(model)
     if is_merged(model):
         raise ExplainerError(
             "The model's adapter is merged, so no gradient reaches it. Call unmerge_adapter()."

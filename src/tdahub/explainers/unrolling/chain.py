@@ -44,7 +44,7 @@ class ChainHessian:
     """Has the attributes of `Hessian`."""
 
     def __init__(self, run: FixedRun, state: State, batch: Batch) -> None:
-        ((self.rows, inputs, targets),) = batch.parts
+        ((self.rows, inputs, targets, _),) = batch.parts
         self.grads: dict[str, Tensor] = {}
         self._links: list[Link] = []
         layers = run.model.named_children()

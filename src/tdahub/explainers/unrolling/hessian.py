@@ -23,14 +23,14 @@ class Hessian:
     """
 
     def __init__(self, run: FixedRun, state: State, batch: Batch) -> None:
-        self._run, self.rows = run, torch.cat([rows for rows, _, _ in batch.parts])
+        self._run, self.rows = run, torch.cat([part.rows for part in batch.parts])
         self._weights = {name: w.detach().requires_grad_() for name, w in state.weights.items()}
         like = next(iter(self._weights.values()))
         self._row_weights = like.new_ones(len(self.rows), requires_grad=True)
         # Numbered within the batch, or every step would give a derivative in all N weights.
         places = torch.arange(len(self.rows), device=run.device)
-        groups = places.split([len(rows) for rows, _, _ in batch.parts])
-        parts = [(own, *part[1:]) for own, part in zip(groups, batch.parts, strict=True)]
+        groups = places.split([len(part.rows) for part in batch.parts])
+        parts = [part._replace(rows=own) for own, part in zip(groups, batch.parts, strict=True)]
         with run.drawing_from(state):
             self.grads = run.gradients(
                 self._weights, replace(batch, parts=parts), self._row_weights

@@ -42,7 +42,7 @@ class OptimizerStep:
             old = {kind: x.detach().requires_grad_() for kind, x in given.items()}
             inputs |= {(name, kind): x for kind, x in old.items()}
             weight, moments = UPDATES[run.recipe.optimizer](
-                old.pop(WEIGHT), old.pop(_GRADIENT), old, state.steps + 1, batch.settings
+                old.pop(WEIGHT), old.pop(_GRADIENT), old, state.updates[name] + 1, batch.settings
             )
             for kind, x in {WEIGHT: weight, **moments}.items():
                 outputs[kind].append(x)
@@ -56,7 +56,7 @@ class OptimizerStep:
             for (name, kind), slope in zip(inputs, found, strict=True):
                 slopes = self._slopes[name].setdefault(kind, {})
                 if slope is not None:
-                    # A plain sum hands its seed on.
+                    # None stands for a derivative of 1, which saves a product.
                     slopes[output] = None if id(slope) in seeds else slope
 
     def pull(self, adjoint: Adjoint) -> dict[str, Tensor]:

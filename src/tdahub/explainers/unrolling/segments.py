@@ -51,7 +51,8 @@ def segments_of(
             for batch in islice(batches, end - start):
                 state, time = run.step(state, batch, ones), time + batch.lr
                 for name, total in divisors.items():
-                    total += batch.lr * divisor(state.moments[name], state.steps, batch.settings)
+                    moments, updates = state.moments[name], state.updates[name]
+                    total += batch.lr * divisor(moments, updates, batch.settings)
                 if batch.number in sampled:
                     weights.append(state.weights)
                 advance(1)

@@ -9,10 +9,11 @@ from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.models.lenet import LeNet
 from tdahub.objectives.base import FullObjective
+from tdahub.training.batches import epoch_batches, noise_seed, resident
 from tdahub.training.optimization import Optimization
 from tdahub.training.predict import check_fit, predict
 from tdahub.training.repeatable import repeatable
-from tdahub.training.single import converged, epoch_order, noise_seed, resident
+from tdahub.training.single import converged
 from tdahub.training.stacked.models import Stack
 
 # Few enough images that a stack of LeNets stays in the cache.
@@ -39,14 +40,14 @@ def train_stack(
     generators = [torch.Generator(device).manual_seed(noise_seed(seed)) for seed in seeds]
     stack = Stack([model.to(device).eval() for model in models], generators)
     objective = objective or check_fit(models[0], data)
-    data = resident(data, device)
+    data, rows = resident(data, device), rows.to(device)
     with repeatable(device), torch.enable_grad():
         optimization = Optimization(stack.parameters(), recipe, count)
         untrained = None
         for epoch in range(1, recipe.epochs + 1):
-            orders = torch.stack([epoch_order(count, seed, epoch) for seed in seeds])
             totals = torch.zeros(size, device=device)
-            for batch in rows.gather(1, orders).to(device).split(recipe.batch_size, dim=1):
+            for places in epoch_batches(count, recipe, seeds, epoch, device):
+                batch = rows.gather(1, places)
                 inputs, labels = data.take(batch.flatten())
                 outputs = stack(inputs.unflatten(0, batch.shape))
                 losses = objective.stacked_losses(outputs, labels.unflatten(0, batch.shape))

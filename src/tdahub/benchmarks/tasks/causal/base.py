@@ -18,7 +18,7 @@ from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, MetricError
 from tdahub.metrics.truth import Retrained, RetrainingTruth
 from tdahub.objectives.base import FullObjective
-from tdahub.training.replay_checks import replay_checks
+from tdahub.training.reproduction import replay_checks, require_replayable
 from tdahub.training.single import DivergenceError
 
 # A replay this far from the main model, in deviations of the measurement, is another model.
@@ -100,7 +100,7 @@ class RetrainingTask(Task[_Args]):
                 "them: a training section in the card, or train_fn."
             )
         if self.args.run == "fixed":
-            prepared.retraining().require_replayable()
+            require_replayable(prepared.retraining())
 
     def extend(self, build: Build) -> Additions:
         if self.args.run != "fixed":
@@ -126,20 +126,18 @@ class RetrainingTask(Task[_Args]):
 class OnDemandTask(RetrainingTask[_Args]):
     """Retrains while it scores, on rows that depend on the attributions."""
 
+    def extend(self, build: Build) -> Additions:
+        if build.adopted:
+            build.scheduler()  # A recipe that did not make the checkpoints is refused now.
+        return super().extend(build)
+
     def ground_truth(self, built: Built, queries: Queries) -> RetrainingTruth:
         built.once(retrainer)
         return RetrainingTruth(queries.ids, partial(self._retrained, built))
 
     def _retrained(self, built: Built, keep: Tensor, rows: Tensor, seeds: int | None) -> Retrained:
-        seeds = seeds or self.args.seeds
+        fixed, measurement = self.args.run == "fixed", self.measurement(built.objective)
         try:
-            outputs = built.retrained(keep, rows, seeds, self.args.run == "fixed")
+            return built.retrained(keep, rows, seeds or self.args.seeds, fixed, measurement)
         except DivergenceError as error:  # of the rows that these attributions chose
             raise MetricError(str(error)) from None
-        objective, labels = built.objective, built.data.pool.labels[rows.flatten()]
-        flat = outputs.flatten(1, 2)[:, None]
-        measured = objective.outcomes(flat, labels, self.measurement(objective))
-        if objective.labels != "classes":
-            return Retrained(measured.view(outputs.shape[:3]))
-        classes = objective.classes(outputs.flatten(0, 2)).view(outputs.shape[:3])
-        return Retrained(measured.view_as(classes), classes, classes == labels.view_as(rows))

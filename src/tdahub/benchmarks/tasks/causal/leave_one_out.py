@@ -11,7 +11,7 @@ from tdahub.benchmarks.tasks.causal.base import RunArgs
 from tdahub.benchmarks.tasks.causal.stored_subsets import PUBLIC, SEALED, StoredSubsets
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
-from tdahub.training.retraining import LeftOut, Subsets
+from tdahub.training.subsets import LeftOut, Subsets
 
 _MAX_ROWS = 100_000
 

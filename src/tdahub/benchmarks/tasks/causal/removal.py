@@ -11,7 +11,7 @@ from tdahub.benchmarks.tasks.causal.base import OnDemandArgs, OnDemandTask, list
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.builtin.removal import RANDOM_DRAWS
-from tdahub.training.retraining import Subsets
+from tdahub.training.subsets import Subsets
 
 
 class _Args(OnDemandArgs):

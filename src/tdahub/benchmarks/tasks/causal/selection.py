@@ -21,7 +21,7 @@ from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.builtin.selection import RANDOM_DRAWS, SPLITS
 from tdahub.metrics.truth import RetrainingTruth
-from tdahub.training.retraining import Subsets
+from tdahub.training.subsets import Subsets
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
 _QUERIES = 1000
@@ -96,10 +96,11 @@ class DataSelectionTask(OnDemandTask[_Args]):
     def caveats(self, built: Built, queries: Queries) -> list[str]:
         available = len(built.truth[f"{queries.split}_ids"])
         if "query_count" in built.truth or len(queries) >= min(available, _QUERIES):
-            return []
+            return super().caveats(built, queries)
         return [
+            *super().caveats(built, queries),
             f"only {len(queries):,} of {available:,} queries chose the rows, and more choose "
-            "better ones. Build the benchmark again, and it fixes its queries"
+            "better ones. Build the benchmark again, and it fixes its queries",
         ]
 
     def ground_truth(self, built: Built, queries: Queries) -> RetrainingTruth:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
@@ -14,16 +16,19 @@ from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.tasks.causal.base import RetrainingTask, RunArgs
 from tdahub.benchmarks.tasks.causal.seal import Vault, open_vault, read_seal, unseal
 from tdahub.data.table import Table
-from tdahub.errors import ConfigError
 from tdahub.metrics import SubsetTruth
-from tdahub.store.tensors import hash_tensors, load_tensors, save_tensors
-from tdahub.training.plan import Plan
-from tdahub.training.retraining import Retraining, Subsets
-from tdahub.training.subset_cache import shared_cache_root
+from tdahub.store.bundle import Bundle
+from tdahub.store.tensors import load_tensors, save_tensors
+from tdahub.training.predict import predict
+from tdahub.training.retraining import Retraining, Run
+from tdahub.training.scheduler import shared_cache
+from tdahub.training.subsets import Subsets
 
 SUBSETS = "subsets.safetensors"
 # The roles of retrained models. Masks and seeds derive from these words, so they never change.
 PUBLIC, SEALED = "subset", "sealed subset"
+# Of a model with more outputs for a row than this, only the measurements are stored.
+_MAX_LOGITS = 32
 
 _Args = TypeVar("_Args", bound=RunArgs)
 
@@ -40,71 +45,83 @@ class StoredSubsets(RetrainingTask[_Args]):
     def sealed_family(self, rows: int, secret: int) -> Subsets:
         raise NotImplementedError
 
-    def keep_weights(self, build: Build, plan: Plan) -> None:
-        """Write those of the finished models into the bundle that the card wants there."""
+    def keep_model(self, build: Build, model: nn.Module, family: Subsets, number: int) -> None:
+        """Write the model of a family's run into the bundle, if the family keeps its weights."""
+        raise NotImplementedError
 
     def choose(self, tables: Mapping[str, Table]) -> Tensors:
         self.families(len(tables["train"]))  # refused before anything is trained
         return {}
 
-    def plan(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> Plan:
-        return self._plan(prepared.retraining(), self._vault(options, dry))
+    def runs(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> list[Run]:
+        families = self._runs(prepared.retraining(), self._vault(options, dry))
+        return [run for runs in families.values() for run in runs]
 
     def extend(self, build: Build) -> Additions:
         additions = super().extend(build)
-        vault, retraining = self._vault(build.options), build.retraining()
-        if build.user.train_fn:
-            # No hash sees all that a function does. What it made of the whole data shows more.
-            main = hash_tensors(build.model.state_dict())
-            retraining = replace(retraining, origin={**retraining.origin, "main": main})
-        plan = self._plan(retraining, vault)
-        plan.run(plan.jobs(), build.options.workers)
-        truth = self._to_store(plan.truth(PUBLIC), build)
-        save_tensors(build.folder / SUBSETS, truth)
-        self.keep_weights(build, plan)
+        vault, scheduler = self._vault(build.options), build.scheduler()
+        families = self._runs(scheduler.retraining, vault)
+        outcomes = scheduler.outcomes([run for runs in families.values() for run in runs])
+        truths = {}
+        for family, runs in families.items():
+            outputs = []
+            for number, outcome in enumerate(islice(outcomes, len(runs))):
+                outputs.append(outcome.outputs)
+                if family.keep_weights:
+                    model = scheduler.retraining.model_of(outcome)
+                    self.keep_model(build, model, family, number)
+            if family.purpose in (PUBLIC, SEALED):
+                truths[family.purpose] = self._to_store(runs[: family.count], outputs, build)
+        save_tensors(build.folder / SUBSETS, truths[PUBLIC])
         if vault:
-            vault.seal(self._to_store(plan.truth(SEALED), build), build.folder)
-        return replace(additions, notes={"subset_models": _quality(truth["logits"], build)})
+            vault.seal(truths[SEALED], build.folder)
+        return replace(additions, notes={"subset_models": _quality(truths[PUBLIC], build)})
 
     def ground_truth(self, built: Built, queries: Queries) -> SubsetTruth:
         return self._truth_of(built.once(_public_subsets), built, queries)
 
     def seal(self, built: Built) -> str | None:
-        return read_seal(built.bundle) if self._seals else None
+        return read_seal(built.bundle) if self.seals else None
 
     def sealed_truth(self, built: Built, queries: Queries, sealed_dir: Any = None) -> SubsetTruth:
-        if not self._seals:
+        if not self.seals:
             return super().sealed_truth(built, queries)
         return self._truth_of(unseal(built.bundle, sealed_dir), built, queries)
 
     @property
-    def _seals(self) -> bool:
+    def seals(self) -> bool:
         return bool(getattr(self.args, self.sealed_key))
 
-    def _plan(self, retraining: Retraining, vault: Vault | None) -> Plan:
+    def require_seal(self, bundle: Bundle, sealed_dir: Any) -> None:
+        unseal(bundle, sealed_dir)
+
+    def _runs(self, retraining: Retraining, vault: Vault | None) -> dict[Subsets, list[Run]]:
         rows = len(retraining.train)
-        families = dict.fromkeys(self.families(rows), shared_cache_root())
+        caches: dict[Subsets, Path] = dict.fromkeys(self.families(rows), shared_cache())
         if vault:
-            families[self.sealed_family(rows, vault.secret)] = vault.cache_root
-        return Plan(retraining, families)
+            caches[self.sealed_family(rows, vault.secret)] = vault.cache_root
+        query = retraining.queries.subset(torch.tensor([0]))
+        width = predict(retraining.fresh_model(0), query, retraining.objective).numel()
+        return {
+            family: family.runs(cache, width <= _MAX_LOGITS) for family, cache in caches.items()
+        }
 
     def _vault(self, options: BuildOptions, dry: bool = False) -> Vault | None:
         """Return the place of the sealed truth, if the card has any."""
-        if self._seals:
-            return open_vault(options.destination, options.sealed_dir, create=not dry)
-        if options.sealed_dir:
-            raise ConfigError(
-                f"A sealed_dir is given, but {self.card.id} seals nothing. "
-                f"Set task_args.{self.sealed_key}."
-            )
-        return None
+        if not self.seals:
+            return None
+        return open_vault(options.destination, options.sealed_dir, create=not dry)
 
-    def _to_store(self, subsets: Tensors, build: Build) -> Tensors:
-        """Add the outcomes under a user's objective, so that scoring does not need its code."""
-        if (objective := build.objective).given is objective:
-            return subsets
-        outcomes = objective.outcomes(subsets["logits"].clone(), build.data.pool.labels)
-        return {**subsets, "outcomes": outcomes}
+    def _to_store(self, runs: list[Run], outputs: list[Tensor], build: Build) -> Tensors:
+        """Return the masks of one seed's `runs`, and the `outputs` of all seeds' as ``[S, M]``."""
+        objective, stacked = build.objective, torch.stack(outputs).unflatten(0, (-1, len(runs)))
+        truth = {"masks": torch.stack([run.mask for run in runs])}
+        if not runs[0].keep_logits:
+            column = objective.measurements.index(self.measurement(objective))
+            return truth | {"outcomes": stacked[..., column]}
+        if objective.given is not objective:  # so that scoring does not need the user's code
+            truth["outcomes"] = objective.outcomes(stacked.clone(), build.data.pool.labels)
+        return truth | {"logits": stacked}
 
     def _truth_of(self, stored: Tensors, built: Built, queries: Queries) -> SubsetTruth:
         if "outcomes" in stored:
@@ -115,8 +132,10 @@ class StoredSubsets(RetrainingTask[_Args]):
         return SubsetTruth(stored["masks"].clone(), outcomes)
 
 
-def _quality(outputs: Tensor, build: Build) -> dict[str, float]:
-    """Summarise how good the models are that gave `outputs` ``[S, M, P, ...]`` on the pool."""
+def _quality(truth: Tensors, build: Build) -> dict[str, float]:
+    """Summarise how good the retrained models are, as far as their stored logits show it."""
+    if (outputs := truth.get("logits")) is None:
+        return {"count": truth["outcomes"][..., 0].numel()}
     rows = torch.arange(len(build.data.eval))
     targets = build.data.eval.take(rows)[1]
     models = [build.objective.quality(each[rows], targets) for each in outputs.flatten(0, 1)]

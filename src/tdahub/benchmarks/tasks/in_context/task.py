@@ -34,7 +34,7 @@ from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.store.bundle import Bundle
 from tdahub.store.manifest import hash_json
-from tdahub.training.retraining import Subsets
+from tdahub.training.subsets import Subsets
 
 # The first two prompts have all examples and none. The subsets follow.
 _ALL, _NONE, _SUBSETS = 0, 1, slice(2, None)
@@ -132,9 +132,9 @@ class InContextDatamodelingTask(Task[_Args]):
             )
         subsets = Subsets(rows, size, args.subsets, 1, self.card.seed, "subset")
         ends = torch.tensor([[True], [False]]).expand(2, rows)
-        return {"masks": torch.cat([ends, subsets.masks(range(args.subsets))])}
+        return {"masks": torch.cat([ends, subsets.masks()])}
 
-    def plan(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> NoReturn:
+    def runs(self, prepared: Prepared, options: BuildOptions, *, dry: bool = False) -> NoReturn:
         raise ConfigError(f"{self.card.id} trains no model, so there is no training to estimate.")
 
     def extend(self, build: Build) -> Additions:

@@ -1,6 +1,6 @@
 """Truth that someone else computed: their subsets and outcomes, checked against the card's data."""
 
-import warnings
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,12 +19,13 @@ from tdahub.config.dataset import LOCAL_PREFIX
 from tdahub.config.strict import Strict
 from tdahub.errors import ConfigError
 from tdahub.store.array_files import UNREADABLE, load_whole
-from tdahub.store.bundle import Bundle
+from tdahub.store.bundle import EVIDENCE, Bundle
 from tdahub.store.tensors import load_tensors, save_tensors
 
 _NOT_ABOUT_RETRAINING = ("truth", "measurement", "correlation")
 _BY_CHANCE = 1e-9
 _LEAST_AGREEMENT = 0.5
+_STANDARD_ERRORS = 3  # by which a figure below 0 is no chance
 
 
 class TruthFiles(Strict):
@@ -59,18 +60,41 @@ class TruthFiles(Strict):
             )
 
     def store(self, build: Build, measurement: str) -> Additions:
-        """Write the truth into the bundle, and warn if it seems to be about something else."""
+        """Write the truth into the bundle, unless it is plainly about something else."""
         truth = self.read(len(build.data.train), len(build.data.pool))
-        save_tensors(build.folder / SUBSETS, truth)
-        if (agreement := _agreement(truth["outcomes"], build, measurement)) < _LEAST_AGREEMENT:
-            warnings.warn(
-                f"Across queries, the outcomes of {build.card.id} correlate at {agreement:.2f} "
-                f"with its main model's {measurement}. If that is negative, check "
-                "task_args.truth.negate. Otherwise check the measurement, the order of the "
-                "evaluation rows and the training.",
-                stacklevel=2,
+        agreement = _agreement(truth["outcomes"], build, measurement)
+        if agreement * len(build.data.pool) ** 0.5 < -_STANDARD_ERRORS:
+            raise ConfigError(
+                f"Across queries, the outcomes in {self.outcomes} correlate at {agreement:.2f} "
+                f"with the main model's {measurement}, so they have the wrong sign. Set "
+                f"task_args.truth.negate to {str(not self.negate).lower()}."
             )
-        return Additions(notes={"imported_truth": {"correlation_with_main_model": agreement}})
+        figures = {"correlation_with_main_model": agreement}
+        if build.objective.labels == "classes" and build.objective.given is build.objective:
+            figures["class_effect"] = _class_effect(truth, build)
+        if figures.get("class_effect", 0) < -_STANDARD_ERRORS:
+            raise ConfigError(
+                f"By {self.masks}, a query does worse the more rows of its class are trained on. "
+                "If those masks mark the rows that were left out, invert them. If the outcomes are "
+                "losses, set task_args.truth.negate."
+            )
+        save_tensors(build.folder / SUBSETS, truth)
+        return Additions(notes={"imported_truth": figures})
+
+    def caveats(self, bundle: Bundle) -> list[str]:
+        """Say what the build has found that may mean a wrong sign, or rows in another order."""
+        figures, found = bundle.read_json(EVIDENCE)["imported_truth"], []
+        if (agreement := figures["correlation_with_main_model"]) < _LEAST_AGREEMENT:
+            found.append(
+                f"the imported outcomes of {bundle.card.id} correlate at only {agreement:.2f} with "
+                "its model, so their sign, measurement or order of queries may be wrong"
+            )
+        if figures.get("class_effect", math.inf) < 2:
+            found.append(
+                f"the imported masks of {bundle.card.id} show no effect of a query's class, so its "
+                "training rows may be in another order"
+            )
+        return found
 
     def changed_since(self, bundle: Bundle) -> list[str]:
         """Name the files that no longer hold the truth of `bundle`."""
@@ -130,6 +154,20 @@ def _agreement(outcomes: Tensor, build: Build, measurement: str) -> float:
     ours = build.objective.outcomes(outputs, build.data.pool.labels, measurement).flatten()
     both = torch.stack([ours.double(), outcomes.mean((0, 1))])
     return float(torch.corrcoef(both)[0, 1].nan_to_num())
+
+
+def _class_effect(truth: Mapping[str, Tensor], build: Build) -> float:
+    """Return, in standard errors, how far more rows of a query's class raise its outcome.
+
+    That holds for any classifier, and only masks over the right rows in the right order show it.
+    """
+    train, queries = (rows.labels.flatten().long() for rows in (build.data.train, build.data.pool))
+    classes = int(torch.cat([train, queries]).max()) + 1
+    counts = torch.stack([train[mask].bincount(minlength=classes) for mask in truth["masks"]])
+    shares = (counts / counts.sum(1, keepdim=True))[:, queries]
+    outcomes = truth["outcomes"].mean(0)
+    by_subset = ((shares - shares.mean(0)) * (outcomes - outcomes.mean(0))).mean(1)
+    return float((by_subset.mean() / by_subset.std() * len(by_subset) ** 0.5).nan_to_num(0, 0, 0))
 
 
 def _numbers(values: Any) -> Tensor:

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
+from torch import nn
 
+from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared
-from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.tasks.causal.stored_subsets import PUBLIC, SEALED, StoredSubsets
 from tdahub.benchmarks.tasks.lds.imported import ImportableArgs
 from tdahub.config.card import Card
@@ -15,9 +16,8 @@ from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.objectives.resolving import card_objective
 from tdahub.store.bundle import CHECKPOINTS, Bundle
-from tdahub.store.tensors import load_checkpoint, save_checkpoint
-from tdahub.training.plan import Plan
-from tdahub.training.retraining import Subsets
+from tdahub.store.tensors import save_checkpoint, stored_rate
+from tdahub.training.subsets import Subsets
 
 SUBSET_CHECKPOINTS = "subset_checkpoints"
 ENSEMBLE = "ensemble"
@@ -82,6 +82,10 @@ class LinearDatamodelingTask(StoredSubsets[_Args]):
     def changed_files(self, bundle: Bundle) -> list[str]:
         return self.args.truth.changed_since(bundle) if self.args.truth else []
 
+    def caveats(self, built: Built, queries: Queries) -> list[str]:
+        imported = self.args.truth.caveats(built.bundle) if self.args.truth else []
+        return [*super().caveats(built, queries), *imported]
+
     def credit(self) -> str | None:
         return self.args.truth.credit if self.args.truth else None
 
@@ -99,20 +103,16 @@ class LinearDatamodelingTask(StoredSubsets[_Args]):
         changes: dict[str, Any] = {"seed": secret, "purpose": SEALED, "keep_weights": False}
         return replace(self.families(rows)[0], count=self.args.sealed_subsets, **changes)
 
-    def keep_weights(self, build: Build, plan: Plan) -> None:
+    def keep_model(self, build: Build, model: nn.Module, family: Subsets, number: int) -> None:
+        repeat, subset = divmod(number, family.count)
+        name = f"{SUBSET_CHECKPOINTS}/subset_{subset:05}_seed_{repeat}"
+        if family.purpose == _ENSEMBLE:
+            name = f"{ENSEMBLE}/model_{subset:05}"
         # These are last checkpoints, so they have the rate of the main model's last.
-        last = max((build.folder / CHECKPOINTS).glob("*.safetensors"))
-        lr = load_checkpoint(plan.retraining.fresh_model(0), last)
-
-        def keep(name: str, weights: Tensors) -> None:
-            model, path = plan.retraining.fresh_model(0), build.folder / f"{name}.safetensors"
-            model.load_state_dict({**model.state_dict(), **weights})
-            save_checkpoint(path, model, lr, frozen_once=build.architecture.frozen_once)
-
-        for subset, repeat, weights in plan.weights(PUBLIC):
-            keep(f"{SUBSET_CHECKPOINTS}/subset_{subset:05}_seed_{repeat}", weights)
-        for member, _, weights in plan.weights(_ENSEMBLE):
-            keep(f"{ENSEMBLE}/model_{member:05}", weights)
+        lr = stored_rate(max((build.folder / CHECKPOINTS).glob("*.safetensors")))
+        assert lr is not None
+        path = build.folder / f"{name}.safetensors"
+        save_checkpoint(path, model, lr, frozen_once=build.architecture.frozen_once)
 
     def offered(self, built: Built) -> dict[str, Any]:
         return {"ensemble": built.bundle.files_in(ENSEMBLE)} if self.args.ensemble else {}

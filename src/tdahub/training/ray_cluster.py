@@ -10,8 +10,7 @@ import torch
 
 from tdahub._progress import notice
 from tdahub.errors import ConfigError
-from tdahub.training.retraining import FORMAT_VERSION, Job, Outcome, Retraining
-from tdahub.training.workers.local import Finish
+from tdahub.training.retraining import FORMAT_VERSION, Finish, Job, Outcome, Retraining
 
 _RETRIES = 5
 
@@ -43,7 +42,7 @@ def _versions() -> str:
     return f"torch {torch.__version__} and retraining format {FORMAT_VERSION}"
 
 
-def _run(retraining: Retraining, job: Job, versions: str) -> Outcome:
+def _run(retraining: Retraining, job: Job, versions: str) -> list[Outcome]:
     if versions != _versions():
         raise ConfigError(f"A node has {_versions()}, but this build has {versions}.")
     # Ray shows a task only the GPU that it was given.

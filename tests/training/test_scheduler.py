@@ -13,11 +13,14 @@ from torch import nn
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
 from tdahub.models.mlp import MLP
+from tdahub.training import workers as local_workers
 from tdahub.training.estimate import estimate
 from tdahub.training.predict import predict
-from tdahub.training.retraining import Subsets
+from tdahub.training.retraining import Run
+from tdahub.training.scheduler import Scheduler
 from tdahub.training.single import train_model
-from tdahub.training.workers import local as local_workers
+from tdahub.training.subsets import Subsets
+from tdahub.training.workers import Workers
 from tests.training.problems import MLP_ARGS, logits, plan
 
 ROOT = Path(__file__).parents[2]
@@ -29,22 +32,29 @@ def own_model():
 
 def test_masks_and_seeds_are_distinct_and_never_change():
     family = Subsets(rows=8, size=4, count=3, seeds=2, seed=42, purpose="subset")
-    assert family.masks(range(2)).nonzero()[:, 1].tolist() == [0, 1, 2, 7, 1, 3, 4, 5]
-    seeds = [seed for _, _, job in family.jobs(2) for seed in job.seeds]
-    assert len(set(seeds)) == 8
+    assert torch.stack([family.mask(0), family.mask(1)]).nonzero()[:, 1].tolist() == [
+        0,
+        1,
+        2,
+        7,
+        1,
+        3,
+        4,
+        5,
+    ]
+    assert len({run.seed for run in family.runs()}) == 6
 
 
 @pytest.mark.parametrize("model", [{}, {"factory": own_model, "args": {}}])
 def test_each_logit_is_that_of_a_fresh_model_trained_on_its_mask(tmp_path, model):
     work = plan(tmp_path, count=22, optimizer="sgd", **model)
     found, retraining = logits(work), work.retraining
-    masks = work.truth("subset")["masks"]
-    assert found.shape == (2, 22, 9, 3)
-    for repeat, (subset,), job in Subsets(40, 20, 22, 2, 0, "subset").jobs(1)[::7]:
-        alone = retraining.fresh_model(job.seeds[0])
-        data = Examples(*retraining.train.take(masks[subset].nonzero()[:, 0]))
-        train_model(alone, data, retraining.recipe, job.seeds[0])
-        torch.testing.assert_close(found[repeat, subset], predict(alone, retraining.queries))
+    assert found.shape == (44, 9, 3)
+    for run, expected in list(zip(work.runs, found, strict=True))[::7]:
+        alone = retraining.fresh_model(run.seed)
+        data = Examples(*retraining.train.take(run.mask.nonzero()[:, 0]))
+        train_model(alone, data, retraining.recipe, run.seed)
+        torch.testing.assert_close(expected, predict(alone, retraining.queries))
 
 
 def test_a_built_in_architecture_that_a_function_changed_is_not_stacked(tmp_path):
@@ -59,9 +69,37 @@ def test_a_built_in_architecture_that_a_function_changed_is_not_stacked(tmp_path
 def test_more_subsets_and_seeds_reuse_the_cache_and_give_what_a_cold_build_gives(tmp_path):
     small = logits(plan(tmp_path / "warm", count=6, seeds=1))
     larger = plan(tmp_path / "warm", count=30, seeds=2)
-    assert (len(larger.jobs()), len(larger.unfinished(larger.jobs()))) == (4, 3)
+    assert larger.missing() == 54
     assert torch.equal(logits(larger), logits(plan(tmp_path / "cold", count=30, seeds=2)))
-    assert torch.equal(logits(larger)[:1, :6], small)
+    assert torch.equal(logits(larger)[:6], small)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_run_without_a_place_has_the_same_bits_in_any_company(tmp_path, fixed, optimizer):
+    # Sizes that no vector register divides, where a place in a stack decides the rounding.
+    args = MLP_ARGS | {"hidden": [25, 13], "activation": "gelu"}
+    retraining = plan(tmp_path, args=args, optimizer=optimizer, batch_size=7).retraining
+    runs = [Run(torch.arange(40) != row, 0, fixed) for row in range(23)]
+
+    def outputs(some):
+        return torch.stack([x.outputs for x in Scheduler(retraining, Workers(1)).outcomes(some)])
+
+    together = outputs(runs)
+    for some in (slice(1, None), slice(19, 20), slice(3, 20, 5)):
+        assert torch.equal(outputs(runs[some]), together[some])
+
+
+def test_a_few_fixed_runs_do_not_train_a_full_stack(tmp_path):
+    runs = [Run(torch.arange(40) != row, 0, fixed=True) for row in range(2)]
+    jobs = Scheduler(plan(tmp_path).retraining, Workers(1)).jobs(runs)
+    assert sum(map(len, jobs)) <= 10
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match="Cannot keep a retrained model in .*TDAHUB_HOME"):
+        logits(plan(tmp_path / "file"))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +108,7 @@ def test_more_subsets_and_seeds_reuse_the_cache_and_give_what_a_cold_build_gives
 def test_another_recipe_or_model_is_not_served_from_the_cache(tmp_path, change):
     logits(plan(tmp_path))
     other = plan(tmp_path, **change)
-    assert other.unfinished(other.jobs()) == other.jobs()
+    assert other.missing() == len(other.runs)
 
 
 class Unseen(nn.Linear):
@@ -91,7 +129,7 @@ def test_a_users_model_is_known_by_its_arguments_and_by_its_output_within_roundi
 ):
     def left(later):
         work = plan(tmp_path, 2, 1, factory=Unseen, args={"later": later})
-        return len(work.unfinished(work.jobs()))
+        return work.missing()
 
     logits(plan(tmp_path, 2, 1, factory=Unseen, args={"later": [0.0]}))
     assert (left([0.0]), left([0.9])) == (0, 2)
@@ -107,23 +145,25 @@ def test_a_damaged_cache_file_is_trained_again(tmp_path, damage):
     expected = logits(work)
     path = next(tmp_path.rglob("*.safetensors"))
     path.write_bytes(damage(path.read_bytes()))
-    assert len(work.unfinished(work.jobs())) == 1
+    assert work.missing() == 1
     assert torch.equal(logits(work), expected)
 
 
 def test_a_diverged_model_is_reported_by_subset_and_again_from_the_cache(tmp_path):
     for _ in range(2):
-        with pytest.raises(ConfigError, match="diverged on subset 0, 1, 2 under seed index 0"):
+        with pytest.raises(ConfigError, match="diverged on subset 0 under seed index 0"):
             logits(plan(tmp_path, count=3, optimizer="sgd", lr=1e30))
 
 
 def test_the_estimate_counts_what_is_left_and_the_bytes_that_get_written(tmp_path):
     logits(plan(tmp_path, count=20, seeds=1, keep=True))
-    (written,) = tmp_path.rglob("*.safetensors")
-    found = estimate(plan(tmp_path, count=20, seeds=2, keep=True), workers=1)
+    files = [file.read_bytes() for file in tmp_path.rglob("*.safetensors")]
+    work = plan(tmp_path, count=20, seeds=2, keep=True)
+    found = estimate(Scheduler(work.retraining, Workers(1)), work.runs)
     assert (found.models, found.cached_models) == (40, 20)
-    header = 8 + int.from_bytes(written.read_bytes()[:8], "little")
-    assert found.cache_bytes == pytest.approx(written.stat().st_size - header, rel=0.01)
+    # Each file has a header, a hash of 64 digits and a flag.
+    written = sum(len(file) - 8 - int.from_bytes(file[:8], "little") - 65 for file in files)
+    assert found.cache_bytes == written
     assert found.seconds > 0
 
 
@@ -158,7 +198,7 @@ def test_a_killed_helper_costs_nothing_but_time(tmp_path, monkeypatch):
 def test_a_script_with_no_main_guard_runs_once_and_its_model_reaches_a_helper(tmp_path):
     script = """
         import os, pathlib, time, torch
-        from tdahub.training.workers import local as local_workers
+        from tdahub.training import workers as local_workers
         from tests.training.problems import logits, plan
 
         print("started")

@@ -1,4 +1,4 @@
-"""Jobs on this machine's cores: this process works, and helper processes join it.
+"""Who runs jobs: a Ray cluster, or this process together with helper processes.
 
 A helper is a fresh interpreter that is sent its work. Unlike a `multiprocessing` child, it never
 imports the caller's script, so that needs no ``__main__`` guard; and it ends when its parent does.
@@ -11,15 +11,18 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
 from typing import IO, Any
 
 import cloudpickle
+import torch
 
 from tdahub._progress import notice
-from tdahub.training.retraining import Job, Outcome, Retraining
-
-Finish = Callable[[Job, Outcome], None]
+from tdahub.errors import ConfigError
+from tdahub.training.ray_cluster import run_on_ray
+from tdahub.training.retraining import Finish, Job, Outcome, Retraining
 
 # A helper takes seconds to import torch, which work that ends this soon would not repay.
 HELP_AFTER_SECONDS = 4.0
@@ -32,9 +35,32 @@ def leave_with(parent):
     os._exit(1)
 threading.Thread(target=leave_with, args=[os.getppid()], daemon=True).start()
 sys.path[:] = pickle.load(sys.stdin.buffer)
-from tdahub.training.workers.local import serve
+from tdahub.training.workers import serve
 serve()
 """
+
+
+@dataclass(frozen=True)
+class Workers:
+    """`count` processes here or, if it has an address, a `ray` cluster."""
+
+    count: int | None = None
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.count is not None and not (isinstance(self.count, Integral) and self.count > 0):
+            raise ConfigError(f"workers must be a whole number of 1 or more, not {self.count!r}.")
+
+    def on(self, device: torch.device) -> int:
+        """Return how many processes train here. By default a GPU gets one."""
+        return self.count or (usable_cores() if device.type == "cpu" else 1)
+
+    def run(self, retraining: Retraining, jobs: Sequence[Job], finish: Finish) -> None:
+        """Call `finish` with each job's outcomes. That may happen in another thread."""
+        if self.ray:
+            run_on_ray(retraining, jobs, finish, self.ray)
+        else:
+            _run_locally(retraining, jobs, finish, self.on(retraining.device))
 
 
 def usable_cores() -> int:
@@ -42,8 +68,8 @@ def usable_cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def run_locally(retraining: Retraining, jobs: Sequence[Job], finish: Finish, workers: int) -> None:
-    """Call `finish` with each job's outcome, from `workers` processes, this one included.
+def _run_locally(retraining: Retraining, jobs: Sequence[Job], finish: Finish, workers: int) -> None:
+    """Work in `workers` processes, this one included.
 
     The job of a helper that fails goes back in the queue. If the fault is the job's own, it so
     comes to this process in the end, and is raised here.
@@ -84,10 +110,10 @@ class _Team:
                     raise self._failure
             return self._waiting.popleft() if self._waiting else None
 
-    def deliver(self, job: Job, outcome: Outcome) -> None:
+    def deliver(self, job: Job, outcomes: list[Outcome]) -> None:
         with self._changed:
             try:
-                self._finish(job, outcome)
+                self._finish(job, outcomes)
                 self._unfinished -= 1
             except Exception as error:
                 self._failure = error

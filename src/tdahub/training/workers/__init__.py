@@ -1,1 +1,0 @@
-"""Who runs the jobs: local processes, or a Ray cluster."""
