@@ -2,6 +2,7 @@
 
 import re
 import time
+from types import SimpleNamespace
 
 import huggingface_hub as hf
 import pytest
@@ -15,7 +16,10 @@ from tdahub.testing.hub_server.server import serve
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
+    impatient = SimpleNamespace(sleep=lambda seconds: None)  # for the client's own retries
     monkeypatch.setattr(transport, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr("huggingface_hub.utils._http.time", impatient)
+    monkeypatch.setattr("huggingface_hub.file_download.time", impatient)
     accounts.clear()
     monkeypatch.setenv("TDAHUB_HOME", str(tmp_path / "home"))
     with serve({"lab": ["alice", "bob"]}) as server, redirected(server.url):

@@ -1,6 +1,5 @@
 import io
 import json
-import time
 
 import datasets
 import huggingface_hub as hf
@@ -87,8 +86,7 @@ def test_a_built_in_name_means_the_namespace_s_repo_and_nothing_else(commit, mon
 @pytest.mark.parametrize(
     "fault", [*faults.PASSING_FAULTS, faults.flip_a_byte, faults.truncate, faults.cut_off]
 )
-def test_a_passing_fault_in_a_download_is_overcome(hub, bench, commit, fault, monkeypatch):
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+def test_a_passing_fault_in_a_download_is_overcome(hub, bench, commit, fault):
     steps = [f"GET .*{TRUTH}", "GET .*config.yaml"]
     steps += ["HEAD", "/tree/", "/revision/"] if fault in faults.PASSING_FAULTS else []
     met = [inject(hub, step, fault) for step in steps]
@@ -99,8 +97,7 @@ def test_a_passing_fault_in_a_download_is_overcome(hub, bench, commit, fault, mo
 @pytest.mark.parametrize(
     "fault", [faults.flip_a_byte, faults.truncate, faults.cut_off, faults.error_before]
 )
-def test_a_partial_snapshot_never_loads_and_is_completed_later(hub, commit, fault, monkeypatch):
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+def test_a_partial_snapshot_never_loads_and_is_completed_later(hub, commit, fault):
     inject(hub, f"GET .*{TRUTH}", fault, times=1000)
     with pytest.raises(HubError, match=f"Cannot download {TRUTH}"):
         load(REPO)
@@ -114,6 +111,9 @@ def test_a_partial_snapshot_never_loads_and_is_completed_later(hub, commit, faul
 
 @pytest.mark.parametrize("step", ["GET /api", "HEAD", "GET .*resolve"])
 def test_a_silent_server_is_an_error_and_no_hang(hub, commit, monkeypatch, step):
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", 0.1)
+    monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 0.1, raising=False)
     monkeypatch.setattr(transport, "TIMEOUT", 0.3)
     monkeypatch.setattr(transport, "PAUSES", ())
     inject(hub, step, faults.silence, times=1000)

@@ -143,7 +143,7 @@ def test_a_rate_limit_is_waited_out_unless_it_is_too_long(hub, first, monkeypatc
     inject(hub, "preupload", lambda _: Response(429, headers={"Retry-After": "3600"}))
     with pytest.raises(HubError, match="429.*asks to wait 3600 s"):
         first.push_to_hub(REPO, token="alice")
-    inject(hub, "preupload", lambda _: Response(429, headers={"RateLimit": '"api";r=0;t=42'}))
+    inject(hub, "/commit/", lambda _: Response(429, headers={"RateLimit": '"api";r=0;t=42'}))
     first.push_to_hub(REPO, token="alice")
     assert [wait for wait in waits if wait >= 1] == [42]
 

@@ -6,10 +6,9 @@ from typing import Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from tdahub._progress import notice
 from tdahub.errors import HubError
 from tdahub.hub.repo import BY_HAND, check_download
-from tdahub.hub.transport import Unreachable, call
+from tdahub.hub.transport import call
 
 # Settings, vocabularies and weights: no code, and no pickle.
 _FILES = [
@@ -35,12 +34,6 @@ def download_model(repo_id: str, revision: str | None, *, offline: bool = False)
         if not cached:
             planned: Any = call(action, lambda: download(dry_run=True))
             check_download(repo_id, sum(file.file_size or 0 for file in planned), BY_HAND)
-        try:
-            return Path(call(action, download))
-        except Unreachable as error:
-            if not cached:
-                raise
-            notice(f"{error} Using the copy downloaded earlier.")
-            return Path(download(local_files_only=True))
+        return Path(call(action, download))  # which is the cached one, if the Hub is down
     except (OSError, ValueError) as error:
         raise HubError(f"Cannot download the model {repo_id}: {error}") from None

@@ -1,22 +1,23 @@
-"""One policy of time-outs, retries and error messages for every call to the Hub.
+"""Time-outs, retries and error messages for every call to the Hub.
 
-The client has no time-out on most requests, and where it retries it sleeps for as long as the
-server asks. It is therefore given a session that fails fast during our calls, and `call` does the
-waiting. Other requests in this process are sent as before.
+The client retries and resumes the transfer of a file itself. Its other requests have no time-out
+and are sent once, so `call` adds both.
 """
 
 import json
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import TypeVar
 
 import httpx2
-from huggingface_hub import constants, errors, get_session, set_client_factory
-from huggingface_hub.utils import _http, disable_progress_bars, parse_ratelimit_headers
+from huggingface_hub import constants, errors, get_session
+from huggingface_hub.utils import (
+    disable_progress_bars,
+    hf_raise_for_status,
+    parse_ratelimit_headers,
+)
 
 from tdahub._progress import notice
 from tdahub.errors import HubError
@@ -53,14 +54,6 @@ class Conflict(HubError):
     """Someone else was first: the branch has moved, or the name is taken."""
 
 
-class _Transient(Exception):
-    """A failure worth another attempt. The client does not know the type, so lets it through."""
-
-    def __init__(self, reason: str, wait: float = 0.0) -> None:
-        super().__init__(reason)
-        self.wait = wait
-
-
 def is_offline() -> bool:
     """Return whether ``HF_HUB_OFFLINE`` forbids requests."""
     return constants.is_offline_mode()
@@ -80,7 +73,7 @@ def call(action: str, request: Callable[[], T], landed: Callable[[], T | None] |
     pauses, patience, in_doubt = list(PAUSES), LONGEST_WAIT, False
     while True:
         try:
-            with _failing_fast():
+            with _with_time_outs():
                 return request()
         except json.JSONDecodeError:  # a captive portal, say
             raise Unreachable(
@@ -90,21 +83,38 @@ def call(action: str, request: Callable[[], T], landed: Callable[[], T | None] |
             fault = _root(error)
             if fault is None:
                 raise
-        in_doubt = in_doubt or isinstance(fault, _Transient)
+        wait = _wait_after(fault)
+        in_doubt = in_doubt or wait is not None
         if in_doubt and landed and (result := landed()) is not None:
             return result
         # Never chained: the client's exceptions hold the request, and with it the token.
-        if not isinstance(fault, _Transient) or not pauses or fault.wait > patience:
+        if wait is None or not pauses or wait > patience:
             raise _explain(action, fault) from None
-        if fault.wait:
-            notice(f"The Hub asks for a pause; trying again in {fault.wait:.0f} s.")
-        patience -= fault.wait
-        time.sleep(max(fault.wait, pauses.pop(0)))
+        if wait:
+            notice(f"The Hub asks for a pause; trying again in {wait:.0f} s.")
+        patience -= wait
+        time.sleep(max(wait, pauses.pop(0)))
+
+
+def _wait_after(fault: BaseException) -> float | None:
+    """Return the seconds that the Hub asks to wait, or None if another attempt cannot help."""
+    if not isinstance(fault, errors.HfHubHTTPError):
+        return 0.0 if isinstance(fault, httpx2.TransportError) else None
+    is_passing = fault.response.status_code in (408, 429) or fault.response.is_server_error
+    return _asked_wait(fault.response) if is_passing else None
+
+
+def _asked_wait(response: httpx2.Response) -> float:
+    limit = parse_ratelimit_headers(response.headers)
+    if limit and limit.remaining == 0:
+        return limit.reset_in_seconds
+    after = response.headers.get("Retry-After", "")
+    return float(after) if after.isdecimal() else 0.0
 
 
 def _root(error: BaseException | None) -> BaseException | None:
     """Return the Hub's failure, which the client may have wrapped in another exception."""
-    known = (_Transient, httpx2.HTTPError, errors.OfflineModeIsEnabled, errors.FileMetadataError)
+    known = (httpx2.HTTPError, errors.OfflineModeIsEnabled, errors.FileMetadataError)
     while error is not None and not isinstance(error, known):
         error = error.__cause__
     return error
@@ -114,8 +124,12 @@ def _explain(action: str, fault: BaseException) -> HubError:
     start = f"Cannot {action}:"
     if isinstance(fault, errors.OfflineModeIsEnabled):
         return Unreachable(f"{start} HF_HUB_OFFLINE is set. Unset it to use the Hub.")
+    later = "Check the network and HF_ENDPOINT, or try later."
     if not isinstance(fault, errors.HfHubHTTPError):
-        return Unreachable(f"{start} {fault}. Check the network and HF_ENDPOINT, or try later.")
+        return Unreachable(f"{start} the Hub did not answer ({fault}). {later}")
+    if (wait := _wait_after(fault)) is not None:
+        asked = f" and asks to wait {wait:.0f} s" if wait else ""
+        return Unreachable(f"{start} the Hub answered {fault.response.status_code}{asked}. {later}")
     if isinstance(fault, errors.GatedRepoError):
         return HubError(f"{start} the repo is gated. Ask for access on its page. {LOG_IN}")
     if isinstance(fault, errors.RepositoryNotFoundError):
@@ -135,68 +149,31 @@ def _explain(action: str, fault: BaseException) -> HubError:
     return {404: NotFound, 409: Conflict, 412: Conflict}.get(status, HubError)(f"{start} {said}")
 
 
-_lock = threading.Lock()
-_callers: list[int] = []  # the threads that are inside a call
-_restore = ExitStack()  # the settings of the client, once the last of them leaves
+_running_calls: list[object] = []
 
 
 @contextmanager
-def _failing_fast() -> Iterator[None]:
-    with _lock:
-        if not isinstance(get_session(), _Session):
-            set_client_factory(partial(_Session, _http._GLOBAL_CLIENT_FACTORY))
-        if not _callers:
-            # Xet transfers run in native code, out of reach of these time-outs.
-            _restore.callback(
-                setattr, constants, "HF_HUB_DISABLE_XET", constants.HF_HUB_DISABLE_XET
-            )
-            constants.HF_HUB_DISABLE_XET = True
-            if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
-                _restore.enter_context(disable_progress_bars())
-        _callers.append(threading.get_ident())
+def _with_time_outs() -> Iterator[None]:
+    # The session may be the user's own, with proxies and certificates, so it only gets hooks.
+    if _add_time_out not in (hooks := get_session().event_hooks)["request"]:
+        hooks["request"].append(_add_time_out)
+        hooks["response"].append(_refuse_long_wait)
+    shows_bars = sys.stderr.isatty() or "ipykernel" in sys.modules
+    _running_calls.append(this := object())
     try:
-        yield
+        with nullcontext() if shows_bars else disable_progress_bars():
+            yield
     finally:
-        with _lock:
-            _callers.remove(threading.get_ident())
-            if not _callers:
-                _restore.close()
+        _running_calls.remove(this)
 
 
-class _Session(httpx2.Client):
-    """Sends through a session of the earlier factory, whose proxies and certificates so hold."""
-
-    def __init__(self, factory: Callable[[], httpx2.Client]) -> None:
-        self._own = own = factory()
-        settings = {name: getattr(own, name) for name in ("headers", "cookies", "timeout")}
-        super().__init__(transport=httpx2.BaseTransport(), **settings)
-
-    def close(self) -> None:
-        self._own.close()
-
-    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        uploading = request.method == "PUT" and _callers  # from the client's own threads
-        if not uploading and threading.get_ident() not in _callers:
-            return self._own.send(request, **options)
+def _add_time_out(request: httpx2.Request) -> None:
+    if _running_calls and not request.extensions.get("timeout", {}).get("read"):
         seconds = TIMEOUT * (COMMIT_TIMEOUT if "/commit/" in request.url.path else 1)
         request.extensions["timeout"] = httpx2.Timeout(seconds).as_dict()
-        try:
-            response = self._own.send(request, **options)
-        except httpx2.TimeoutException:
-            raise _Transient(f"the Hub did not answer for {seconds:g} s") from None
-        except httpx2.TransportError as error:
-            raise _Transient(f"the connection to the Hub failed ({error})") from None
-        if response.status_code in (408, 429) or response.is_server_error:
-            response.close()
-            wait = _asked_wait(response)
-            reason = f"the Hub answered {response.status_code} {response.reason_phrase}"
-            raise _Transient(f"{reason} and asks to wait {wait:.0f} s" if wait else reason, wait)
-        return response
 
 
-def _asked_wait(response: httpx2.Response) -> float:
-    limit = parse_ratelimit_headers(response.headers)
-    if limit and limit.remaining == 0:
-        return limit.reset_in_seconds
-    after = response.headers.get("Retry-After", "")
-    return float(after) if after.isdecimal() else 0.0
+def _refuse_long_wait(response: httpx2.Response) -> None:
+    """The client would sleep for as long as it is asked to."""
+    if _running_calls and response.is_error and _asked_wait(response) > LONGEST_WAIT:
+        hf_raise_for_status(response)
