@@ -159,7 +159,7 @@ class Built(Prepared):
         return self._retraining(self.architecture.to_retrain(self.written.model, self.offline))
 
     def require_same_training(self) -> None:
-        """Refuse a bundle that the user's code, though its hash is the same, would not build now."""
+        """Refuse a bundle that the user's code, though its hash is the same, no longer builds."""
         if self.trained_by_users_code:
             recorded = self.bundle.read_json(EVIDENCE).get("signature", [])
             if not has_signature(self.retraining(), self.card.seed, recorded):
