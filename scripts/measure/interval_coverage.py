@@ -11,7 +11,7 @@ from tdahub.metrics import MetricSuite, RelevanceTruth, SubsetTruth, TaskType
 from tdahub.metrics.intervals import Interval, mean_interval, paired_interval
 from tdahub.metrics.noise import Noise
 from tdahub.metrics.outputs import Output
-from tdahub.results.pooling import Estimate, over_seeds
+from tdahub.results.standings import Score, over_seeds
 
 Rng = np.random.Generator
 Draw = Callable[[Rng, int], np.ndarray]
@@ -157,7 +157,7 @@ def pooled(trials: int, seeds: int, rows: int = 125) -> Iterator[tuple[str, floa
                 values = rng.normal(0, between) + difficulty[ids] + rng.normal(size=len(ids))
                 half = 1.96 * values.std(ddof=1) / np.sqrt(len(ids))
                 ends = values.mean() - half, values.mean() + half
-                scores.append(Estimate(float(values.mean()), ends, ids, values))
+                scores.append(Score(float(values.mean()), ends, ids, values))
             found.append(over_seeds(scores).interval)
         yield f"seeds {between}, queries {shared}", coverage(found, 0)
 

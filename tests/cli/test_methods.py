@@ -1,6 +1,6 @@
 import pytest
 
-from tdahub.cli.methods import parse_methods
+from tdahub.cli.evaluate import parse_methods
 from tdahub.errors import TdahubError
 from tdahub.explainers import EKFAC, GradDot
 

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from tdahub.cli import app
-from tdahub.cli.methods import _parse_setting
+from tdahub.cli.evaluate import _parse_setting
 from tdahub.errors import ConfigError
 from tdahub.explainers import EKFAC, GradDot
 from tdahub.hub.repo import Repo

@@ -72,7 +72,7 @@ def test_a_bad_entry_opens_no_pull_request(in_folder, tmp_path):
         (MetricError, r"\[40, 149\]", {"attributions": {"classes": (noise()[:, 1:], ids)}}),
         (MetricError, "is nan", {"attributions": {"classes": (noise() * torch.nan, ids)}}),
         (MetricError, "1 of the 40", {"attributions": {"classes": (noise()[1:], ids[1:])}}),
-        (MetricError, "real numbers", {"attributions": {"classes": tmp_path / "objects.npz"}}),
+        (MetricError, "Python objects", {"attributions": {"classes": tmp_path / "objects.npz"}}),
         (ConfigError, "another version", {"attributions": {other.path: (noise(), ids)}}),
         (ConfigError, "Did you mean 'classes'", {"attributions": {"clases": (noise(), ids)}}),
         (ConfigError, "same benchmark", {"attributions": good | {built("classes").path: None}}),

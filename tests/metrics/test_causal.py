@@ -7,9 +7,8 @@ from scipy import stats
 
 from scripts.measure import interval_coverage
 from tdahub.metrics import SubsetTruth
-from tdahub.metrics.builtin.leave_one_out import LeaveOneOutPearson, pearson
-from tdahub.metrics.builtin.removal import RemovalFall
-from tdahub.metrics.builtin.selection import SelectionQuality
+from tdahub.metrics.builtin.correlations import LeaveOneOutPearson, pearson
+from tdahub.metrics.builtin.retraining import RemovalFall, SelectionQuality
 from tdahub.metrics.truth import Retrained, RetrainingTruth
 from tdahub.testing import run_metrics
 

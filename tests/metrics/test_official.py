@@ -27,8 +27,8 @@ from tdahub.metrics import (
     TopKRecall,
     compute_metrics,
 )
-from tdahub.metrics.builtin.detection_auc import detection_curve
-from tdahub.metrics.builtin.lds import subset_ranks
+from tdahub.metrics.builtin.correlations import subset_ranks
+from tdahub.metrics.builtin.retrieval import detection_curve
 from tdahub.metrics.jackknife import rank_correlation
 from tdahub.metrics.ties import centred_ranks
 from tdahub.metrics.truth import StepTruth

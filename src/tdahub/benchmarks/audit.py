@@ -16,8 +16,7 @@ from tdahub.benchmarks.core.provenance import data_hashes
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict
 from tdahub.benchmarks.evaluate import baselines, evaluation, grid_search
-from tdahub.benchmarks.evaluate.evaluation import REFUSALS
-from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.registry import resolve_explainer
 from tdahub.metrics.builtin.retrieval import (

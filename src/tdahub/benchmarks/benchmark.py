@@ -22,7 +22,7 @@ from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.evaluate import evaluation, grid_search, retraining
 from tdahub.benchmarks.evaluate.compare import compare
-from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.evaluate.evaluation import Options
 from tdahub.benchmarks.explain import explanations
 from tdahub.benchmarks.explain.attribution import Attribution, passes_of
 from tdahub.benchmarks.explain.explanations import Caching, Destination

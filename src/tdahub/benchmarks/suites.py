@@ -1,7 +1,7 @@
 """A comparison of explainers on several benchmarks, and on each under several card seeds."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -10,13 +10,13 @@ from typing import Any
 from tdahub._progress import notice, progress
 from tdahub.benchmarks.benchmark import Benchmark, Device, front_of, loaded_of
 from tdahub.benchmarks.core.provenance import recipe_of
-from tdahub.benchmarks.evaluate.compare import check_request
+from tdahub.benchmarks.evaluate.compare import UnfinishedComparison, check_request
 from tdahub.benchmarks.evaluate.grid_search import declared_points
 from tdahub.benchmarks.load.loading import load, reseeded
 from tdahub.benchmarks.load.locating import PathLike, locate_built
 from tdahub.config.builtin import expand_suites
 from tdahub.config.card import load_card
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, TdahubError
 from tdahub.results.comparison import Comparison, SuiteComparison
 from tdahub.training.workers import Workers
 
@@ -55,17 +55,27 @@ def compare_suite(
     device, offline, workers, ray
         As in `Benchmark.load_pretrained`.
     """
-    check_ahead(explainers, tune=tune, **options)
-    loading = {"device": device, "offline": offline, "workers": workers, "ray": ray}
-    columns = load_columns(benchmarks, card_seeds, **loading)
-    return SuiteComparison(dict(compared(columns, explainers, tune=tune, cost=cost, **options)))
-
-
-def check_ahead(explainers: Mapping[str, Any], *, tune: bool, **options: Any) -> None:
-    """Refuse wrong arguments, and name the methods that `tune` leaves out, before the long work."""
+    # Wrong arguments are refused before the long work.
     _, methods = check_request(explainers, tune=tune, **options)
     if fixed := [name for name, method in methods.items() if tune and not declared_points(method)]:
         notice(f"No grid to tune, and so no tuned row: {', '.join(fixed)}.")
+    loading = {"device": device, "offline": offline, "workers": workers, "ray": ray}
+    columns = load_columns(benchmarks, card_seeds, **loading)
+    found: dict[str, list[Comparison]] = {}
+    try:
+        with progress("Benchmarks", len(columns)) as advance:
+            for name, builds in columns.items():
+                found[name] = [
+                    b.compare(explainers, tune=tune, cost=cost, **options) for b in builds
+                ]
+                advance(1)
+    except (TdahubError, KeyboardInterrupt) as error:
+        if isinstance(error, UnfinishedComparison) and error.partial.results:
+            found[name] = [error.partial]
+        if found:
+            notice(f"Finished before the error:\n\n{SuiteComparison(found)}")
+        raise
+    return SuiteComparison(found)
 
 
 def load_columns(
@@ -95,16 +105,6 @@ def load_columns(
             builds += [front_of(reseeded(first, step)) for step in range(1, card_seeds)]
         _check_one_recipe(builds)
     return columns
-
-
-def compared(
-    columns: Mapping[str, Sequence[Benchmark]], explainers: Mapping[str, Any], **options: Any
-) -> Iterator[tuple[str, list[Comparison]]]:
-    """Yield each column when it is done."""
-    with progress("Benchmarks", len(columns)) as advance:
-        for name, builds in columns.items():
-            yield name, [bench.compare(explainers, **options) for bench in builds]
-            advance(1)
 
 
 def _loaded(name: PathLike, loading: Mapping[str, Any]) -> Benchmark:

@@ -8,7 +8,7 @@ from functools import lru_cache
 import typer
 
 from tdahub._version import __version__
-from tdahub.cli import build, cache, catalog, checks, evaluate, init, leaderboard, submit
+from tdahub.cli import build, cache, catalog, checks, evaluate, init, leaderboard
 from tdahub.cli.exits import stopping_cleanly
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -21,7 +21,7 @@ for _command in (
     checks.audit,
     evaluate.evaluate,
     catalog.push,
-    submit.submit,
+    leaderboard.submit,
     leaderboard.export,
     init.schema,
     checks.lint,

@@ -1,10 +1,10 @@
-"""``tdahub evaluate``."""
+"""``tdahub evaluate``, and the explainers that ``-e`` and ``--set`` name."""
 
 import json
 import shutil
 import sys
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Collection, Sequence
+from contextlib import redirect_stdout
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,16 +14,66 @@ from rich.filesize import decimal
 from typer import Option
 
 from tdahub.cli.build import duration
-from tdahub.cli.methods import Settings, parse_methods
 from tdahub.config.builtin import builtin_suites, expand_suites
-from tdahub.errors import ConfigError, ExplainerError, TdahubError
+from tdahub.config.names import suggest
+from tdahub.errors import ConfigError, ExplainerError
 
-if TYPE_CHECKING:
-    from tdahub.results.comparison import Comparison
-
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="NAME.KEY=VALUE", help="An explainer's argument; the value is YAML."
+    ),
+]
 _OUTPUT, _SAMPLE, _CACHE = "Output", "Queries and repeats", "Cached attributions"
 _PAPER = "The table for a paper"
 _RETRAIN = "Retraining, for removal and selection"
+
+
+def parse_methods(
+    names: Sequence[str] | None, settings: Sequence[str] | None = None
+) -> dict[str, tuple[type, dict[str, Any]]]:
+    """Return ``name -> (class, expl_kwargs)``. ``LABEL=NAME`` runs an explainer under a label."""
+    from tdahub.explainers.construct import check_kwargs
+    from tdahub.explainers.registry import explainer_names, resolve_explainer
+
+    if not names:
+        raise ConfigError(f"Name an explainer with -e: {', '.join(explainer_names())}.")
+    methods: dict[str, tuple[type, dict[str, Any]]] = {}
+    for text in names:
+        label, labelled, name = (part.strip() for part in text.partition("="))
+        if not label or (labelled and not name):
+            raise ConfigError(f"-e takes NAME or LABEL=NAME, not {text!r}.")
+        if label in methods:
+            raise ConfigError(
+                f"-e {label} is given twice. To run it with two settings, label each: "
+                f"-e a={name or label} -e b={name or label}."
+            )
+        methods[label] = resolve_explainer(name or label), {}
+    for text in settings or ():
+        label, key, value = _parse_setting(text)
+        if label not in methods:
+            raise ConfigError(f"--set {text}: no -e names {label!r}. {suggest(label, methods)}")
+        if key in methods[label][1]:
+            raise ConfigError(f"--set {label}.{key} is given twice. Keep one.")
+        methods[label][1][key] = value
+    # Later, a misspelt key would read as the explainer's refusal, and only after the others ran.
+    for cls, kwargs in methods.values():
+        check_kwargs(cls, kwargs)
+    return methods
+
+
+def _parse_setting(text: str) -> tuple[str, str, Any]:
+    from tdahub.config.documents import parse_yaml
+
+    target, _, value = (part.strip() for part in text.partition("="))
+    label, _, key = target.rpartition(".")  # a module's name has dots too
+    if not (label and key.isidentifier() and value):
+        raise ConfigError(f"--set takes NAME.KEY=VALUE, such as ekfac.damping=1e-3, not {text!r}.")
+    return label, key, None if value == "None" else parse_yaml(value, f"--set {target}")
+
+
+if TYPE_CHECKING:
+    from tdahub.results.comparison import Comparison
 
 
 class Format(StrEnum):
@@ -101,42 +151,40 @@ def evaluate(
     loading: dict[str, Any] = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     if estimate:
         return _estimate(expand_suites(ids), loading, max_eval_n, eval_seed, split)
-    options: dict[str, Any] = {
-        "baselines": bool(report or not as_json) if baselines is None else baselines,
-        "tune": tune,
-        "batch_size": batch_size,
-        "max_eval_n": max_eval_n,
-        "eval_seed": eval_seed,
-        "cache_dir": cache_dir,
-        "use_cached_expl": cached,
-        "metrics": metrics,
-        "repeats": repeats,
-        "reducer": reducer,
-        "split": split,
-        "seed": seed,
-        "explanations_repo": explanations_repo,
-    }
     is_suite = not builtin_suites().keys().isdisjoint(ids)
-    found: dict[str, list[Comparison]] = {}
     # Whatever an explainer or its library prints is no result.
     with redirect_stdout(sys.stderr):
         methods = parse_methods(explainers, settings)
-        from tdahub.benchmarks import SuiteComparison, suites
+        from tdahub.benchmarks import compare_suite
         from tdahub.results.tables import render
 
-        suites.check_ahead(methods, **options)
-        columns = suites.load_columns(ids, card_seeds, **loading)
-        with _showing_finished(found):
-            timed = is_suite if cost is None else cost
-            found.update(suites.compared(columns, methods, cost=timed, **options))
+        suite = compare_suite(
+            ids,
+            methods,
+            baselines=bool(report or not as_json) if baselines is None else baselines,
+            tune=tune,
+            card_seeds=card_seeds,
+            cost=is_suite if cost is None else cost,
+            batch_size=batch_size,
+            max_eval_n=max_eval_n,
+            eval_seed=eval_seed,
+            cache_dir=cache_dir,
+            use_cached_expl=cached,
+            metrics=metrics,
+            repeats=repeats,
+            reducer=reducer,
+            split=split,
+            seed=seed,
+            explanations_repo=explanations_repo,
+            **loading,
+        )
+    found = suite.comparisons
     every = [comparison for seeds in found.values() for comparison in seeds]
     if not any(name in comparison.results for comparison in every for name in methods):
         reasons = (f"{name} refused: {c.refusals[name]}" for c in every for name in methods)
         raise ExplainerError("\n".join(dict.fromkeys(reasons)))
-    suite = SuiteComparison(found)
     if not as_json:
-        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 100
-        print(render(list(suite._columns.values()), form, width), end="")
+        print(render(list(suite._columns.values()), form, terminal_width()), end="")
     elif card_seeds > 1:
         print(suite.to_json(), end="")
     else:
@@ -164,25 +212,12 @@ def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
         print(f"{name} {cost}.")
 
 
-@contextmanager
-def _showing_finished(found: Mapping[str, list["Comparison"]]) -> Iterator[None]:
-    """If a run stops, show what was finished before it, on stderr: it is not the whole result."""
-    from tdahub.benchmarks import SuiteComparison
-    from tdahub.benchmarks.evaluate.compare import UnfinishedComparison
-
-    try:
-        yield
-    except (TdahubError, KeyboardInterrupt) as error:
-        partial = {"": [error.partial]} if isinstance(error, UnfinishedComparison) else {}
-        if finished := {
-            name: each for name, each in {**found, **partial}.items() if each[0].results
-        }:
-            print(f"Finished before the error:\n\n{SuiteComparison(finished)}", file=sys.stderr)
-        raise
-
-
 def _plain(comparison: "Comparison", asked: Collection[str], baselines: bool) -> dict[str, Any]:
     outcomes = {name: result.to_dict() for name, result in comparison.results.items()}
     outcomes |= {name: {"refusal": reason} for name, reason in comparison.refusals.items()}
     added = [name for name in outcomes if baselines or name not in comparison.baselines]
     return {name: outcomes[name] for name in (*asked, *added)}
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else 100

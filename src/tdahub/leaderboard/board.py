@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 from tdahub.config.builtin import expand_suites
 from tdahub.errors import ConfigError
 from tdahub.leaderboard import page
-from tdahub.leaderboard.document import board_document
 from tdahub.leaderboard.folder import FolderPlace
 from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.place import PathLike, Place, names_a_repo, read_state
+from tdahub.leaderboard.views import board_document
 from tdahub.store.atomic import write_text
 
 if TYPE_CHECKING:

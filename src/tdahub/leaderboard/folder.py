@@ -18,7 +18,7 @@ from tdahub.errors import ConfigError
 from tdahub.hub.pulls import Pull
 from tdahub.hub.repo import Content
 from tdahub.hub.transport import Conflict
-from tdahub.leaderboard.formats import BOARD, SCORES, Refusal
+from tdahub.leaderboard.formats import BOARD, SCORES, Rejection
 from tdahub.leaderboard.place import Place, Proposal, Tree
 from tdahub.store.atomic import atomic_path, write_text
 from tdahub.store.manifest import hash_file, hash_json
@@ -206,7 +206,7 @@ class FolderPlace(Place):
             raise Conflict(f"{root} changed while it was being read. Try again.")
         for name, status in found.items():
             if not stat.S_ISREG(status.st_mode):
-                raise Refusal(f"{name} is a link or a special file. Submit plain files.")
+                raise Rejection(f"{name} is a link or a special file. Submit plain files.")
         return Proposal(
             FolderTree({name: root / name for name in found}, found, revision), list(found)
         )

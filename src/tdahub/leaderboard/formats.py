@@ -36,7 +36,7 @@ Kind = Literal["sealed", "retrained", "open", "diagnostic"]
 RANKED_KINDS = ("sealed", "retrained", "open")
 
 
-class Refusal(IntegrityError):
+class Rejection(IntegrityError):
     """A submission is at fault, and not the board, the network or the reviewer's machine."""
 
 

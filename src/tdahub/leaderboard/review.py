@@ -5,11 +5,11 @@ and scores land in one commit on a known parent, so of two reviewers one starts 
 """
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from textwrap import shorten
 from typing import Literal, TypeVar
 
@@ -18,18 +18,20 @@ from tdahub.errors import HubError, IntegrityError
 from tdahub.hub.pulls import Pull
 from tdahub.hub.repo import Content
 from tdahub.hub.transport import Conflict, Unreachable
-from tdahub.leaderboard.checks import inspect
-from tdahub.leaderboard.document import report_withheld
 from tdahub.leaderboard.formats import (
     ENTRY,
     SCORES,
     Accepted,
+    Board,
+    Description,
     NewerFormat,
-    Refusal,
+    Rejection,
     Submission,
 )
+from tdahub.leaderboard.pins import other_version
 from tdahub.leaderboard.place import BoardState, PathLike, Place, Proposal, read_state
 from tdahub.leaderboard.scorekeeper import Scorekeeper
+from tdahub.leaderboard.views import report_withheld
 from tdahub.metrics.outputs import SCORE
 from tdahub.results.escaping import one_line
 from tdahub.results.layout import number
@@ -41,6 +43,8 @@ _BYTES = 2**30  # of attributions that wait in the scratch folder
 _LONGEST_REASON = 1000
 # A pull request that meets one of these waits, and must not hold up those behind it.
 _SETBACKS = (HubError, NewerFormat, OSError, RecursionError)
+Entries = Mapping[str, Accepted]  # by folder
+_NO_CLAIMS = "Scores are recomputed by review, never claimed."
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ def _short(error: Exception) -> str:
     return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}…"
 
 
-class _Commit:
+class _NextCommit:
     """Entries that land together, so that a backlog is not ranked and written once for each.
 
     Each pull request is checked against the board as those before it will leave it.
@@ -112,12 +116,12 @@ class _Commit:
         return self._bytes >= _BYTES or self._count >= self._place.files_a_commit
 
     def accept(self, pull: Pull, proposal: Proposal) -> str:
-        """Score and add an entry, and return the answer to its author, or raise a `Refusal`."""
+        """Score and add an entry, and return the answer to its author, or raise a `Rejection`."""
         submission = inspect(proposal, pull.author, self._state.board, self._entries)
         folder, revision = submission.folder, proposal.tree.revision
         held = self._entries.get(folder)
         if held and held.pull > pull.number:
-            raise Refusal(f"The later pull request {held.pull} has replaced this one.")
+            raise Rejection(f"The later pull request {held.pull} has replaced this one.")
         landed = held and (held.submission, held.pull, held.commit)
         if folder in self._intact and landed == (submission, pull.number, revision):
             return self._answer(folder)
@@ -194,7 +198,7 @@ class _Reviewer:
             tempfile.TemporaryDirectory(prefix="tdahub-") as scratch,
             progress("Reviewing", len(pulls)) as advance,
         ):
-            commit = _Commit(self.place, self.keeper, state, Path(scratch))
+            commit = _NextCommit(self.place, self.keeper, state, Path(scratch))
             for pull in takewhile(lambda _: not commit.is_full, pulls):
                 found.append(self._judge(pull, commit) if pull.number in still_open else (None, ""))
                 advance(1)
@@ -206,7 +210,7 @@ class _Reviewer:
             for pull, (verdict, revision) in zip(pulls, found, strict=False)
         ]
 
-    def _judge(self, pull: Pull, commit: _Commit) -> tuple[Decision | None, str]:
+    def _judge(self, pull: Pull, commit: _NextCommit) -> tuple[Decision | None, str]:
         """Return the verdict, and the revision of `pull` that it is about."""
         try:
             revision = self.place.revision_of(pull)
@@ -214,7 +218,7 @@ class _Reviewer:
             if not proposal.changed:
                 return None, revision
             answer = commit.accept(pull, proposal)
-        except Refusal as error:
+        except Rejection as error:
             return Decision(pull.number, pull.author, "refused", _short(error)), revision
         except Conflict:
             raise
@@ -248,3 +252,73 @@ class _Reviewer:
         if state.board.key != self.keeper.board.key:
             raise IntegrityError(f"The benchmarks of {self.place.name} changed during review.")
         return state
+
+
+def inspect(proposal: Proposal, author: str, board: Board, entries: Entries) -> Submission:
+    """Return what a pull request submits. Only its description is read, none of its tensors."""
+    folder, tree = _only_folder(proposal), proposal.tree
+    _check_owner(folder, author, entries)
+    if f"{folder}/{ENTRY}" not in tree.sizes:
+        raise Rejection(f"{folder} has no {ENTRY}. Make the pull request with `tdahub submit`.")
+    try:
+        submission = tree.read(f"{folder}/{ENTRY}", Submission)
+    except NewerFormat:
+        raise
+    except IntegrityError as error:
+        claimed = "unknown key 'score" in str(error)
+        raise Rejection(f"{error} {_NO_CLAIMS}" if claimed else str(error)) from None
+    if submission.folder != folder:
+        raise Rejection(f"An entry named {submission.name!r} belongs in {submission.folder}.")
+    check_name(submission, author, entries)
+    if strays := sorted((tree.sizes.keys() & proposal.changed) - set(submission.files)):
+        raise Rejection(
+            f"{strays[0]} does not belong in an entry, which holds {ENTRY} and the .safetensors "
+            f"files that it lists. Nothing else is ever loaded. {_NO_CLAIMS}"
+        )
+    for bench_id, part in submission.attributions.items():
+        name, pin = submission.file(bench_id), board.pins.get(bench_id)
+        if pin is None:
+            raise Rejection(f"{bench_id} is not on this board.")
+        if part.fingerprint != pin.fingerprint:
+            raise Rejection(other_version(pin, part.fingerprint, name))
+        if name not in tree.sizes:
+            raise Rejection(f"{ENTRY} lists {bench_id}, but {name} is missing.")
+        if tree.sizes[name] > pin.max_bytes:
+            raise Rejection(
+                f"{name} has {tree.sizes[name]:,} bytes, over the limit of {pin.max_bytes:,}."
+            )
+    return submission
+
+
+def _only_folder(proposal: Proposal) -> str:
+    folders = set()
+    for name in sorted(proposal.changed):
+        parts = PurePosixPath(name).parts
+        if parts[0] != "entries" or len(parts) < 3:
+            raise Rejection(
+                f"It changes {name}, and may change only its own folder in entries/."
+                + (f" {_NO_CLAIMS}" if name == SCORES else "")
+            )
+        folders.add("/".join(parts[:2]))
+    if len(folders) > 1:
+        first, second, *_ = sorted(folders)
+        raise Rejection(f"It changes both {first} and {second}, and may change only its own entry.")
+    return folders.pop()
+
+
+def _check_owner(folder: str, author: str, entries: Entries) -> None:
+    if (held := entries.get(folder)) and held.author != author:
+        raise Rejection(
+            f"The entry {held.submission.name!r} belongs to {held.author}, not to {author}. "
+            "Submit under another name."
+        )
+
+
+def check_name(entry: Description, author: str, entries: Entries) -> None:
+    """Refuse a name that is another's, or that would replace an entry spelt otherwise."""
+    _check_owner(entry.folder, author, entries)
+    if (held := entries.get(entry.folder)) and held.submission.name != entry.name:
+        raise Rejection(
+            f"{entry.name!r} is too like your entry {held.submission.name!r}. Use that name to "
+            "replace it, or one that differs in more than case."
+        )

@@ -15,16 +15,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from scipy.special import stdtrit
 
 from tdahub._progress import notice
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.evaluate import baselines, evaluation
-from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.evaluate.evaluation import Options
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.hub.transport import Conflict
-from tdahub.leaderboard.checks import check_matrix
 from tdahub.leaderboard.formats import (
     BASELINE,
     RANKED_KINDS,
@@ -34,12 +34,13 @@ from tdahub.leaderboard.formats import (
     LedgerRow,
     Pin,
     Ranking,
-    Refusal,
+    Rejection,
     Submission,
 )
 from tdahub.leaderboard.pins import load_pinned
 from tdahub.leaderboard.place import PathLike, Place, Tree
 from tdahub.leaderboard.sealed import find_sealed, private_folder
+from tdahub.metrics.blocks import check_shape
 from tdahub.metrics.outputs import CEILING, SCORE
 from tdahub.metrics.suite import Metrics, MetricSuite
 from tdahub.metrics.truth import SubsetTruth
@@ -130,11 +131,11 @@ class Judge:
 
     def score_file(self, path: Path) -> Marks:
         try:
-            check_matrix(path, self.pin)
+            _check_matrix(path, self.pin)
             draw = self._options.draw
             return self._marks(lambda bench: evaluation.score(bench, path, None, draw, None))
-        except (Refusal, MetricError) as error:
-            raise Refusal(f"{path.name}: {error}") from None
+        except (Rejection, MetricError) as error:
+            raise Rejection(f"{path.name}: {error}") from None
 
     def score_baseline(self, family: baselines.Family) -> Marks:
         best = family.best(self.bench, self._options)
@@ -195,11 +196,11 @@ class Scorekeeper:
         self._known: dict[str, Marks] = {}
 
     def examine(self, submission: Submission, root: Path) -> None:
-        """Score the files of `submission` under `root`, or raise a `Refusal`."""
+        """Score the files of `submission` under `root`, or raise a `Rejection`."""
         for bench_id, part in submission.attributions.items():
             path, judge = root / submission.file(bench_id), self._judges[bench_id]
             if hash_file(path) != part.sha256:
-                raise Refusal(
+                raise Rejection(
                     f"{path.name} is not the file whose hash entry.json gives. Submit it again."
                 )
             self._once(judge, part.sha256, partial(judge.score_file, path))
@@ -218,7 +219,7 @@ class Scorekeeper:
 
         try:
             return self._once(judge, sha256, score)
-        except Refusal as error:  # not the fault of the pull request that is being reviewed
+        except Rejection as error:  # not the fault of the pull request that is being reviewed
             raise IntegrityError(f"{error} Delete {submission.folder} from the board.") from None
 
     def ledger(self, entries: Mapping[str, Accepted], scored: Sequence[str], tree: Tree) -> Ledger:
@@ -289,3 +290,27 @@ def ranking(benchmarks: Sequence[Mapping[str, Marks]], hashes: Mapping[str, str]
         )
         rows.append(row)
     return Ranking(rows=rows, noise_ceiling=ceiling)
+
+
+def _check_matrix(path: Path, pin: Pin) -> None:
+    """Refuse a file that `submit` could not have written. Scoring checks its values."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            if (keys := sorted(file.keys())) != ["attributions", "query_ids"]:
+                raise Rejection(
+                    f"It must hold attributions and query_ids alone, not {keys!r:.100}."
+                )
+            matrix, ids = file.get_slice("attributions"), file.get_slice("query_ids")
+            check_shape(matrix.get_shape(), pin.shape)
+            if matrix.get_dtype() not in ("F32", "F64"):
+                raise Rejection(
+                    f"Attributions must be float32 or float64, not {matrix.get_dtype()}."
+                )
+            if (ids.get_dtype(), ids.get_shape()) != ("I64", [len(pin.query_ids)]) or (
+                ids[:].tolist() != pin.query_ids
+            ):
+                raise Rejection("Its query_ids are not the board's, as int64 in the board's order.")
+    except SafetensorError as error:
+        raise Rejection(
+            f"It is not a safetensors file ({error}). Pickles and other formats are never loaded."
+        ) from None

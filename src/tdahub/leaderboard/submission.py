@@ -37,10 +37,10 @@ from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.explainers.construct import keywords
 from tdahub.explainers.registry import builtin_name
 from tdahub.hub.repo import Content
-from tdahub.leaderboard.checks import check_name
 from tdahub.leaderboard.formats import ENTRY, Board, Description, EntryFile, Pin, Submission
 from tdahub.leaderboard.pins import find_pin, load_pinned
 from tdahub.leaderboard.place import PathLike, Place, read_state
+from tdahub.leaderboard.review import check_name
 from tdahub.leaderboard.scorekeeper import Judge
 from tdahub.metrics.blocks import checked, row_blocks
 from tdahub.metrics.outputs import SCORE

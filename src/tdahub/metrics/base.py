@@ -1,8 +1,9 @@
-"""The three kinds of metric, and what they have in common."""
+"""The three kinds of metric, and the names of the built-in tasks that they are registered for."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,26 @@ from torch import Tensor
 from tdahub.config.names import suggest
 from tdahub.errors import MetricError
 from tdahub.metrics.intervals import UNLIMITED, Interval
+
+
+class TaskType(StrEnum):
+    """A built-in task. Each member equals its name in lower case, as a card spells it."""
+
+    CLASS_DETECTION = auto()
+    SUBCLASS_DETECTION = auto()
+    MISLABELING_DETECTION = auto()
+    SHORTCUT_DETECTION = auto()
+    MIXED_DATASETS = auto()
+    LINEAR_DATAMODELING = auto()
+    TOP_K_CARDINALITY = auto()
+    MODEL_RANDOMIZATION = auto()
+    IN_CONTEXT_DATAMODELING = auto()
+    MRR = auto()
+    RECALL_AT_K = auto()
+    TAIL_PATCH = auto()
+    LEAVE_ONE_OUT = auto()
+    COUNTERFACTUAL_REMOVAL = auto()
+    DATA_SELECTION = auto()
 
 
 class MetricResult(NamedTuple):

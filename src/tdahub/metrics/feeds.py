@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from tdahub.errors import MetricError
 from tdahub.metrics.base import QueryMetric, StatefulMetric, UndefinedScore, is_pairwise
-from tdahub.metrics.builtin.lds import LDS
-from tdahub.metrics.builtin.selection import SelectionQuality
+from tdahub.metrics.builtin.correlations import LDS
+from tdahub.metrics.builtin.retraining import SelectionQuality
 from tdahub.metrics.noise import ResampledMetric
 from tdahub.metrics.outputs import CEILING, Output, keyed, numbers, whole_run
 from tdahub.metrics.registry import name_of

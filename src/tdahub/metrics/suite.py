@@ -8,14 +8,20 @@ from tdahub._progress import notice
 from tdahub.config.names import suggest
 from tdahub.errors import MetricError
 from tdahub.metrics import registry
-from tdahub.metrics.base import IsolatedMetric, Metric, QueryMetric, StatefulMetric, is_pairwise
+from tdahub.metrics.base import (
+    IsolatedMetric,
+    Metric,
+    QueryMetric,
+    StatefulMetric,
+    TaskType,
+    is_pairwise,
+)
 from tdahub.metrics.blocks import as_matrix, check_shape, checked, row_blocks, rows_in
+from tdahub.metrics.builtin.correlations import LDS
 from tdahub.metrics.builtin.diagnostics import RandomizationCorrelation
-from tdahub.metrics.builtin.lds import LDS
 from tdahub.metrics.feeds import Block, QueryFeed, StatefulFeed
 from tdahub.metrics.outputs import SCORE, Output, add
 from tdahub.metrics.repeats import mean_values
-from tdahub.metrics.task_type import TaskType
 from tdahub.metrics.truth import RelevanceTruth, SubsetTruth
 
 MetricLike = str | Metric | type[Metric]

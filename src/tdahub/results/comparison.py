@@ -10,9 +10,8 @@ from tdahub.config.names import suggest
 from tdahub.errors import ConfigError, MetricError
 from tdahub.metrics.outputs import SCORE
 from tdahub.results import report, stored, tables
-from tdahub.results.pooling import Estimate
 from tdahub.results.result import BenchmarkResult, result_from
-from tdahub.results.standings import Standings
+from tdahub.results.standings import Score, Standings
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -232,7 +231,7 @@ def _having(standings: Standings, *names: str) -> Standings:
     return standings
 
 
-def _with_interval(estimate: Estimate, key: str) -> tuple[float, float, float]:
+def _with_interval(estimate: Score, key: str) -> tuple[float, float, float]:
     if estimate.interval is None:
         raise MetricError(f"{key} has no interval here. The value is {estimate.value:.4g}.")
     return estimate.value, *estimate.interval

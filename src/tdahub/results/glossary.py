@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tdahub.results.layout import Table
+from tdahub.results.layout import Layout
 
 DIAGNOSTIC = "A diagnostic, never ranked."
 TOP_K = "the number of training rows that count, from the highest attribution down"
@@ -76,7 +76,7 @@ def in_a_sentence(summary: str) -> str:
     return summary[:1].lower() + summary[1:].removesuffix(".")
 
 
-def terms_of(table: Table) -> dict[str, str]:
+def terms_of(table: Layout) -> dict[str, str]:
     """Return what the headings of `table` mean, and k if its notes speak of it."""
     used = [*table.header, *(["k"] if "top k" in " ".join(table.notes) else [])]
     return {term: TERMS[term] for term in used if term in TERMS}

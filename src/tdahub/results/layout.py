@@ -37,7 +37,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Table:
+class Layout:
     """Rows that each start with a name, and the notes that go under them."""
 
     title: str
@@ -75,7 +75,7 @@ def scaled(rows: list[list[Cell]]) -> list[list[Cell]]:
     return [[replace(cell, tiny=column in tiny) for column, cell in enumerate(row)] for row in rows]
 
 
-def to_text(table: Table, width: int = 100) -> str:
+def to_text(table: Layout, width: int = 100) -> str:
     """Columns that do not fit in `width` continue in a further block; nothing is cut."""
     header = [[one_line(heading)] for heading in table.header]
     digits: dict[int, int] = {}
@@ -148,7 +148,7 @@ def _row(cells: list[list[str]], widths: list[int], gap: int) -> list[str]:
     return lines
 
 
-def to_markdown(table: Table) -> str:
+def to_markdown(table: Layout) -> str:
     """A pipe table, with its notes as a list below."""
     width = len(table.header)
     rows = [[escaping.markdown(heading) for heading in table.header], ["---"] * width]
@@ -167,7 +167,7 @@ def _markdown_cell(cell: Cell, stacked: bool) -> str:
     return ("<br>" if stacked else " ").join(filter(None, [value, cell.interval_text]))
 
 
-def to_latex(table: Table) -> str:
+def to_latex(table: Layout) -> str:
     """A booktabs ``tabular``. The notes follow as comments, for whoever writes the caption."""
     width = len(table.header)
     end = r" \\" + r" \addlinespace[2pt]" * table.stacked
@@ -185,7 +185,7 @@ def to_latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _latex_cell(cell: Cell, table: Table) -> str:
+def _latex_cell(cell: Cell, table: Layout) -> str:
     if cell.spans:
         text = escaping.latex(cell.text)
         return rf"\multicolumn{{{len(table.header) - 1}}}{{p{{0.6\linewidth}}}}{{{text}}}"

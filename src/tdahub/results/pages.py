@@ -54,6 +54,6 @@ def environment(*packages: str) -> Environment:
     return templates
 
 
-def to_html(table: layout.Table) -> str:
+def to_html(table: layout.Layout) -> str:
     """A table with its title and notes, for a notebook, whose own style applies."""
     return environment().get_template("fragment.html").render(table=table)

@@ -23,8 +23,7 @@ from tdahub.results.escaping import one_line
 from tdahub.results.gallery import Sample
 from tdahub.results.glossary import CURVE_AXES, metric_words
 from tdahub.results.layout import number
-from tdahub.results.pooling import Estimate
-from tdahub.results.standings import Standings
+from tdahub.results.standings import Score, Standings
 from tdahub.results.tables import is_cost_split, marks, scored_rows
 
 Samples = Mapping[str, Sample]
@@ -211,9 +210,9 @@ def curves_plot(standings: Standings, samples: Samples, narrow: bool = False) ->
     return figure
 
 
-def _curves(standings: Standings, name: str) -> dict[str, dict[float, Estimate]]:
+def _curves(standings: Standings, name: str) -> dict[str, dict[float, Score]]:
     """Return the keys ``curve@x``, by curve and then by x."""
-    curves: dict[str, dict[float, Estimate]] = {}
+    curves: dict[str, dict[float, Score]] = {}
     for key in filter(standings.runs[name][0].is_on_curve, standings.keys(name)):
         curve, _, x = key.partition("@")
         if "_" not in x:  # else it is a reducer's
@@ -229,7 +228,7 @@ def _legend(figure: Plot, lines: list[Line2D], labels: list[str], narrow: bool) 
     figure.legend(lines, labels, loc="outside lower center" if narrow else "outside right center")
 
 
-def _curve(axes: Axes, points: dict[float, Estimate], style: dict[str, Any]) -> Line2D:
+def _curve(axes: Axes, points: dict[float, Score], style: dict[str, Any]) -> Line2D:
     ends = np.array([point.interval or [point.value] * 2 for point in points.values()])
     axes.fill_between(list(points), *ends.T, color=style["color"], alpha=0.1, lw=0)
     return axes.plot(list(points), [point.value for point in points.values()], **style)[0]

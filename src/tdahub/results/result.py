@@ -189,7 +189,7 @@ class BenchmarkResult(Mapping[str, float]):
         notes = [f"Score: {self.measure}, on {self.scored_on}. Brackets hold 95 % intervals."]
         notes += [f"‡ {caveat}." for caveat in self.caveats]
         notes += [self.audit.note] if self.audit else []
-        return pages.to_html(layout.Table(self.bench_id, header, layout.scaled([row]), notes))
+        return pages.to_html(layout.Layout(self.bench_id, header, layout.scaled([row]), notes))
 
     def by(self, column: str = "label") -> dict[int, "BenchmarkResult"]:
         """Return the per-query keys for the queries of each ``"label"`` or ``"target"``.

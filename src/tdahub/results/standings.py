@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from statistics import fmean
+from itertools import combinations
+from statistics import NormalDist, fmean, variance
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from tdahub.errors import MetricError
-from tdahub.metrics.intervals import UNLIMITED, Interval, is_binary, mean, paired_interval
+from tdahub.metrics.intervals import UNLIMITED, Interval, is_binary, mean, paired_interval, within
 from tdahub.metrics.outputs import SCORE, Output
 from tdahub.metrics.registry import available_metrics, metric_class
-from tdahub.results.pooling import Estimate, over_benchmarks, over_seeds
 from tdahub.results.result import BenchmarkResult
 from tdahub.results.verdict import Verdict
 
@@ -24,6 +26,19 @@ _ROUNDING = 1e-12
 _ALL_PAIRS = 40
 # A gap of fewer standard errors than this is obviously noise.
 _NOISE = 1.5
+_Z = NormalDist().inv_cdf(0.975)
+
+
+class Score(NamedTuple):
+    """A score or a paired difference.
+
+    If its noise is that of its queries, it has their `ids` and `values`, both ``[Q]``.
+    """
+
+    value: float
+    interval: Interval | None
+    ids: np.ndarray = np.empty(0)
+    values: np.ndarray = np.empty(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,17 +111,17 @@ class Standings:
         costs = [getattr(run, kind) for run in runs if run.is_timed]
         return fmean(costs) if runs and len(costs) == len(runs) and None not in costs else None
 
-    def score(self, name: str, key: str = SCORE) -> Estimate:
-        def estimate(results: Results) -> Estimate:
+    def score(self, name: str, key: str = SCORE) -> Score:
+        def estimate(results: Results) -> Score:
             output = results[name].sorted_output(key)
             return _estimate(results[name], output.value, output.interval, output.values)
 
         return self._pooled(estimate, lambda results: _limits(results[name], key))
 
-    def gap(self, a: str, b: str, key: str = SCORE) -> Estimate:
+    def gap(self, a: str, b: str, key: str = SCORE) -> Score:
         """Return `a` less `b`, paired by benchmark, seed and query."""
 
-        def estimate(results: Results) -> Estimate:
+        def estimate(results: Results) -> Score:
             first, second = results[a].sorted_output(key), results[b].sorted_output(key)
             return _estimate(results[a], *_paired(first, second), first.values - second.values)
 
@@ -117,8 +132,8 @@ class Standings:
         return self._pooled(estimate, limits)
 
     def _pooled(
-        self, estimate: Callable[[Results], Estimate], limits: Callable[[Results], Interval]
-    ) -> Estimate:
+        self, estimate: Callable[[Results], Score], limits: Callable[[Results], Interval]
+    ) -> Score:
         scores = []
         for seeds in self.results:
             found = [estimate(results) for results in seeds]
@@ -172,11 +187,11 @@ class Standings:
 
 def _estimate(
     result: BenchmarkResult, value: float, interval: Interval | None, values: np.ndarray
-) -> Estimate:
+) -> Score:
     # Imported truth is the same under every seed, and its noise does not show in the queries.
     if len(values) == 1 or result.credit:
-        return Estimate(value, interval)
-    return Estimate(value, interval, result.sorted_ids, values)
+        return Score(value, interval)
+    return Score(value, interval, result.sorted_ids, values)
 
 
 @lru_cache(maxsize=2**17)  # A review ranks the same entries again after each commit.
@@ -238,3 +253,51 @@ def _check_poolable(builds: Sequence[BenchmarkResult]) -> None:
             "Only different builds of one card, with the same data and code and on the same split, "
             f"can be pooled. Got {given}."
         )
+
+
+def over_seeds(seeds: Sequence[Score], limits: Interval = UNLIMITED) -> Score:
+    """Return the mean of `seeds`, with an interval for the mean over all seeds.
+
+    Their spread shows all noise but that of the queries which they share. So that is added.
+    The interval ends at the `limits` of what the score can be.
+    """
+    count, centre = len(seeds), fmean(seed.value for seed in seeds)
+    widths = [seed.interval[1] - seed.interval[0] for seed in seeds if seed.interval]
+    if len(widths) < count:
+        return Score(centre, None)
+    own = fmean((width / 2 / _Z) ** 2 for width in widths)
+    between = variance(seed.value for seed in seeds) / count
+    shared = own  # Without values by query, all of a seed's noise may be shared.
+    if all(len(seed.ids) > 1 for seed in seeds):
+        shared = max(fmean(_covariance(*pair) for pair in combinations(seeds, 2)), 0.0)
+    # With so few seeds Welch's interval covers as little as 92 %, and Banerjee's up to 98 %.
+    freedom = (count - 1) * (1 + shared / max(between, 1e-30)) ** 2
+    welch = float(stdtrit(min(freedom, 1e9), 0.975)) * math.sqrt(between + shared)
+    banerjee = math.sqrt(float(stdtrit(count - 1, 0.975)) ** 2 * between + _Z**2 * shared)
+    # Seeds that agree by luck must not make a noisy score look exact.
+    half = max(math.sqrt(welch * banerjee), _Z / 2 * math.sqrt(own / count))
+    return seeds[0]._replace(value=centre, interval=within((centre - half, centre + half), limits))
+
+
+def over_benchmarks(scores: Sequence[Score]) -> Score:
+    """Return the mean of `scores`, whose margins on each side add as their queries correlate."""
+    count, centre = len(scores), fmean(score.value for score in scores)
+    margins = [np.subtract(score.interval, score.value) for score in scores if score.interval]
+    if len(margins) < count:
+        return Score(centre, None)
+    correlations = np.eye(count)
+    for (i, a), (j, b) in combinations(enumerate(scores), 2):
+        if scale := math.sqrt(_covariance(a, a) * _covariance(b, b)):
+            correlations[i, j] = correlations[j, i] = max(_covariance(a, b) / scale, 0.0)
+    below, above = (math.sqrt(side @ correlations @ side) / count for side in np.abs(margins).T)
+    return Score(centre, (centre - below, centre + above))
+
+
+def _covariance(a: Score, b: Score) -> float:
+    """Return the covariance of two means that comes from the queries which both have."""
+    m, n = len(a.ids), len(b.ids)
+    if min(m, n) < 2:
+        return 0.0
+    _, in_a, in_b = np.intersect1d(a.ids, b.ids, return_indices=True)
+    products = (a.values[in_a] - a.values.mean()) * (b.values[in_b] - b.values.mean())
+    return math.fsum(products.tolist()) / math.sqrt(m * (m - 1) * n * (n - 1))

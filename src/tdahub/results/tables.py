@@ -10,10 +10,9 @@ from tdahub.config.names import suggest
 from tdahub.errors import ConfigError
 from tdahub.metrics.outputs import SCORE
 from tdahub.results import escaping, glossary, layout, pages
-from tdahub.results.layout import Cell, Table
-from tdahub.results.pooling import Estimate
+from tdahub.results.layout import Cell, Layout
 from tdahub.results.result import BenchmarkResult
-from tdahub.results.standings import Standings
+from tdahub.results.standings import Score, Standings
 
 FORMATS = ("markdown", "latex", "csv", "html", "text")
 
@@ -54,7 +53,7 @@ def marks(standings: Standings, name: str) -> str:
     return " †" * (name in standings.baselines) + " ‡" * bool(standings.caveats(name))
 
 
-def scores_table(standings: Standings) -> Table:
+def scores_table(standings: Standings) -> Layout:
     """Explainers by metrics, on one benchmark."""
     names, keys, ranks = scored_rows(standings), _keys([standings]), standings.ranks
     # A list, as a metric's key may equal one of the other headings.
@@ -80,10 +79,10 @@ def scores_table(standings: Standings) -> Table:
         notes += [f"Sample: {_sample(standings)}; {origin}, fingerprint {first.fingerprint[:12]}."]
     notes += [*_remarks(standings), *_edges([standings], [_label(standings)]), *_key([standings])]
     header = ["explainer", *(heading for heading, _ in columns)]
-    return Table(standings.title, header, layout.scaled(rows), notes)
+    return Layout(standings.title, header, layout.scaled(rows), notes)
 
 
-def overview_table(columns: Sequence[Standings]) -> Table:
+def overview_table(columns: Sequence[Standings]) -> Layout:
     """Explainers by benchmarks: the official score, its rank and its interval."""
     labels = _labels(columns)
     baselines = {name for column in columns for name in column.baselines}
@@ -122,7 +121,7 @@ def overview_table(columns: Sequence[Standings]) -> Table:
         notes += [f"{label}: {column.first.measure}."] if column.first else []
     brief = [*urgent, *(remark for remark in remarks if remark.startswith("‡"))]
     brief += [" ".join(_key(columns)), _MORE]
-    return Table(
+    return Layout(
         "Official scores, with their ranks (#) and intervals",
         ["explainer", *labels, *costs],
         layout.scaled(rows),
@@ -180,19 +179,19 @@ def _keys(columns: Sequence[Standings]) -> list[str]:
     return sorted(keys, key=lambda key: key != SCORE)
 
 
-def _score(standings: Standings, name: str, key: str) -> Estimate | None:
+def _score(standings: Standings, name: str, key: str) -> Score | None:
     has_key = name in standings.runs and key in standings.keys(name)
     return standings.score(name, key) if has_key else None
 
 
-def _gap_to_first(standings: Standings, name: str) -> Estimate | None:
+def _gap_to_first(standings: Standings, name: str) -> Score | None:
     if name not in standings.ranks or name == (leader := next(iter(standings.ranks))):
         return None
     gap = standings.gap(name, leader)
     return gap if gap.interval else None
 
 
-def _cell(estimate: Estimate | None, rank: int | None = None, strong: bool = False) -> Cell:
+def _cell(estimate: Score | None, rank: int | None = None, strong: bool = False) -> Cell:
     return Cell("", estimate.value, estimate.interval, rank, strong) if estimate else Cell()
 
 

@@ -1,12 +1,9 @@
-"""Attributions made elsewhere: a tensor, an array, a frame or a file, read a block at a time."""
+"""Attributions made elsewhere: a tensor, an array, a frame or a file, a block at a time."""
 
 import csv
-import io
+import math
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -14,9 +11,9 @@ from typing import Any
 from zipfile import ZipFile
 
 import numpy as np
-import torch
 from numpy.lib.format import open_memmap
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from tdahub._progress import notice
@@ -34,18 +31,9 @@ from tdahub.metrics.blocks import (
 from tdahub.store import room
 from tdahub.store.array_files import UNREADABLE, load_pt
 
-_HEADER_BYTES = 2**16
+_SEPARATORS = "\t;, "  # of two in a line, the later is the more usual within a cell
 _MAX_ROWS = 10_000_000
 _CAVEATS, _MAX_CAVEATS, _CAVEAT_LENGTH = "tdahub_caveats", 5, 250
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    """Attributions of some `shape`; ``read(rows)`` returns those queries' rows."""
-
-    shape: Sequence[int]
-    query_ids: Any
-    read: Callable[[list[int]], Any]
 
 
 def given_blocks(
@@ -57,18 +45,24 @@ def given_blocks(
 ) -> Generator[Tensor, None, None]:
     """Yield the rows of the queries `wanted`, in that order, in `runs`. They make up `shape`."""
     passed = query_ids is not None
-    split = partial(split_ids, wanted=_as_ids(query_ids) if passed else wanted, passed=passed)
-    with _opened(attributions, shape, split) as given:
-        ids = _agreed_ids(query_ids, given.query_ids)
+    with tempfile.TemporaryDirectory(prefix="tdahub-", ignore_cleanup_errors=True) as scratch:
+        values, stored_ids = attributions, None
+        if isinstance(attributions, str | PathLike):
+            values, stored_ids = _read(Path(attributions).expanduser(), shape, Path(scratch))
+        if is_labelled_column(values):
+            values = as_vector(values)
+        elif is_frame(values):
+            values, stored_ids = split_ids(values, _as_ids(query_ids) if passed else wanted, passed)
+        matrix, ids = as_matrix(values), _agreed_ids(query_ids, stored_ids)
         # Self-influence is one row, and may come as the vector that explainers return.
-        flat = shape[:-1] == (1,) and tuple(given.shape) in (shape[1:], shape[::-1])
-        expected = shape if ids is None else (*shape[:-2], len(ids), shape[-1])
-        check_shape(shape if flat else given.shape, expected)
+        if shape[:-1] == (1,) and tuple(matrix.shape) in (shape[1:], shape[::-1]):
+            matrix = as_vector(matrix)[None]
+        check_shape(matrix.shape, shape if ids is None else (*shape[:-2], len(ids), shape[-1]))
         if ids is None and len(wanted) > 1 and not isinstance(attributions, Tensor | np.ndarray):
             notice("With no query_ids, the rows are taken to be in the order of the queries.")
         rows = list(range(len(wanted))) if ids is None else _rows_of(wanted, ids)
         for run in runs:
-            yield as_vector(given.read([]))[None] if flat else as_float(given.read(rows[run]))
+            yield as_float(matrix[..., rows[run], :])
 
 
 def caveats_as_metadata(caveats: Iterable[str]) -> dict[str, str] | None:
@@ -96,6 +90,8 @@ def _agreed_ids(passed: Any, stored: Any) -> list[int] | None:
 
 def _as_ids(ids: Any) -> list[int]:
     ids = as_matrix(ids)
+    if math.prod(ids.shape) > _MAX_ROWS:
+        raise MetricError(f"There are more than {_MAX_ROWS:,} query_ids.")
     listed: list[Any] = ids.tolist() if ids.ndim == 1 else [None]
     if not all(type(i) is int or (type(i) is float and i.is_integer()) for i in listed):
         raise MetricError(
@@ -121,46 +117,31 @@ def _rows_of(wanted: list[int], ids: list[int]) -> list[int]:
     return [row_of[query] for query in wanted]
 
 
-def _take(matrix: Any, rows: list[int]) -> Any:
-    return matrix[..., rows, :] if rows else matrix[:]
-
-
-@contextmanager
-def _opened(source: Any, shape: tuple[int, ...], split: Callable[[Any], Any]) -> Iterator[_Matrix]:
-    if not isinstance(source, str | PathLike):
-        yield _in_memory(source, split)
-        return
-    path = Path(source).expanduser()
+def _read(path: Path, shape: tuple[int, ...], scratch: Path) -> tuple[Any, Any]:
+    """Return the attributions of a file, and its query ids or None. Arrays are only mapped."""
     try:
         match path.suffix.lower():
             case ".safetensors":
-                yield _safetensors(path)
+                saved = load_file(path)
             case ".npz":
-                with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
-                    yield _npz(path, Path(folder))
+                saved = _unpacked(path, scratch)
             case ".npy":
-                yield _Matrix(open_memmap(path, "r").shape, None, partial(_read_npy, path))
+                saved = open_memmap(path, "r")
             case ".pt" | ".pth":
-                yield _pt(path, split)
+                saved = load_pt(path)
             case ".csv" | ".tsv":
-                yield _in_memory(_read_csv(path, *shape[-2:]), split)
+                saved = _read_csv(path, *shape[-2:])
             case _:
                 raise MetricError(f"{path} must be a .safetensors, .npz, .npy, .pt or .csv file.")
     except UNREADABLE as error:
         raise MetricError(f"Cannot read attributions from {path}: {error}") from error
-
-
-def _in_memory(values: Any, split: Callable[[Any], Any], ids: Any = None) -> _Matrix:
-    if is_labelled_column(values):
-        values = as_vector(values)
-    elif is_frame(values):
-        values, ids = split(values)
-    matrix = as_matrix(values)
-    return _Matrix(matrix.shape, ids, partial(_take, matrix))
+    if not isinstance(saved, Mapping):
+        return saved, None
+    return saved[_matrix_key(path, list(saved))], saved.get("query_ids")
 
 
 def _matrix_key(path: Path, keys: Sequence[str]) -> str:
-    """Return the name of the attributions, which may be any if there is no doubt."""
+    """Return the name of the attributions, which may be any if there is one array besides ids."""
     others = [key for key in keys if key != "query_ids"]
     if len(others) == 1:
         return others[0]
@@ -173,81 +154,19 @@ def _matrix_key(path: Path, keys: Sequence[str]) -> str:
     return "attributions"
 
 
-def _pt(path: Path, split: Callable[[Any], Any]) -> _Matrix:
-    saved = load_pt(path)
-    if not isinstance(saved, Mapping):
-        return _in_memory(saved, split)
-    return _in_memory(saved[_matrix_key(path, list(saved))], split, saved.get("query_ids"))
-
-
-def _check_count(shape: Sequence[int]) -> None:
-    if np.prod(shape, dtype=float) > _MAX_ROWS:
-        raise ValueError(f"it has more than {_MAX_ROWS:,} query_ids")
-
-
-# These readers map the file anew for each block, so that the pages read do not stay resident.
-def _safetensors(path: Path) -> _Matrix:
-    def read(rows: list[int]) -> Tensor:
-        with safe_open(path, framework="pt") as file:
-            matrix = file.get_slice(key)
-            if not rows:
-                return matrix[:].clone()
-            lead = (slice(None),) * (len(shape) - 2)
-            return torch.cat([matrix[*lead, row : row + 1] for row in rows], -2)
-
-    with safe_open(path, framework="pt") as file:
-        key = _matrix_key(path, keys := file.keys())
-        shape = file.get_slice(key).get_shape()
-        ids = None
-        if "query_ids" in keys:
-            _check_count(file.get_slice("query_ids").get_shape())
-            ids = file.get_tensor("query_ids").clone()
-    return _Matrix(shape, ids, read)
-
-
-def _read_npy(path: Path, rows: list[int]) -> np.ndarray:
-    return np.array(_take(open_memmap(path, "r"), rows))
-
-
-def _npz(path: Path, folder: Path) -> _Matrix:
-    @cache  # and so only once the shape in its header has been accepted
-    def unpacked() -> Path:
-        with ZipFile(path) as archive:
-            if (size := archive.getinfo(f"{key}.npy").file_size) > room.MAX_BYTES:
-                raise ValueError(
-                    f"it unpacks to {size:,} bytes, over the limit of {room.MAX_BYTES >> 30} "
-                    "GiB. Save it as .safetensors, which is read in place"
-                )
-            room.check_room(folder, size)
-            return Path(archive.extract(f"{key}.npy", folder))
-
+def _unpacked(path: Path, folder: Path) -> dict[str, np.ndarray]:
+    """Unpack the attributions and the ids of an ``.npz`` into `folder`, and map them."""
     with ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        key = _matrix_key(path, keys)
-        shape, ids = _npy_shape(archive, key), None
-        if "query_ids" in keys:
-            _check_count(_npy_shape(archive, "query_ids"))
-            with archive.open("query_ids.npy") as member:
-                ids = np.lib.format.read_array(member, allow_pickle=False)
-    return _Matrix(shape, ids, lambda rows: _read_npy(unpacked(), rows))
-
-
-def _npy_shape(archive: ZipFile, key: str) -> tuple[int, ...]:
-    with archive.open(f"{key}.npy") as member:
-        header = io.BytesIO(member.read(_HEADER_BYTES))  # whatever length it claims
-    if np.lib.format.read_magic(header) == (1, 0):
-        shape, _, dtype = np.lib.format.read_array_header_1_0(header)
-    else:
-        shape, _, dtype = np.lib.format.read_array_header_2_0(header)
-    size = header.tell() + np.prod(shape, dtype=object) * dtype.itemsize
-    if dtype.kind not in "biuf":
-        raise ValueError(f"{key} must be real numbers, not {dtype}")
-    if archive.getinfo(f"{key}.npy").file_size != size:
-        raise ValueError(f"{key} does not have the size of its shape, {list(shape)}")
-    return shape
-
-
-_SEPARATORS = "\t;, "  # of two in a line, the later is the more usual within a cell
+        names = {key: f"{key}.npy" for key in (_matrix_key(path, keys), "query_ids") if key in keys}
+        size = sum(archive.getinfo(name).file_size for name in names.values())
+        if size > room.MAX_BYTES:
+            raise ValueError(
+                f"it unpacks to {size:,} bytes, over the limit of {room.MAX_BYTES >> 30} GiB. "
+                "Save it as .safetensors, which is read in place"
+            )
+        room.check_room(folder, size)
+        return {key: open_memmap(archive.extract(name, folder), "r") for key, name in names.items()}
 
 
 def _read_csv(path: Path, n_queries: int, n_train: int) -> Any:

@@ -6,8 +6,8 @@ from itertools import product
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.queries import Draw
-from tdahub.benchmarks.evaluate.grid_search import Choice, Points, choose
-from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.evaluate.evaluation import Options
+from tdahub.benchmarks.evaluate.grid_search import Points, TunedMethod, choose
 from tdahub.errors import ExplainerError, MetricError
 from tdahub.explainers.registry import resolve_explainer
 
@@ -22,17 +22,17 @@ class Family:
     name: str
     members: Points = ({},)
 
-    def best(self, bench: LoadedBenchmark, options: Options) -> Choice:
+    def best(self, bench: LoadedBenchmark, options: Options) -> TunedMethod:
         """Return the best member on the tune split or, where there is no best, the first."""
         first = Method(resolve_explainer(self.name), None, options.batch_size, use_model=False)
         most = min(options.draw.max_eval_n or _TUNE_QUERIES, _TUNE_QUERIES)
         draw = Draw(most, options.draw.eval_seed, "tune")
         if not self.members[1:] or not bench.task.ranked or not _has_queries(bench, draw):
-            return Choice(first)
+            return TunedMethod(first)
         try:
             return choose(bench, first, self.members, replace(options, draw=draw, repeats=1))
         except ExplainerError:  # Running it gives the reason.
-            return Choice(first)
+            return TunedMethod(first)
 
 
 _GENERAL = [Family("random"), Family("same_label"), Family("input_similarity", _BY_LABEL)]

@@ -11,9 +11,8 @@ from tdahub._progress import notice
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate.baselines import families, is_trivial
-from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Reference
-from tdahub.benchmarks.evaluate.grid_search import Choice, choose, declared_points
-from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options, Reference
+from tdahub.benchmarks.evaluate.grid_search import TunedMethod, choose, declared_points
 from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.errors import ConfigError, MetricError
 from tdahub.results.comparison import Comparison
@@ -37,16 +36,16 @@ def compare(
 ) -> Comparison:
     shared, named = check_request(methods, tune=tune, **options)
     asked = {name: replace(method, warms_up=cost) for name, method in named.items()}
-    runs: dict[str, tuple[Callable[[], Choice], Options]] = {}
+    runs: dict[str, tuple[Callable[[], TunedMethod], Options]] = {}
 
-    def add(name: str, suffix: str, find: Callable[[], Choice], options: Options) -> str:
+    def add(name: str, suffix: str, find: Callable[[], TunedMethod], options: Options) -> str:
         while name in runs or name in asked:
             name += suffix
         runs[name] = find, options
         return name
 
     for name, method in asked.items():
-        runs[name] = partial(Choice, method), shared
+        runs[name] = partial(TunedMethod, method), shared
         if tune and bench.task.ranked and (points := declared_points(method)):
             add(name, " tuned", partial(choose, bench, method, points, shared), shared)
     marked = [name for name, method in asked.items() if is_trivial(method)]

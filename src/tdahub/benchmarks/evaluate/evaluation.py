@@ -4,8 +4,9 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,18 @@ from tdahub.benchmarks.core.provenance import described, qualified_name, recipe_
 from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.verdict import verdict_of
 from tdahub.benchmarks.evaluate.attribution_file import given_blocks, stored_caveats
-from tdahub.benchmarks.evaluate.options import Options
 from tdahub.benchmarks.evaluate.sample import FirstQueries
 from tdahub.benchmarks.explain.attribution import Attribution, in_step, passes_of
+from tdahub.benchmarks.explain.explanations import Caching
+from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
-from tdahub.errors import ExplainerError
+from tdahub.errors import ConfigError, ExplainerError
 from tdahub.metrics import IsolatedMetric
 from tdahub.metrics.base import UndefinedScore
 from tdahub.metrics.outputs import Output, whole_run
 from tdahub.metrics.registry import name_of
-from tdahub.metrics.repeats import Reducer, reducer_name, summarise
-from tdahub.metrics.suite import NEEDS_COMPARE, NEEDS_EXPLAINER, Metrics
+from tdahub.metrics.repeats import Reducer, check_reducer, reducer_name, summarise
+from tdahub.metrics.suite import NEEDS_COMPARE, NEEDS_EXPLAINER, Metrics, metric_list
 from tdahub.results.result import BenchmarkResult
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_tensors, save_tensors
@@ -37,6 +39,46 @@ from tdahub.store.tensors import load_tensors, save_tensors
 # A method that cannot run here, or whose valid attributions have no score. Not a broken one.
 REFUSALS = (ExplainerError, UndefinedScore)
 _SAMPLE = 8  # queries, whose attributions a result keeps for its pictures
+
+
+@dataclass(frozen=True)
+class Options:
+    draw: Draw = field(default_factory=Draw)
+    caching: Caching = field(default_factory=Caching)
+    batch_size: int | None = None
+    metrics: Metrics = None
+    repeats: int = 1
+    reducer: Reducer = "mean"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("repeats", 1), ("seed", 0)):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+                raise ConfigError(
+                    f"{name} must be a whole number of {least} or more, not {value!r}."
+                )
+        check_reducer(self.reducer, self.repeats)
+
+    @property
+    def seeds(self) -> range:
+        """The seed of each repeat."""
+        return range(self.seed, self.seed + self.repeats)
+
+    @classmethod
+    def named(cls, function: str, /, **given: Any) -> "Options":
+        """Return the options that a user gave to `function` by the keywords of `evaluate`."""
+        draw, caching, own = ([each.name for each in fields(part)] for part in (Draw, Caching, cls))
+        known = [*draw, *caching, *own[2:]]
+        for name in given.keys() - known:
+            raise ConfigError(f"{function} has no option {name!r}. {suggest(name, known)}")
+        # As a list, since an iterator of metrics would serve the first method only.
+        given["metrics"] = metric_list(given.get("metrics"))
+        return cls(
+            Draw(**{name: given.pop(name) for name in given.keys() & draw}),
+            Caching(**{name: given.pop(name) for name in given.keys() & caching}),
+            **given,
+        )
 
 
 class Reference:
@@ -199,7 +241,7 @@ class Scorer:
 
 
 @dataclass(frozen=True)
-class _Loader:
+class _QueryBatches:
     queries: Queries
     batch_size: int
     device: torch.device
@@ -216,7 +258,7 @@ def _run_isolated(metric: IsolatedMetric, attribution: Attribution) -> dict[str,
     """Run `metric` on explainers that start cold: a ``cache_dir`` of theirs is a new folder."""
     method, device = attribution.method, attribution.bench.device
     queries = attribution.queries if attribution.kind.has_queries else attribution.queries[:0]
-    loader = _Loader(queries, method.queries_at_once, device)
+    loader = _QueryBatches(queries, method.queries_at_once, device)
 
     def make_explainer() -> Any:
         cold = method

@@ -11,8 +11,7 @@ from tdahub._progress import progress
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import described
-from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Reference, run
-from tdahub.benchmarks.evaluate.options import Options
+from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options, Reference, run
 from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.metrics.outputs import SCORE
 from tdahub.results.result import BenchmarkResult
@@ -25,7 +24,7 @@ GRID_SIZE = 12
 
 
 @dataclass(frozen=True)
-class Choice:
+class TunedMethod:
     """A method with the arguments that did best on the tune split, if it had any to choose from."""
 
     method: Method
@@ -71,7 +70,7 @@ def tune(
     return choose(bench, method, points, final).run(bench, final)
 
 
-def choose(bench: LoadedBenchmark, method: Method, points: Points, options: Options) -> Choice:
+def choose(bench: LoadedBenchmark, method: Method, points: Points, options: Options) -> TunedMethod:
     """Try each of `points` on the tune split. Of equals, the first is the best."""
     methods = [replace(method, kwargs={**(method.kwargs or {}), **point}) for point in points]
     options = replace(options, draw=replace(options.draw, split="tune"), metrics=None)
@@ -92,7 +91,7 @@ def choose(bench: LoadedBenchmark, method: Method, points: Points, options: Opti
         )
     best = max(merits, key=merits.__getitem__)
     scored = [(points[place], merit) for place, merit in merits.items()]
-    return Choice(methods[best], trials, _at_edge(method, scored, merits[best]), merits[best])
+    return TunedMethod(methods[best], trials, _at_edge(method, scored, merits[best]), merits[best])
 
 
 def _at_edge(method: Method, scored: list[tuple[Any, float]], best: float) -> list[str]:

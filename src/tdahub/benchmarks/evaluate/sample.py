@@ -11,8 +11,8 @@ from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.queries import Queries
 from tdahub.data.text.examples import TextExamples
 from tdahub.metrics import RelevanceTruth, SubsetTruth
-from tdahub.metrics.builtin.detection_auc import detection_curve
-from tdahub.metrics.builtin.lds import subset_sums
+from tdahub.metrics.builtin.correlations import subset_sums
+from tdahub.metrics.builtin.retrieval import detection_curve
 from tdahub.metrics.truth import Truth, left_out
 from tdahub.results.gallery import Example, Pictures, Strip, caption, extremes, prose
 
@@ -69,7 +69,7 @@ class FirstQueries:
         return [self._strip(query) for query in range(min(len(self.rows), _QUERIES))]
 
     def _strip(self, query: int) -> Strip:
-        examples, scored = self.bench.once(_Examples), self._scored
+        examples, scored = self.bench.once(_Illustrator), self._scored
         values = self.rows[query, scored]
         mark, marked = self.bench.task.marked(self.bench, self.queries[query : query + 1])
 
@@ -96,7 +96,7 @@ def _standardised(values: Tensor) -> np.ndarray:
     return torch.where(varies, (values - values.mean(1, keepdim=True)) / spread, 0).numpy().ravel()
 
 
-class _Examples:
+class _Illustrator:
     """A benchmark's rows as things to look at."""
 
     def __init__(self, bench: LoadedBenchmark) -> None:

@@ -38,7 +38,7 @@ Batch = tuple[Tensor, Tensor]
 _NOISE = "To copy construct|Input Tensor 0 did not already require|`torch.cuda.amp.GradScaler"
 
 
-class Wrapper(Explainer):
+class LibraryExplainer(Explainer):
     """An explainer that hands its own copy of the model to another library."""
 
     query_block_size: int = 512

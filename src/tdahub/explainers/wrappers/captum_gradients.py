@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers.gradients.choosing import derivatives_for
-from tdahub.explainers.wrappers.base import Wrapper
+from tdahub.explainers.wrappers.base import LibraryExplainer
 from tdahub.models.isolation import isolated
 from tdahub.objectives.own import PerExample
 
@@ -23,7 +23,7 @@ class _Loss:
         return losses.sum() if self.reduction == "sum" else losses
 
 
-class CaptumGradients(Wrapper):
+class CaptumGradients(LibraryExplainer):
     _extra = "captum"
 
     def _losses(self, test_loss_fn: PerExample | None, *, summed: bool) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import count
 from tdahub.explainers.network import Layers
-from tdahub.explainers.wrappers.base import Batch, Wrapper
+from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 
 
-class CaptumSimilarity(Wrapper):
+class CaptumSimilarity(LibraryExplainer):
     """Captum's ``SimilarityInfluence``. Needs the ``captum`` extra.
 
     Parameters
@@ -105,7 +105,7 @@ class CaptumSimilarity(Wrapper):
         influence = self._captum.SimilarityInfluence(
             self._model,
             self._layer,
-            _Rows(self._take, rows),
+            _Chosen(self._take, rows),
             self._folder,
             f"rows_{rows[0]}_to_{rows[-1]}",
             # Captum 0.9 wraps a single layer's query activations in a list.
@@ -118,7 +118,7 @@ class CaptumSimilarity(Wrapper):
         return self._sign * torch.empty_like(values).scatter_(1, order, values)
 
 
-class _Rows(Dataset):
+class _Chosen(Dataset):
     def __init__(self, take: Callable[[Tensor], Batch], rows: Tensor) -> None:
         self._take, self._rows = take, rows
 

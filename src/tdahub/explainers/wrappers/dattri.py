@@ -12,7 +12,7 @@ from tdahub.config.names import suggest
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.network import Layers
-from tdahub.explainers.wrappers.base import Batch, Wrapper
+from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.objectives.classification import margins
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths
@@ -34,7 +34,7 @@ _ATTRIBUTORS: dict[str, tuple[str, dict[str, Any]]] = {
 _SET_HERE = {"task", "device", "layer_name", "module_name", "correct_probability_func"}
 
 
-class Dattri(Wrapper):
+class Dattri(LibraryExplainer):
     """One of dattri's attributors. Needs the ``dattri`` extra.
 
     Parameters
@@ -133,7 +133,7 @@ class Dattri(Wrapper):
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
         # These two always score the whole training set.
-        owner = Explainer if self._kind in ("trak", "rps") else Wrapper
+        owner = Explainer if self._kind in ("trak", "rps") else LibraryExplainer
         return owner.self_influence(self, batch_size)
 
     def _task(self, loss: Callable[..., Tensor], target: Callable[..., Tensor]) -> Any:

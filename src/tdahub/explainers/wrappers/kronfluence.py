@@ -14,7 +14,7 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count
 from tdahub.explainers.gradients.closed_forms import Softmax
 from tdahub.explainers.network import Layers, agree
-from tdahub.explainers.wrappers.base import Batch, Wrapper
+from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.objectives.resolving import ObjectiveLike
 
 _NAME = "tdahub"
@@ -26,7 +26,7 @@ _SPLIT_SCORES = (
 )
 
 
-class Kronfluence(Wrapper):
+class Kronfluence(LibraryExplainer):
     """Kronfluence's ``Analyzer``, on Linear and Conv2d layers. Needs the ``kronfluence`` extra.
 
     Parameters
@@ -113,7 +113,7 @@ class Kronfluence(Wrapper):
         derivatives, prepare = self._derivatives, self._network.prepared
         objective = derivatives.objective
 
-        class Task(base):
+        class KronfluenceTask(base):
             def compute_train_loss(self, batch: Batch, model: Any, sample: bool = False) -> Tensor:
                 outputs, targets = model(prepare(batch[0])), derivatives.targets(*batch)
                 if sample and isinstance(derivatives, Softmax):
@@ -132,7 +132,7 @@ class Kronfluence(Wrapper):
             def get_influence_tracked_modules(self) -> list[str]:
                 return tracked
 
-        return Task()
+        return KronfluenceTask()
 
     def _check(self, expected: Tensor, identity: Any) -> None:
         """Refuse a model on which Kronfluence, without curvature, disagrees with autograd."""

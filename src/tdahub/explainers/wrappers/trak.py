@@ -14,7 +14,7 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.network import Layers
-from tdahub.explainers.wrappers.base import Batch, Wrapper
+from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.objectives.classification import margins
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths
@@ -22,7 +22,7 @@ from tdahub.training.checkpoint_files import checkpoint_paths
 _PROJECTORS = {"basic": "BasicProjector", "cuda": "CudaProjector", "noop": "NoOpProjector"}
 
 
-class TRAK(Wrapper):
+class TRAK(LibraryExplainer):
     """traker's ``TRAKer``. Needs the ``trak`` extra.
 
     Parameters

@@ -62,7 +62,7 @@ function filter(section, options) {
   $("#count").value = `${shown.size} of ${rows.length} rows`;
 }
 
-// A rank's value ends in the row's place as it was written, so ties return to their order.
+// A rank's value is the row's place in the table as it was written, so ties return to their order.
 function sort(table, options) {
   const headings = $$("[data-key]", table);
   const heading = headings.find((each) => each.dataset.key === options.get("sort")) ?? headings[0];

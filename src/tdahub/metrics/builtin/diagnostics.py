@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import MetricError
-from tdahub.metrics.base import MetricResult, QueryMetric, StatefulMetric, UndefinedScore
+from tdahub.metrics.base import MetricResult, QueryMetric, StatefulMetric, TaskType, UndefinedScore
 from tdahub.metrics.registry import register_metric
-from tdahub.metrics.task_type import TaskType
 from tdahub.metrics.ties import checked_k, rows_of, spearman, top_k_chances
 
 

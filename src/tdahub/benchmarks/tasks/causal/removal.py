@@ -10,7 +10,7 @@ from tdahub.benchmarks.core.stages import Built, Prepared
 from tdahub.benchmarks.tasks.causal.base import OnDemandArgs, OnDemandTask, listed
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
-from tdahub.metrics.builtin.removal import RANDOM_DRAWS
+from tdahub.metrics.builtin.retraining import RANDOM_REMOVALS
 from tdahub.training.subsets import Subsets
 
 
@@ -39,6 +39,6 @@ class CounterfactualRemovalTask(OnDemandTask[_Args]):
 
     def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         rows, args = len(built.data.train), self.args
-        count = (len(queries) + RANDOM_DRAWS) * len(args.k) + 1
+        count = (len(queries) + RANDOM_REMOVALS) * len(args.k) + 1
         size, seed = rows - 1, self.main_seed
         return [Subsets(rows, size, count, args.seeds, 0, self.name, main_seed=seed)]

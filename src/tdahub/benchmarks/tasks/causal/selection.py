@@ -19,7 +19,7 @@ from tdahub.benchmarks.tasks.mislabeling_detection import flipped_labels
 from tdahub.data.table import Table, are_classes
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
-from tdahub.metrics.builtin.selection import RANDOM_DRAWS, SPLITS
+from tdahub.metrics.builtin.retraining import RANDOM_SELECTIONS, SPLITS
 from tdahub.metrics.truth import RetrainingTruth
 from tdahub.training.subsets import Subsets
 
@@ -27,7 +27,7 @@ _Share = Annotated[float, Field(gt=0, lt=1)]
 _QUERIES = 1000
 
 
-class _Args(OnDemandArgs):
+class SelectionArgs(OnDemandArgs):
     keep: Annotated[list[_Share], Field(min_length=1, max_length=20), listed]
     label_noise: float = Field(0, ge=0, lt=1, description="the share of labels that are flipped")
     flip_to: Literal["random", "next"] | None = Field(
@@ -39,7 +39,7 @@ class _Args(OnDemandArgs):
 
 
 @register_task
-class DataSelectionTask(OnDemandTask[_Args]):
+class DataSelectionTask(OnDemandTask[SelectionArgs]):
     """Half of the evaluation rows are no queries. They judge the models, each for one split."""
 
     name = TaskType.DATA_SELECTION
@@ -48,7 +48,7 @@ class DataSelectionTask(OnDemandTask[_Args]):
         "The accuracy on held-out rows, or else their measurement, after training on the rows with "
         "the highest summed attributions."
     )
-    args_type = _Args
+    args_type = SelectionArgs
     makes = ("tune_dataset",)
     relabels = True
 
@@ -110,7 +110,9 @@ class DataSelectionTask(OnDemandTask[_Args]):
     def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         rows, args = len(built.data.train), self.args
         halves = -(-2 * len(SPLITS) // args.seeds)  # as they are trained under one seed
-        counts = {round(share * rows): 1 + RANDOM_DRAWS + halves for share in args.keep} | {rows: 1}
+        counts = {round(share * rows): 1 + RANDOM_SELECTIONS + halves for share in args.keep} | {
+            rows: 1
+        }
         return [
             Subsets(rows, size, count, args.seeds, 0, f"{size} rows", main_seed=self.main_seed)
             for size, count in counts.items()

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tdahub.results.pooling import Estimate, over_seeds
+from tdahub.results.standings import Score, over_seeds
 
 
 def seed_score(values, first_id=0):
     half = 1.96 * values.std(ddof=1) / len(values) ** 0.5
     ids = first_id + np.arange(len(values))
-    return Estimate(values.mean(), (values.mean() - half, values.mean() + half), ids, values)
+    return Score(values.mean(), (values.mean() - half, values.mean() + half), ids, values)
 
 
 def test_seeds_that_share_no_query_give_students_interval():
@@ -22,12 +22,12 @@ def test_seeds_that_share_no_query_give_students_interval():
 def test_repeating_one_seed_does_not_shrink_the_noise_of_its_queries():
     score = seed_score(np.random.default_rng(0).normal(size=50))
     assert over_seeds([score] * 3)[1] == pytest.approx(score.interval, abs=1e-4)
-    whole = Estimate(score.value, score.interval)
+    whole = Score(score.value, score.interval)
     assert over_seeds([whole] * 3)[1] == pytest.approx(score.interval, abs=1e-4)
 
 
 def test_a_seed_without_an_interval_leaves_the_mean_without_one():
-    assert over_seeds([Estimate(1, (0, 2)), Estimate(3, None)])[:2] == (2, None)
+    assert over_seeds([Score(1, (0, 2)), Score(3, None)])[:2] == (2, None)
 
 
 @pytest.mark.parametrize(("seeds", "queries"), [(0, 0), (0, 1), (0.3, 1), (1, 0.3)])
