@@ -73,7 +73,8 @@ def test_a_cache_entry_is_found_under_its_key_and_gives_the_stored_result(path):
     for key, value in stored["values"].items():
         assert result[key] == close(value), key
         interval = stored["ci"][key]
-        if interval and (stored["task"] == "data_selection" or key == "flipped"):
+        is_share = stored["task"] == "data_selection" or key == "flipped"
+        if interval and is_share and stored["format_version"] == 1:
             # Stored before shares ended at 0 and 1, and before the selection's own noise counted.
             low, high = result.ci[key]
             assert 0 <= low <= max(interval[0], 0) + 1e-6 < min(interval[1], 1) - 1e-6 <= high <= 1
@@ -167,6 +168,19 @@ def test_a_board_of_format_2_keeps_its_audit_commands_and_costs(tmp_path):
     assert {key: shown[key] for key in stored} == stored
     assert "/srv/board/benchmarks/audited -e grad_dot" in board.render().read_text()
     assert [verdict.status for verdict in board.review()] == ["accepted"]
+
+
+def test_a_board_of_format_3_keeps_its_scores_and_caveats_through_a_review(tmp_path):
+    folder = FIXTURES / "v4_selection"
+    board = Leaderboard(shutil.copytree(folder / "board", tmp_path / "board"))
+    stored = json.loads((folder / "standings.json").read_text())
+    assert {key: board.to_dict()[key] for key in stored} == stored
+    before = board.show()["fixed_selection"]
+    board.review(workers=1)
+    (row,) = board.show()["fixed_selection"]
+    assert (row["score"], row["caveats"]) == (close(before[0]["score"]), before[0]["caveats"])
+    result = Benchmark.load_pretrained(folder / "bundles/fixed_selection").evaluate(*RUNS["recipe"])
+    assert (result.audit.queries, result.n_queries) == (10, 10)
 
 
 def test_a_saved_audit_and_a_pooled_table_still_open():

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from tdahub import Benchmark, Comparison
 from tdahub.benchmarks.audit import best_blind_ranking
 from tdahub.benchmarks.benchmark import loaded_of
-from tdahub.benchmarks.core.verdict import shipped_verdict, verdict_of
+from tdahub.benchmarks.core.verdict import save_verdict, shipped_verdict, verdict_of
 from tdahub.cli import app
 from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites
 from tdahub.config.card import load_card
@@ -23,8 +23,10 @@ from tdahub.metrics.builtin.retrieval import (
     TopKPrecision,
     TopKRecall,
 )
+from tdahub.store.bundle import open_bundle
 from tdahub.store.manifest import write_manifest
 from tdahub.testing import local_hub
+from tests.interruptions import each_stop
 
 
 @pytest.mark.parametrize(
@@ -152,3 +154,45 @@ def test_a_cards_verdict_says_if_it_is_of_another_build_and_is_not_for_other_wei
     card = built.config.model_copy(update={"bench_save_dir": tmp_path})
     adopted = Benchmark.train(card, checkpoints=built.checkpoints[:1])
     assert verdict_of(loaded_of(adopted).bundle) is None
+
+
+def test_a_cards_verdict_is_not_for_a_build_on_other_rows_or_with_another_model(digits, tmp_path):
+    built = digits("class_detection")
+    card = built.config.model_copy(update={"bench_save_dir": tmp_path})
+    rebuilt = shutil.copytree(built.path, tmp_path / "rebuilt")
+    bundle = replace(loaded_of(built).bundle, path=rebuilt)
+    write_manifest(rebuilt, replace(bundle.manifest, fingerprint="0" * 64))
+    assert verdict_of(bundle) is not None
+    (rebuilt / "data.json").write_text(json.dumps({"train": {"sha256": "1" * 64}}))
+    assert verdict_of(bundle) is None
+    own = Benchmark.train(
+        card, model=lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+    )
+    assert verdict_of(loaded_of(own).bundle) is None
+
+
+def test_a_verdict_records_its_queries_and_arguments_and_a_weaker_one_cannot_replace_it(make_card):
+    bench = Benchmark.train(make_card())
+    audit = bench.audit(["ekfac"], max_eval_n=12, retrain=False, save=True)
+    stored = json.loads((bench.path / "audit.json").read_text())
+    assert (stored["queries"], stored["arguments"]["ekfac"].keys()) == (
+        12,
+        {"damping", "temperature"},
+    )
+    assert "tuned to damping=" in audit.reasons[0]
+    assert audit.reasons[0].endswith("on 12 test queries.")
+    with pytest.raises(ConfigError, match="rests on 12 queries, and one on 2 cannot"):
+        bench.audit(["ekfac"], max_eval_n=2, save=True)
+
+
+def test_a_save_that_is_stopped_leaves_the_old_verdict_or_the_new(make_card):
+    bench = Benchmark.train(make_card())
+    old = bench.audit(["grad_dot"], max_eval_n=5, retrain=False, save=True)._verdict
+    new, newer = (old.model_copy(update={"reasons": [word]}) for word in ("new", "newer"))
+    bundle, seen = loaded_of(bench).bundle, []
+    for _ in each_stop(bench.path, lambda: save_verdict(bundle, new)):
+        seen.append(verdict_of(open_bundle(bench.path)))
+        save_verdict(bundle, newer)
+        assert json.loads((bench.path / "audit.json").read_text())["reasons"] == ["newer"]
+        assert verdict_of(open_bundle(bench.path)) == newer
+    assert seen == [old, old, new, new]

@@ -14,7 +14,7 @@ from tdahub import Benchmark, BenchmarkResult, Comparison, pin_code
 from tdahub.benchmarks import comparison_table
 from tdahub.benchmarks.core import registry as task_registry
 from tdahub.errors import CacheError, ConfigError, IntegrityError
-from tdahub.explainers import SameLabel
+from tdahub.explainers import GradDot, SameLabel
 from tdahub.hub.repo import Repo
 from tdahub.leaderboard import Leaderboard, scorekeeper
 from tests.fixtures.runs import QUERIES, Pinned, Recipe, own_objects, scaled
@@ -158,6 +158,13 @@ def test_an_entry_of_another_batch_size_is_flagged(bench, tmp_path):
     stale = with_caveat("in batches of 1, and this run has 8", read)
     assert stale["score"] == small["score"] != run(cache_dir=tmp_path)["score"]
     assert read(batch_size=QUERIES + 1).caveats == []  # one batch holds all, either way
+
+
+@pytest.mark.parametrize("task", ["class_detection", "mislabeling_detection"])
+def test_a_batch_size_that_the_explainer_ignores_makes_no_caveat(digits, tmp_path, task):
+    run = partial(digits(task).evaluate, GradDot, max_eval_n=20, cache_dir=tmp_path)
+    run(batch_size=3)
+    assert run(use_cached_expl=True).caveats == []
 
 
 def test_a_pass_that_resumed_at_another_batch_size_stays_flagged(bench, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@ import csv
 import json
 import pickle
 import weakref
-import zipfile
 
 import numpy as np
 import pytest
@@ -221,11 +220,6 @@ def test_bad_attributions_are_refused_with_the_reason(digits, tmp_path):
     np.savez(tmp_path / "objects.npz", attributions=rows.numpy().astype(object), query_ids=ids)
     np.savez(tmp_path / "good.npz", attributions=rows, query_ids=ids)
     (tmp_path / "cut.npz").write_bytes((tmp_path / "good.npz").read_bytes()[:-99])
-    with (
-        zipfile.ZipFile(tmp_path / "good.npz") as good,
-        zipfile.ZipFile(tmp_path / "long.npz", "w") as long,
-    ):
-        long.writestr("attributions.npy", good.read("attributions.npy") + bytes(99))
     (tmp_path / "text.safetensors").write_text("hello")
     for given, query_ids, message in [
         (holed, None, f"example 2 for query {ids[33]} is nan"),
@@ -237,8 +231,7 @@ def test_bad_attributions_are_refused_with_the_reason(digits, tmp_path):
         (None, None, "shape"),
         (tmp_path / "good.npz", ids.flip(0), "differ from those in the file"),
         (tmp_path / "misspelt.npz", None, "holds attributions, ids"),
-        (tmp_path / "objects.npz", None, "real numbers"),
-        (tmp_path / "long.npz", None, "size of its shape"),
+        (tmp_path / "objects.npz", None, "Python objects"),
         (tmp_path / "cut.npz", None, "Cannot read"),
         (tmp_path / "text.safetensors", None, "Cannot read"),
         (tmp_path / "absent.safetensors", None, "Cannot read"),

@@ -168,3 +168,29 @@ def test_the_command_line_tunes_and_pools(make_card):
     for seed in found["comparisons"][str(bench.path)]:
         trials = seed["results"]["ekfac tuned"]["trials"]
         assert [trial["expl_kwargs"]["temperature"] for trial in trials] == [1, 3, 10, 30]
+
+
+def test_builds_on_other_rows_or_with_another_model_are_not_pooled(tmp_path):
+    def build(seed, shift=0.0, width=4):
+        inputs = torch.linspace(0, 1, 120).view(40, 3) + shift
+        rows = torch.utils.data.TensorDataset(inputs, torch.arange(40) % 2)
+        card = {
+            "id": f"s{seed}",
+            "seed": seed,
+            "task": "class_detection",
+            "training": {"epochs": 1},
+        }
+
+        def model():
+            return torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.Linear(width, 2))
+
+        card["bench_save_dir"] = tmp_path
+        return Benchmark.train(card, model=model, train_dataset=rows, eval_dataset=rows)
+
+    first = build(1)
+    assert compare_suite([[first, build(2)]], METHODS, **QUICK).ranks["s1"]
+    for other, part in ((build(3, shift=1), "the train rows"), (build(4, width=5), "the model")):
+        with pytest.raises(ConfigError, match=part):
+            compare_suite([[first, other]], METHODS, **QUICK)
+        with pytest.raises(MetricError, match="same data and code"):
+            SuiteComparison({"both": [each.compare(METHODS, **QUICK) for each in (first, other)]})

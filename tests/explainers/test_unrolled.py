@@ -225,11 +225,12 @@ def test_a_chaotic_run_gets_a_warning_that_names_the_cures():
         run.explainer(Unrolled).explain(*run.queries())
 
 
-def test_a_rough_run_whose_derivative_stays_small_gets_the_warning_too(digits):
+@pytest.mark.parametrize("queries", [1, 16])
+def test_a_rough_run_whose_derivative_stays_small_gets_the_warning_too(digits, queries):
     with pytest.warns(UserWarning, match="too rough"):
-        rough = digits("class_detection").evaluate(Unrolled, max_eval_n=16)
+        rough = digits("class_detection").evaluate(Unrolled, max_eval_n=queries)
     assert "noise" in rough.caveats[0]
-    assert digits("removal_6").evaluate(Unrolled, max_eval_n=16).caveats == []
+    assert digits("removal_6").evaluate(Unrolled, max_eval_n=queries).caveats == []
 
 
 def test_a_step_under_gradient_checkpointing_is_taken_but_not_differentiated():
