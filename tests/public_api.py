@@ -19,10 +19,9 @@ from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.stages import Built
 from tdahub.benchmarks.core.task_data import TaskData
 from tdahub.cli import app
-from tdahub.data.examples import PlantedExamples
+from tdahub.data.examples import Examples
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
-from tdahub.evaluators.api import ApiModel
 from tdahub.evaluators.in_context import InContextModel
 from tdahub.explainers.showing import Gallery
 from tdahub.leaderboard.review import Decision
@@ -44,9 +43,8 @@ PROMISED = {
     Built: "data truth",
     TaskData: "pool train",
     Table: "inputs labels texts",
-    PlantedExamples: "labels transform_indices",
+    Examples: "labels transform_indices",
     TextExamples: "collate texts",
-    ApiModel: "requests_sent",
     InContextModel: "outcomes",
     Trainer: "replay step train",
     State: "moments steps weights",
@@ -136,7 +134,7 @@ def _members(cls):
         if not owner.__module__.startswith("tdahub"):
             continue
         # What other classes set on self is their own affair.
-        if owner.__name__ in tdahub.__all__ or owner is PlantedExamples:
+        if owner.__name__ in tdahub.__all__ or owner is Examples:
             steps = dis.get_instructions(owner.__init__)
             members |= {step.argval: "" for step in steps if step.opname == "STORE_ATTR"}
         members |= dict.fromkeys(inspect.get_annotations(owner), "")

@@ -16,8 +16,8 @@ from huggingface_hub import HfApi
 from tdahub import Benchmark, BenchmarkResult, Comparison
 from tdahub.config.dataset import DatasetSpec
 from tdahub.config.documents import parse_json, parse_yaml, read_json, read_yaml
-from tdahub.data.sources.reading import read_source
-from tdahub.data.table import read_table
+from tdahub.data.sources import read_source
+from tdahub.data.stored import read_table
 from tdahub.errors import CacheError, ConfigError, DataError, HubError, IntegrityError, MetricError
 from tdahub.explainers import GradDot
 from tdahub.hub.models import download_model
@@ -182,7 +182,7 @@ def test_too_large_an_npz_is_not_unpacked(bundle, tmp_path, monkeypatch, tighten
 @pytest.mark.parametrize(
     ("layout", "options", "message"),
     [
-        ({"dtype": "float32", "shape": [2**20, 2**20]}, {}, "over the limit of .* 64 GiB"),
+        ({"dtype": "float32", "shape": [2**20, 2**20]}, {}, "over the limit of .* 32 GiB"),
         ({"dtype": "float32", "shape": [2**20]}, {}, "not as tdahub writes"),
         ({"texts": 1}, {"use_dictionary": True}, "not as tdahub writes"),
     ],

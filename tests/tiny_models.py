@@ -1,5 +1,6 @@
 """Tiny transformers with random weights, saved as a pretrained model is."""
 
+import json
 import string
 
 import torch
@@ -44,6 +45,9 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}"
     "<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n"
     "{% endfor %}"
+)
+TOOL_TEMPLATE = CHAT_TEMPLATE.replace(
+    "<|im_end|>", "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|im_end|>"
 )
 DECODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
 DECODER |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
@@ -104,6 +108,44 @@ def chats(count, seed=0):
         [{"role": "user", "content": start}, {"role": "assistant", "content": " ".join(end)}]
         for start, *end in parts
     ]
+
+
+def _tool_use(k):
+    """Return a call whose arguments are not in the order of the alphabet, and a tool for it."""
+    call = {"name": "rate", "arguments": {"film": k, "day": "a"}}
+    return call, {"name": "rate", "description": "rate the film"}
+
+
+def _openai(k):
+    call, tool = _tool_use(k)
+    calls = [{"type": "function", "function": call | {"arguments": json.dumps(call["arguments"])}}]
+    turns = [
+        {"role": "user", "content": f"rate film {k}"},
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "tool", "content": "dull"},
+        {"role": "assistant", "content": "bad"},
+    ]
+    return {"messages": turns, "tools": [{"type": "function", "function": tool}]}
+
+
+def _sharegpt(k):
+    call, tool = _tool_use(k)
+    turns = {"human": f"rate film {k}", "function_call": json.dumps(call), "observation": "dull"}
+    turns = [{"from": role, "value": text} for role, text in (turns | {"gpt": "bad"}).items()]
+    return {"conversations": turns, "system": "a film" * (k % 2), "tools": json.dumps([tool])}
+
+
+def _instruction(k, context, answer, **more):
+    text = "" if k % 3 else "the plot is dull"
+    return {"instruction": f"rate film {k}", context: text, answer: f"bad {k}", **more}
+
+
+INSTRUCTIONS = {
+    "alpaca": [_instruction(k, "input", "output") for k in range(24)],
+    "dolly": [_instruction(k, "context", "response", category="open_qa") for k in range(24)],
+    "sharegpt": [_sharegpt(k) for k in range(24)],
+    "openai": [_openai(k) for k in range(24)],
+}
 
 
 def reviews(count, seed=0):

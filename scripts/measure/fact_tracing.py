@@ -17,8 +17,8 @@ from tdahub.benchmarks.explain.attribution import passes_of
 from tdahub.benchmarks.tasks.facts.steps import Steps
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.facts_wording import RELATIONS
-from tdahub.data.text.tokenizing import tokenize
+from tdahub.data.text.facts import RELATIONS
+from tdahub.data.tokenizing import tokenize
 from tdahub.explainers import GradCos
 from tdahub.explainers.construct import keywords
 from tdahub.explainers.registry import resolve_explainer

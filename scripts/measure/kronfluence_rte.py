@@ -72,7 +72,7 @@ def with_hidden(rows: Any, model: Any, blocks: int, half: bool) -> Any:
     """Return `rows` with one more input: what enters the top `blocks`, token by token."""
     lower, lengths, found = Blocks(model.bert.encoder.layer[:-blocks]), rows.lengths, {}
     with torch.autocast(model.device.type, torch.bfloat16, enabled=half):
-        for group in rows.by_length(torch.arange(len(rows)), 1024):
+        for group in rows.by_length(torch.arange(len(rows)), 1024, model):
             inputs = {name: x.to(model.device) for name, x in rows.take(group)[0].items()}
             mask = inputs.pop("attention_mask")
             hidden = lower(model.bert.embeddings(**inputs), mask).float().cpu()

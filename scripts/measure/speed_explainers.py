@@ -34,10 +34,9 @@ from torch.func import functional_call, grad, vmap
 from tdahub import explainers
 from tdahub.config.dataset import DatasetSpec
 from tdahub.config.training import Training
-from tdahub.data import transforms
 from tdahub.data.batches import batches
 from tdahub.data.examples import Examples
-from tdahub.data.sources.reading import read_source
+from tdahub.data.sources import read_source
 from tdahub.explainers import wrappers
 from tdahub.models.registry import build_model
 from tdahub.objectives.classification import Classification
@@ -135,7 +134,7 @@ class Work:
 
 def mnist(split: str, limit: int) -> tuple[Tensor, Tensor]:
     spec = DatasetSpec.model_validate({"source": "ylecun/mnist", "split": split, "limit": limit})
-    table = transforms.prepare(read_source(spec)[0], spec)
+    table = read_source(spec)[0].prepared(spec)
     return table.inputs.sub_(0.1307).div_(0.3081), table.labels
 
 

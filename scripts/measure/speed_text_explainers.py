@@ -25,10 +25,10 @@ from torch import Tensor, nn
 
 from tdahub import explainers
 from tdahub.config.dataset import DatasetSpec
-from tdahub.data.sources.reading import read_source
+from tdahub.data.sources import read_source
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.tokenizing import tokenize
+from tdahub.data.tokenizing import tokenize
 from tdahub.models.layers import blocks_of, embedding_layers
 
 MINILM = ("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41")

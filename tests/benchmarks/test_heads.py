@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 from tdahub import Benchmark
 from tdahub._randomness import seeded
 from tdahub.cli import app
-from tdahub.data.given.reader import Reader
-from tdahub.data.sources.torch_dataset import table_of
+from tdahub.data.given_table import text_table_of
 from tdahub.errors import ConfigError, DataError
 from tdahub.explainers import Random
 from tests.benchmarks.pretrained_cards import assert_is_autograd, build, own_log_prob
@@ -47,7 +46,7 @@ def test_each_choice_is_paired_with_its_question(bert, tmp_path):
     assert ({name: x.tolist() for name, x in inputs.items()}, target) == (dict(expected), 2)
     assert_is_autograd(bench, own_log_prob)
     given = [{"question": x, "choices": choices, "label": k % 3} for k, x in enumerate(TEXTS)]
-    table = table_of(given, "rows", Reader(None, "choices"))
+    table = text_table_of(given, "rows", "choices", "classes", templated=False)
     assert table.texts[2].tolist() == [TEXTS[2], *choices]
 
 

@@ -13,7 +13,7 @@ from tdahub.benchmarks.build.retraining_jobs import estimate_build
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.config.card import load_card
 from tdahub.data.table import Table
-from tdahub.data.text.tokenizing import tokenize
+from tdahub.data.tokenizing import tokenize
 from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.explainers import GradCos, GradDot, Random
 from tdahub.models.generation import answer_log_probs

@@ -18,7 +18,7 @@ from tdahub.config.card import load_card
 from tdahub.config.documents import read_yaml
 from tdahub.explainers import GradDot
 from tdahub.scaffold.card_schema import card_schema
-from tests.tiny_models import reviews, tiny_bert
+from tests.tiny_models import INSTRUCTIONS, reviews, tiny_bert, tiny_llama
 
 SCHEMA = Draft202012Validator(card_schema())
 IRIS = load_iris()
@@ -130,15 +130,6 @@ def test_column_names_stay_text(run):
     assert (card.seed, "\x1b" in said, "[bold]" in said) == (42, False, True)
 
 
-def test_a_doubtful_input_is_pointed_out(run):
-    rng = np.random.default_rng(0)
-    rows = [[rng.integers(10**9), rng.normal(), k % 4, k % 2] for k in range(40)]
-    write("rows.csv", ["patient", "x", "ward", "y"], rows)
-    said = run("init", "rows.csv").err
-    assert '"patient" is another whole number' in said
-    assert '"ward" alone gives the label' in said
-
-
 def test_text_gets_an_encoder(run):
     rows = [[text, label, ("bad", "good")[label]] for text, label in reviews(40)]
     write("reviews.csv", ["review", "label", "label_text"], rows)
@@ -149,6 +140,21 @@ def test_text_gets_an_encoder(run):
     bench, scores = follow(run, "reviews.csv", "--pretrained", tiny_bert("encoder"))
     assert not set(bench.train_dataset.texts) & set(bench.eval_dataset.texts)
     assert "grad_dot" in scores
+
+
+@pytest.mark.parametrize("form", INSTRUCTIONS)
+def test_instruction_data_gets_a_card_that_learns_its_answers(run, form):
+    Path("rows.json").write_text(json.dumps(INSTRUCTIONS[form]))
+    run("init", "rows.json", "--task", "top_k_cardinality")
+    SCHEMA.validate(card := read_yaml(Path("card.yaml")))
+    kept = {k: v for k, v in card["model"]["args"].items() if k in ("head", "chat_template")}
+    card["model"]["args"] = kept | {"pretrained": tiny_llama("llama")}
+    bench = Benchmark.train(card | {"training": {"epochs": 1}})
+    inputs, targets = bench.train_dataset[0]
+    read, learnt = map(bench.tokenizer.decode, (inputs["input_ids"], targets[targets != -100]))
+    has_tools = form in ("sharegpt", "openai")
+    assert ("dull" in read, "dull" in learnt, "bad" in learnt) == (True, False, True)
+    assert ("film" in learnt, "the film" in read) == (has_tools, has_tools)
 
 
 @pytest.mark.parametrize(("tint", "model"), [(1, "lenet"), (0, "resnet9")])
@@ -181,7 +187,7 @@ def test_a_file_is_never_overwritten(run):
         (["--objective", "binary"], "needs two classes"),
         (["--objective", "regresion"], "Did you mean 'regression'"),
         (["--missing", "mean"], "'fill' or 'drop'"),
-        (["--input", "species", "--label", "species"], "no column to learn from"),
+        (["--input", "species", "--label", "species"], "other than its label"),
         (["--task", "mrr"], "writes no card"),
         (["--task", "shortcut_detection"], "images or text"),
         (["--held-out", "20"], "between 0 and 1"),

@@ -112,3 +112,8 @@ def test_class_detection_lds_and_cardinality_share_one_recipe_and_group(data):
     assert first.explanations_group
     for other in others:
         assert set(first.differences(other)) <= {"id", "description", "task", "task_args"}
+
+
+def test_a_no_break_space_is_named_with_its_line(tmp_path):
+    with pytest.raises(ConfigError, match="Line 2 has a no-break space"):
+        load(tmp_path, CARD.replace("task: ", "task:\u00a0"))

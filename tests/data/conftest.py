@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tdahub.config.dataset import DatasetSpec
-from tdahub.data.sources.reading import read_sources
+from tdahub.data.sources import read_sources
 
 
 @pytest.fixture

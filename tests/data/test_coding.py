@@ -47,13 +47,14 @@ def test_labels_become_class_numbers_in_order(save, tables, labels, classes, num
     [
         ([0.5, 1.5] * 15, "not class numbers: '0.5' in row 2"),
         ([0, 1] * 14 + [1, "#REF!"], "not class numbers: '#REF!' in row 31"),
+        ([0, 1] * 15 + [15], "Only row 32 .* has the label '15'"),
         (["a"] * 30, "needs two classes"),
         (range(30), "too many for classes"),
     ],
 )
 def test_labels_that_are_no_classes_are_refused(save, tables, labels, message):
     with pytest.raises(DataError, match=message):
-        tables(train=save(table_text(x=np.arange(30) / 7, label=labels)))
+        tables(train=save(table_text(x=np.arange(len(labels)) / 7, label=labels)))
 
 
 def test_a_label_unseen_in_training_is_reported_with_its_row(save, tables):

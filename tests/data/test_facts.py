@@ -4,8 +4,7 @@ from collections import Counter
 import pytest
 
 from tdahub.data.text import facts
-from tdahub.data.text.facts import invent_facts, sentence_spans
-from tdahub.data.text.facts_wording import RELATIONS
+from tdahub.data.text.facts import RELATIONS, invent_facts, sentence_spans
 
 
 def read(row):

@@ -11,8 +11,10 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from tdahub.data.sources import files
-from tdahub.data.sources.delimited import read_delimited
+from tdahub.config.dataset import DatasetSpec
+from tdahub.data import files
+from tdahub.data.delimited import read_delimited
+from tdahub.data.roles import is_usual_name
 from tdahub.errors import DataError
 
 CLEAN = """\
@@ -48,8 +50,14 @@ SAVED = {
     "header again": HEADER + BODY[0] + HEADER + "".join(BODY[1:]),
     "spreadsheet's truths": CLEAN.replace("true", "TRUE").replace("false", "FALSE"),
     "decomposed accents": CLEAN.replace("ö", "o\u0308"),
+    "UTF-16 of the other order": b"\xfe\xff" + CLEAN.encode("utf-16-be"),
     "index": "," + HEADER + "".join(f"{k},{line}" for k, line in enumerate(BODY)),
 }
+
+
+def delimited(text, **keys):
+    lines, spec = io.StringIO(text, None).readlines(), DatasetSpec(source="./rows.csv", **keys)
+    return read_delimited(lines, spec, is_usual_name, spaces=False)
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -96,7 +104,7 @@ def test_other_formats_give_the_rows_of_the_csv(save, tables, tmp_path):
         ("Title\n\n" + CLEAN.replace(",300,", ",n/a,"), "no value for 'price' in row 5"),
         (CLEAN.replace("Bonn", "NA"), "no value for 'town' in row 3"),
         (CLEAN.replace("false,dog", "false,"), "no value for 'label' in row 3"),
-        (CLEAN.replace("Bonn", '"B\nonn"').replace(",7,", ",,"), r"row 5 \(line 6\)"),
+        (CLEAN.replace("Bonn", '"B\nonn"').replace(",7,", ",,"), "in row 5"),
         (CLEAN.replace(",300,", ",3OO,"), "'3OO' for 'price' in row 3 is not a number"),
         (CLEAN.replace(",300,", ",inf,"), "'price' in row 3"),
         (CLEAN.replace(",300,", ",1e99,"), "too large for float32 for 'price' in row 3"),
@@ -105,16 +113,16 @@ def test_other_formats_give_the_rows_of_the_csv(save, tables, tmp_path):
         (CLEAN.replace(",300,", ","), "row 3 has 4 cells and row 1 has 5"),
         (CLEAN.replace("Bonn", "Bonn, Rhein"), "row 3 has 6 cells"),
         (CLEAN.replace("price", "size"), "Columns 1 and 3 .* both called 'size'"),
-        (CLEAN.replace("Bonn", '"Bonn'), "starts on line 3 .* quotation marks"),
+        (CLEAN.replace("Bonn", '"Bonn'), "up to line 5: .* quotation marks"),
         (CLEAN.replace("false,dog", "false,Dog"), "both 'Dog', in row 3, and 'dog', in row 5"),
         (CLEAN.replace("Bonn", "Köln."), "both 'Köln', in row 2, and 'Köln.', in row 3"),
         (GERMAN.replace("-2,5", "-2.5"), "mixes decimal points and commas: '-2.5' .* row 3"),
         ('x,label\n"1,234",a\n5,b\n', "'1,234' .* row 2 may be for decimals or for thousands"),
         ("x;label\n1.234;a\n5;b\n", "'1.234' .* row 2 may be for decimals or for thousands"),
-        ("text,label\na,0\nb,1\nTotal,1\n", "row of totals, row 4"),
-        ("5.1,3.5,cat\n4.9,3.0,dog\n", "have no header"),
-        ("4,a,b,a\n5,a,b,a\n6,c,b,a\n", "have no header"),
-        (CLEAN.encode("utf-16-le"), "not UTF-8"),
+        ("5.1,3.5,cat\n4.9,3.0,dog\n", "give `header: true`"),
+        ("4,a,b,a\n5,a,b,a\n6,c,b,a\n", "give `header: true`"),
+        (CLEAN.encode("utf-16-le"), "not UTF-8 .* `encoding`"),
+        ("text,label\nочень плохо,0\nвсё хорошо,1\n".encode("cp1251"), "`encoding`"),
         (HEADER, "has no rows"),
         ("", "is empty"),
     ],
@@ -142,20 +150,36 @@ def test_arrays_give_the_rows_of_a_file_without_a_header(tables, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "doubted"),
+    "content",
     [
-        ("ham\tSee you at noon\nspam\tWin now\nham\tOn my way\n", True),
-        ("1.5,2.5,7,cat\n4,3,2,dog\n5,1,3,dog\n", True),
-        ("0,1,2\n4,3,0\n5,1,1\n", False),
-        ("age,smoker\n40,smoker\n50,never\n", False),
+        "ham\tSee you at noon\nspam\tWin now\nham\tOn my way\n",
+        "1.5,2.5,7,cat\n4,3,2,dog\n5,1,3,dog\n",
+        "?,y\n4,n\n5,y\n",
+        "0,1,2\n4,3,0\n5,1,1\n",
+        "A first sentence.\nA second one.\nAnd a third.\n",
     ],
 )
-def test_a_first_row_that_looks_like_data_is_doubted_until_the_card_says(content, doubted):
-    lines = content.splitlines(keepends=True)
-    assert bool(read_delimited(lines, "here").doubt) == doubted
-    for header in (True, False):
-        rows = read_delimited(lines, "here", header)
-        assert (len(rows), rows.doubt) == (3 - header, None)
+def test_a_first_row_that_may_be_data_needs_the_key_header(content):
+    with pytest.raises(DataError, match="`header: false`"):
+        delimited(content)
+    assert [len(delimited(content, header=header)) for header in (True, False)] == [2, 3]
+
+
+def test_a_header_shows_by_a_word_above_numbers_or_by_a_name_in_the_card(save, tables):
+    assert delimited("age,smoker\n40,smoker\n50,never\n").names == ["age", "smoker"]
+    source = save("cap,edible\nflat,yes\nbell,no\n")
+    assert len(tables(train={"source": source, "label": "Edible"})[0]) == 2
+
+
+def test_the_keys_encoding_and_separator_settle_what_is_unclear(save, tables):
+    lines = ["Привет, мир", '"Да" и нет, сказал он']
+    source = save("\n".join(lines).encode("cp1251"), "lines.txt")
+    spec = {"source": source, "header": False, "encoding": "windows-1251"}
+    with pytest.raises(DataError, match="`separator: none`"):
+        tables("generation", train=spec)
+    first, second = tables("generation", train=spec | {"separator": "none"}, eval=source)
+    assert first.texts[:, 1].tolist() == second.texts[:, 1].tolist() == lines
+    assert delimited("a;b,c\n1;2,3\n", separator=",", header=True).names == ["a;b", "c"]
 
 
 def test_too_wide_a_table_is_refused_by_its_header(save, tables):
@@ -223,18 +247,18 @@ _CELL = st.text("ab1 ,;|\t\"'\n#", max_size=8).map(lambda text: f"x{text}y")
 @example([("xy", "x;\n;\n;\n;y")], ",")
 def test_what_pythons_csv_writes_is_read_back(rows, separator):
     csv.writer(file := io.StringIO(), delimiter=separator).writerows([("text", "label"), *rows])
-    # With tabs, a cell that holds both may look like several rows, and is then refused.
+    # With tabs, a cell that holds both looks like several rows, and is read as those.
     assume(separator != "\t" or not any({"\t", "\n"} <= set(cell) for row in rows for cell in row))
-    table = read_delimited(io.StringIO(file.getvalue(), None).readlines(), "rows.csv").table
+    table = delimited(file.getvalue()).table
     assert list(zip(*table.to_pydict().values(), strict=True)) == rows
 
 
 def test_stray_quotation_marks_do_not_join_the_rows_of_a_tsv():
-    lines = ["text\tlabel\n", '"so it began\t0\n', "plain\t1\n", 'and ended"\t0\n', "last\t1\n"]
-    with pytest.raises(DataError, match="mark on line 2 joins 3 lines"):
-        read_delimited(lines, "here")
-    quoted = read_delimited([lines[0], '"two\n', 'lines"\t0\n', *lines[2::2]], "here")
-    assert quoted.table["text"].to_pylist() == ["two\nlines", "plain", "last"]
+    texts = ['"so it began', "plain", 'and ended"', "last"]
+    stray = delimited("text\tlabel\n" + "".join(f"{text}\t0\n" for text in texts))
+    assert stray.table["text"].to_pylist() == texts
+    quoted = delimited('text\tlabel\n"two\nlines"\t0\n"a ""b"""\t1\n')
+    assert quoted.table["text"].to_pylist() == ["two\nlines", 'a "b"']
 
 
 def test_numpys_own_text_and_one_hot_labels_are_read(tmp_path, tables):

@@ -12,7 +12,10 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tdahub import Benchmark, explainers
-from tdahub.data.given import containers
+from tdahub.data import containers
+from tdahub.data.given import Reader
+from tdahub.data.given_table import table_of
+from tdahub.data.stored import read_table, write_table
 from tdahub.errors import DataError, ExplainerError
 from tdahub.explainers import GradDot
 from tests.fixtures.given import GIVEN
@@ -154,6 +157,16 @@ def test_a_model_that_takes_a_mask_is_built_on_rows_of_any_length(build):
     model, rows = GIVEN["tokens"]
     found = build(model, lambda: rows).train_dataset
     assert [x["input_ids"].tolist() for x, _ in found] == [x["input_ids"].tolist() for x, _ in rows]
+
+
+def test_named_inputs_keep_their_types_and_a_task_can_copy_their_rows(tmp_path):
+    big = 2**60 + 1  # which float64 cannot hold
+    rows = [({"id": torch.tensor(big + k), "on": torch.tensor([k > 0])}, k) for k in range(3)]
+    write_table(tmp_path / "rows.parquet", table_of(rows, "rows", Reader(None)))
+    stored = read_table(tmp_path / "rows.parquet")
+    stored.inputs[torch.tensor([0])] = stored.inputs[torch.tensor([2])]
+    expected = {"id": big + torch.tensor([2, 1, 2]), "on": torch.ones(3, 1, dtype=torch.bool)}
+    torch.testing.assert_close(stored.examples().take(torch.arange(3))[0], expected)
 
 
 def test_a_build_scales_pil_images_as_it_does_image_files(build):

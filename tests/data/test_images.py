@@ -7,7 +7,6 @@ import torch
 
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.table import Table
-from tdahub.data.transforms import prepare
 from tdahub.errors import DataError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 5), dtype=np.uint8)
@@ -86,4 +85,4 @@ def test_transforms_past_the_limit_are_refused_even_if_they_end_small():
     rows = Table(torch.zeros(5000, 1, 2, 2, dtype=torch.uint8), torch.zeros(5000).long())
     spec = DatasetSpec(source="a/b", transforms=[{"channels": 3}, {"resize": 1024}, {"resize": 2}])
     with pytest.raises(DataError, match="3×1024×1024 .* 58.6 GiB, over the limit of 32.0 GiB"):
-        prepare(rows, spec)
+        rows.prepared(spec)

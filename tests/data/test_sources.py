@@ -7,10 +7,10 @@ import torch
 from sklearn.datasets import load_digits
 
 from tdahub.config.dataset import DatasetSpec
-from tdahub.data import table as tables
+from tdahub.data import memory, stored, transforms
 from tdahub.data.examples import Examples
-from tdahub.data.sources.reading import read_source
-from tdahub.data.transforms import prepare
+from tdahub.data.sources import read_source
+from tdahub.data.table import Table
 from tdahub.errors import DataError
 
 
@@ -84,18 +84,35 @@ def test_transforms_apply_in_order():
     steps = [{"channels": 1}, {"resize": [2, 3]}, {"normalize": {"mean": 0.5, "std": 0.25}}]
     red = torch.tensor([255, 0, 0], dtype=torch.uint8).reshape(1, 3, 1, 1).repeat(1, 1, 4, 4)
     spec = DatasetSpec(source="org/name", transforms=steps)
-    inputs = prepare(tables.Table(red, torch.tensor([0])), spec).inputs
+    inputs = Table(red, torch.tensor([0])).prepared(spec).inputs
     torch.testing.assert_close(inputs, torch.full((1, 1, 2, 3), (0.299 - 0.5) / 0.25))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
-@pytest.mark.parametrize("resident", [0, tables.RESIDENT_BYTES])
+@pytest.mark.parametrize("resident", [0, memory.RESIDENT_BYTES])
 def test_a_table_survives_parquet_in_memory_or_on_disk(tmp_path, monkeypatch, dtype, resident):
-    monkeypatch.setattr(tables, "RESIDENT_BYTES", resident)
-    monkeypatch.setattr(tables, "_GROUP_BYTES", 50)
-    table = tables.Table(torch.arange(210).reshape(35, 1, 2, 3).to(dtype), torch.arange(35))
-    tables.write_table(tmp_path / "t.parquet", table)
-    assert tables.read_table(tmp_path / "t.parquet").content_hash() == table.content_hash()
+    monkeypatch.setattr(memory, "RESIDENT_BYTES", resident)
+    monkeypatch.setattr(stored, "_GROUP_BYTES", 50)
+    table = Table(torch.arange(210).reshape(35, 1, 2, 3).to(dtype), torch.arange(35))
+    stored.write_table(tmp_path / "t.parquet", table)
+    assert stored.read_table(tmp_path / "t.parquet").content_hash() == table.content_hash()
+
+
+def test_a_large_set_stays_bytes_and_reads_as_one_that_was_transformed_whole(monkeypatch):
+    pixels = torch.randint(256, (9, 3, 5, 5), generator=torch.Generator().manual_seed(0)).byte()
+    steps = [{"resize": 7}, {"normalize": {"mean": [0.1, 0.2, 0.3], "std": 0.5}}, {"channels": 1}]
+    table, spec = Table(pixels, torch.arange(9)), DatasetSpec(source="a/b", transforms=steps)
+    whole = table.prepared(spec).examples()
+    monkeypatch.setattr(transforms, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(transforms, "_CHUNK_VALUES", 300)
+    prepared, rows = table.prepared(spec), torch.tensor([8, 2, 2])
+    lazy = prepared.examples()
+    assert prepared.held.decoded is pixels
+    assert lazy.content_hash() == whole.content_hash()
+    for read in (lambda x: x.take(rows), lambda x: x[-1], lambda x: x.subset(rows)[1]):
+        torch.testing.assert_close(read(lazy), read(whole), rtol=0, atol=0)
+    prepared.inputs[0] = 5  # as a task plants
+    assert (prepared.examples()[0][0].unique().tolist(), lazy[0][0].max() < 5) == ([5], True)
 
 
 def test_a_reader_cannot_change_examples():

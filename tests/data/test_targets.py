@@ -7,11 +7,12 @@ from sklearn.datasets import load_diabetes
 from sklearn.preprocessing import StandardScaler
 
 from tdahub.data.examples import Examples
-from tdahub.data.given.reader import Reader
-from tdahub.data.sources.torch_dataset import table_of
-from tdahub.data.table import Table, read_table, write_table
+from tdahub.data.given import Reader
+from tdahub.data.given_table import table_of, text_table_of
+from tdahub.data.stored import read_table, write_table
+from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.padding import collate, right_padded
+from tdahub.data.text.padding import collate, trimmed
 from tdahub.errors import DataError
 
 ROWS = "x,a,b,kind\n1,10,0.5,u\n2,20,1.5,v\n3,60,2.5,u\n"
@@ -82,9 +83,11 @@ def test_diabetes_is_scikit_learns_data_scaled_by_its_training_rows(tables):
 @pytest.mark.parametrize("kind", ["tensors", "text"])
 def test_a_torch_data_sets_labels_survive_parquet(tmp_path, kind, labels, given, expected):
     inputs = torch.eye(2) if kind == "tensors" else ["one", "two"]
-    table = table_of(
-        list(zip(inputs, given, strict=True)), "rows", Reader(None, kind), labels=labels
-    )
+    rows = list(zip(inputs, given, strict=True))
+    if kind == "text":
+        table = text_table_of(rows, "rows", kind, labels, templated=False)
+    else:
+        table = table_of(rows, "rows", Reader(None), labels=labels)
     write_table(tmp_path / "rows.parquet", table)
     stored = read_table(tmp_path / "rows.parquet")
     torch.testing.assert_close(stored.labels, expected)
@@ -109,4 +112,5 @@ def test_batches_keep_their_targets():
     targets, lengths = torch.tensor([[0.5, 1.5], [2.5, 3.5]]), torch.tensor([1, 2])
     texts = TextExamples({"input_ids": torch.arange(3)}, lengths, targets, lengths < 0, None, 0)
     for examples in (texts, Examples(torch.eye(2), targets), Examples(torch.eye(2), targets[0])):
-        torch.testing.assert_close(right_padded(*collate(list(examples)))[1], examples.labels)
+        torch.testing.assert_close(collate(list(examples))[1], examples.labels)
+    torch.testing.assert_close(trimmed(*collate(list(texts)))[1], targets)

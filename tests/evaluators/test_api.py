@@ -249,7 +249,6 @@ def test_replies_are_cached_by_server_and_model(make, server, tmp_path):
 def test_requests_are_counted_before_any_is_sent(make, server, capsys):
     prompts, outputs = ["a", "b", "a"], [[" x", " y"]] * 3
     make()("a", " x")
-    assert make().count_requests(prompts, outputs) == 3
     with pytest.raises(EvaluatorError, match="needs 3 requests"):
         score_all(make(max_requests=2), prompts, outputs)
     assert len(server.requests) == 1
@@ -281,4 +280,6 @@ def test_a_failure_stops_the_run_and_keeps_the_replies_before_it(make, server):
     evaluator, prompts = make(max_concurrency=1), list("abcdef")
     with pytest.raises(EvaluatorError, match="400"):
         score_all(evaluator, prompts, [" x"] * 6)
-    assert (len(server.requests), evaluator.count_requests(prompts, [" x"] * 6)) == (3, 4)
+    assert len(server.requests) == 3
+    with pytest.raises(EvaluatorError, match="needs 4 requests"):
+        score_all(make(max_requests=0), prompts, [" x"] * 6)

@@ -123,11 +123,11 @@ def test_complex_weights_are_refused_unless_frozen_and_then_stay_whole():
 
 
 @pytest.mark.parametrize("cls", [GradDot, Similarity])
-def test_random_augmentation_is_warned_of(cls):
+def test_random_augmentation_is_refused(cls):
     class Flipped(list):
         def __getitem__(self, row):
             x, y = super().__getitem__(row)
             return x.flip(0) if torch.rand(()) < 0.5 else x, y
 
-    with pytest.warns(UserWarning, match="Turn off its random augmentation"):
+    with pytest.raises(ExplainerError, match="Leave out the random augmentation"):
         cls(Net(), Flipped(DATA))

@@ -5,7 +5,7 @@ import PIL.Image
 import pytest
 
 from tdahub.config.dataset import DatasetSpec
-from tdahub.data.sources.reading import read_source
+from tdahub.data.sources import read_source
 from tdahub.errors import DataError
 from tdahub.hub.repo import Repo
 

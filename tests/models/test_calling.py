@@ -46,10 +46,10 @@ def test_padded_choices_give_the_logits_of_each_row_alone():
     with seeded(0):
         model = transformers.BertForMultipleChoice(config).eval()
         rows = [torch.randint(1, 12, (3, length)) for length in (2, 4)]
-    inputs, targets = collate([({"input_ids": row}, 0) for row in rows])
+    inputs, _ = collate([({"input_ids": row}, 0) for row in rows])
     expected = torch.cat([model(row[None]).logits for row in rows])
     torch.testing.assert_close(logits_of(model, inputs), expected)
     left = {
         name: torch.stack([x[0].roll(2, 1), x[1]]) for name, x in inputs.items()
     }  # padded on the left
-    torch.testing.assert_close(logits_of(model, right_padded(left, targets)[0]), expected)
+    torch.testing.assert_close(logits_of(model, right_padded(left)[0]), expected)

@@ -63,6 +63,13 @@ def test_an_unknown_activation_or_pooling_is_refused_with_the_choices(args, mess
         build_model("lenet", args, 0)
 
 
+def test_arguments_in_quotes_get_the_types_of_a_built_in_model():
+    model = build_model("linear", {"in_features": "3", "num_outputs": 2.0, "bias": "false"}, 0)
+    assert (model.fc.weight.shape, model.fc.bias) == ((2, 3), None)
+    with pytest.raises(ConfigError, match="in_features: .* not 'many'"):
+        build_model("linear", {"in_features": "many", "num_outputs": 2}, 0)
+
+
 def test_an_unknown_model_or_argument_is_named():
     with pytest.raises(ConfigError, match="'lenett' is not registered. Did you mean 'lenet'"):
         build_model("lenett", {}, 0)

@@ -30,8 +30,8 @@ from tdahub.benchmarks.load.loading import load
 from tdahub.benchmarks.load.locating import Located, PathLike, locate, locate_built, save_folder
 from tdahub.benchmarks.publish import publishing
 from tdahub.config.card import Card, CardLike, load_card
-from tdahub.data.examples import PlantedExamples
-from tdahub.data.sources.references import class_names
+from tdahub.data.examples import Examples
+from tdahub.data.stored import class_names
 from tdahub.errors import ConfigError
 from tdahub.metrics.repeats import Reducer
 from tdahub.metrics.suite import Metrics
@@ -380,12 +380,12 @@ class Benchmark:
         return self._loaded.bundle.checkpoints
 
     @property
-    def train_dataset(self) -> PlantedExamples:
+    def train_dataset(self) -> Examples:
         """``(input, label)`` as trained on; its ``transform_indices`` are the changed rows."""
         return self._loaded.data.train
 
     @property
-    def eval_dataset(self) -> PlantedExamples:
+    def eval_dataset(self) -> Examples:
         """``(input, label)`` that queries are drawn from, with the task's changes in place."""
         return self._loaded.data.eval
 

@@ -13,9 +13,9 @@ def _columns(name: str, help_text: str) -> object:
 
 
 def init(
-    context: typer.Context,
     data: Annotated[
-        Path, typer.Argument(help="A table, a JSON Lines file of chats, or a folder of images.")
+        Path,
+        typer.Argument(help="A table, a file of chats or instructions, or a folder of images."),
     ],
     eval_data: Annotated[
         Path | None,
@@ -39,6 +39,12 @@ def init(
     header: Annotated[
         bool | None, typer.Option(help="Whether the first row names the columns.")
     ] = None,
+    separator: Annotated[
+        str | None, typer.Option(metavar="MARK", help="',', ';', '|', tab, space or none.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a text file, such as windows-1251.")
+    ] = None,
     missing: Annotated[
         str | None, typer.Option(metavar="POLICY", help="fill, the default, or drop the rows.")
     ] = None,
@@ -47,8 +53,8 @@ def init(
         typer.Option(metavar="NAME", help="Such as regression or binary. By default a guess."),
     ] = None,
     task: Annotated[
-        str, typer.Option(help="Without classes, linear_datamodeling by default.")
-    ] = "class_detection",
+        str | None, typer.Option(help="By default class_detection, or else linear_datamodeling.")
+    ] = None,
     pretrained: Annotated[
         str | None, typer.Option(metavar="MODEL", help="For text, chats or images: where to start.")
     ] = None,
@@ -61,11 +67,15 @@ def init(
     from tdahub._progress import notice
     from tdahub.scaffold.drafting import Wishes, write_card
 
-    columns = (label, inputs or [], ignore or [], categorical or [], decimal)
-    named = None if getattr(context.get_parameter_source("task"), "name", "") == "DEFAULT" else task
-    wishes = Wishes(
-        *columns, data, eval_data, held_out, header, missing, objective, named, pretrained, card_id
-    )
+    keys: dict[str, object] = {
+        "label": label,
+        "input": inputs,
+        "ignore": ignore,
+        "categorical": categorical,
+    }
+    keys |= {"decimal": decimal, "header": header, "separator": separator, "encoding": encoding}
+    keys |= {"missing": missing}
+    wishes = Wishes(data, keys, eval_data, held_out, objective, task, pretrained, card_id)
     card = write_card(wishes, out)
     print(out)
     path = f"./{out}" if str(out).startswith("-") else str(out.expanduser())

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -22,6 +22,8 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".jsonl", ".ndjson", ".json")
 FILE_SUFFIXES = (*TEXT_SUFFIXES, ".gz", ".parquet", ".xlsx", ".npy", ".npz")
 # The data sets of a card itself. They share the training data's classes.
 ROLES = ("train", "eval", "val", "tune")
+# The keys that say how a file spells its cells.
+SPELLING = ("decimal", "header", "separator", "encoding")
 # One part of a name. It starts with no dot and holds no slash, so it cannot leave a folder.
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 Name = Annotated[str, Field(pattern=rf"^{NAME}$")]
@@ -96,6 +98,13 @@ class DatasetSpec(Strict):
     standardize: bool | None = Field(None, description="by default, only a local file's numbers")
     decimal: Literal[".", ","] | None = Field(None, description="for numbers such as 1,234")
     header: bool | None = Field(None, description="whether a file's first row names its columns")
+    separator: Literal[",", ";", "|", "tab", "space", "none"] | None = Field(
+        None, description="what is between a file's cells; none for one text on each line"
+    )
+    encoding: str | None = Field(None, description="of a text file, such as windows-1251")
+    chat: bool | None = Field(
+        None, description="whether a prompt and its answer are written in the chat template"
+    )
     missing: Literal["fill", "drop"] | None = Field(
         None, description="what becomes of missing values; by default they are refused"
     )
@@ -115,13 +124,38 @@ class DatasetSpec(Strict):
             )
         return source
 
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _may_be_named(cls, given: Any) -> Any:
+        return (
+            {"\t": "tab", "\\t": "tab", " ": "space", "None": "none"}.get(given, given)
+            if isinstance(given, str)
+            else given
+        )
+
+    @field_validator("encoding")
+    @classmethod
+    def _names_a_codec(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name!r} is no encoding. One is windows-1252") from None
+        return name
+
     @model_validator(mode="after")
     def _fits_its_source(self) -> Self:
         if self.path and (self.config or self.revision):
             raise ValueError(f"config and revision are for the Hub, and {self.source} is a path")
-        if self.header is not None and not self.path:
-            raise ValueError(f"header is for files, and {self.source} is none")
+        for key in ("header", "separator", "encoding"):
+            if getattr(self, key) is not None and not self.path:
+                raise ValueError(f"{key} is for files, and {self.source} is none")
         return self
+
+    @property
+    def columns(self) -> list[str]:
+        """Every column that a key names."""
+        keys = (self.input, self.label, self.ignore, self.categorical)
+        return [name for key in keys for name in ([key] if isinstance(key, str) else key or ())]
 
     @property
     def is_builtin(self) -> bool:

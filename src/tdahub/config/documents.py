@@ -3,7 +3,6 @@
 import io
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -75,7 +74,17 @@ for _side in (_Loader, _Dumper):
 def read_yaml(path: Path) -> Any:
     content = io.BytesIO(_read(path, str(path), MAX_BYTES))
     content.name = str(path)  # for PyYAML's messages
-    return parse_yaml(content, str(path))
+    try:
+        return parse_yaml(content, str(path))
+    except ConfigError as error:
+        before, found, _ = content.getvalue().partition("\u00a0".encode())
+        if not found:
+            raise
+        line = before.count(b"\n") + 1
+        raise ConfigError(
+            f"{error}\nLine {line} has a no-break space (U+00A0), as text from a web page does. "
+            "Replace each by a plain space."
+        ) from None
 
 
 def parse_yaml(text: str | IO[bytes], where: str) -> Any:
@@ -108,16 +117,7 @@ def parse_json(content: bytes, where: str, *, max_bytes: int = JSON_BYTES) -> An
         raise ConfigError(f"{where} is not JSON: {error}") from None
     except RecursionError:
         raise _too_deep(where, JSON_DEPTH) from None
-    level = [document]
-    for _ in range(JSON_DEPTH + 1):
-        level = [
-            child
-            for value in level
-            if isinstance(value, dict | list)
-            for child in (value.values() if isinstance(value, dict) else value)
-        ]
-    if level:
-        raise _too_deep(where, JSON_DEPTH)
+    check_size(document, where, JSON_DEPTH, max_values)
     return document
 
 
@@ -125,19 +125,16 @@ def to_yaml(document: Any) -> str:
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def check_size(document: Any, where: str) -> None:
+def check_size(document: Any, where: str, depth: int = MAX_DEPTH, most: int = MAX_VALUES) -> None:
     """Refuse a document that is too deep or too large once its aliases are expanded."""
-    pending, count = [(document, 0)], 0
-    while pending:
-        value, depth = pending.pop()
-        count += 1
-        if depth > MAX_DEPTH:
-            raise _too_deep(where, MAX_DEPTH)
-        if count > MAX_VALUES:
-            raise _too_many(where, MAX_VALUES)
-        if isinstance(value, Mapping | list | tuple):
-            children = value.values() if isinstance(value, Mapping) else value
-            pending.extend((child, depth + 1) for child in children)
+    level, count = [document], 0
+    for _ in range(depth + 1):
+        parents = [x for x in level if isinstance(x, (list, tuple)) or hasattr(x, "items")]
+        if (count := count + sum(map(len, parents))) > most:
+            raise _too_many(where, most)
+        level = [child for x in parents for child in (x.values() if hasattr(x, "items") else x)]
+    if level:
+        raise _too_deep(where, depth)
 
 
 def check_bytes(size: int, where: str, max_bytes: int) -> None:

@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tdahub.config.dataset import FILE_SUFFIXES, HUB_NAME, LOCAL_PREFIX, ROLES, is_path
+from tdahub.config.dataset import FILE_SUFFIXES, HUB_NAME, LOCAL_PREFIX, ROLES, SPELLING, is_path
 
 Section = dict[str, Any]
 # How a file spells its rows is no part of a benchmark: the hash of their content stands for it.
-_SPELLING = frozenset(
-    {"input", "label", "ignore", "categorical", "decimal", "standardize", "header", "missing"}
-)
+_SPELLING = {"input", "label", "ignore", "categorical", "standardize", "missing", "chat", *SPELLING}
 
 
 def data_sections(card: Mapping[str, Any]) -> Iterator[tuple[str, Section]]:

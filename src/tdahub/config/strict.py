@@ -1,9 +1,10 @@
 """The base of every part of a card: frozen, with unknown keys refused by name."""
 
-from collections.abc import Mapping
-from typing import Any, Self, get_args
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, Self, get_args, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
 from tdahub.config.names import suggest
 from tdahub.errors import ConfigError
@@ -35,6 +36,24 @@ class Strict(BaseModel):
         except ValidationError as error:
             faults = "".join(f"\n  {_describe(fault)}" for fault in error.errors()[:10])
             raise ConfigError(f"{where} is not valid:{faults}") from None
+
+
+def typed(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `arguments` in the types that `function` declares, as a card's own keys would be."""
+    found = dict(arguments)
+    for key, adapter in _adapters(function).items():
+        try:
+            if key in found:
+                found[key] = adapter.validate_python(found[key])
+        except ValidationError as error:
+            raise ValueError(f"{key}: {_describe(error.errors()[0])}") from None
+    return found
+
+
+@cache
+def _adapters(function: Callable[..., Any]) -> dict[str, TypeAdapter[Any]]:
+    hints = get_type_hints(function)  # A name is checked by the function, which knows the choices.
+    return {key: TypeAdapter(hint) for key, hint in hints.items() if hint is not str}
 
 
 def _describe(fault: Mapping[str, Any]) -> str:

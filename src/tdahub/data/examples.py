@@ -1,13 +1,13 @@
-"""A data set held as tensors."""
+"""The data set that training and explainers read."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from tdahub.data.table import are_classes
+from tdahub.data.transforms import Transformed, transformed
 from tdahub.store.tensors import hash_tensors
 
 
@@ -16,18 +16,25 @@ class Examples(Dataset[tuple[Any, Any]]):
 
     Parameters
     ----------
-    inputs : Tensor
-        ``[N, ...]``, ready for the model.
+    inputs : Tensor, or a dict of them
+        ``[N, ...]``, as the model reads them.
     labels : Tensor
         ``[N]`` class indices, or ``[N, ...]`` other targets.
+
+    Attributes
+    ----------
+    transform_indices : list of int
+        The rows that a task changed, in order. Only `planted` examples have it.
     """
 
     # Whether a target is an answer's tokens, and not a class.
     generates = False
     # Whether `take` gives a target for each token, which `labels` do not hold.
     per_token = False
+    transform_indices: list[int]
+    known_hash: str | None = None
 
-    def __init__(self, inputs: Tensor, labels: Tensor) -> None:
+    def __init__(self, inputs: Tensor | Transformed | Mapping[str, Tensor], labels: Tensor) -> None:
         self._inputs = inputs
         self._labels = labels
 
@@ -35,12 +42,16 @@ class Examples(Dataset[tuple[Any, Any]]):
         return len(self._labels)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self._inputs[index].clone(), self._label(index)
+        inputs, label = self._inputs, self._label(index)
+        if isinstance(inputs, Mapping):
+            return {name: field[index].clone() for name, field in inputs.items()}, label
+        if isinstance(inputs, Tensor):
+            return inputs[index].clone(), label
+        return inputs.applied(inputs.decoded[index][None])[0], label
 
     def _label(self, index: int) -> int | Tensor:
-        return (
-            int(self._labels[index]) if are_classes(self._labels) else self._labels[index].clone()
-        )
+        label = self._labels[index]
+        return int(label) if are_classes(self._labels) else label.clone()
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return (self[index] for index in range(len(self)))
@@ -52,26 +63,36 @@ class Examples(Dataset[tuple[Any, Any]]):
 
     def take(self, rows: Tensor) -> tuple[Any, Tensor]:
         """Return the inputs and labels of `rows`, a ``[B]`` tensor of indices."""
-        return self._inputs.index_select(0, rows), self._labels.index_select(0, rows)
+        inputs, labels = self._inputs, self._labels.index_select(0, rows)
+        if isinstance(inputs, Tensor):
+            return inputs.index_select(0, rows), labels
+        if isinstance(inputs, Transformed):
+            return inputs.applied(inputs.decoded.index_select(0, rows)), labels
+        return {name: field.index_select(0, rows) for name, field in inputs.items()}, labels
 
     def subset(self, rows: Tensor) -> "Examples":
+        if isinstance(inputs := self._inputs, Transformed):
+            return Examples(transformed(inputs.decoded[rows], inputs.spec), self._labels[rows])
         return Examples(*self.take(rows))
 
     def content_hash(self) -> str:
-        return hash_tensors({"inputs": self._inputs, "labels": self._labels})
+        if self.known_hash is None:
+            inputs = self._inputs if isinstance(self._inputs, Mapping) else {"inputs": self._inputs}
+            self.known_hash = hash_tensors({**inputs, "labels": self._labels})
+        return self.known_hash
 
-    def planted(self, transform_indices: list[int]) -> "PlantedExamples":
-        return PlantedExamples(self, transform_indices)
+    def planted(self, transform_indices: list[int]) -> Self:
+        """Return the same examples, which know the rows that were changed."""
+        marked = copy.copy(self)
+        marked.transform_indices = transform_indices
+        return marked
+
+    def plain(self) -> Self:
+        """Return the same examples without that answer, for an explainer."""
+        unmarked = copy.copy(self)
+        vars(unmarked).pop("transform_indices", None)
+        return unmarked
 
 
-class PlantedExamples(Examples):
-    """Examples that know which of their rows were changed: `transform_indices`, in order."""
-
-    def __init__(self, plain: Examples, transform_indices: list[int]) -> None:
-        vars(self).update(vars(plain))
-        self._plain = plain
-        self.transform_indices = transform_indices
-
-    def plain(self) -> Examples:
-        """Return the same examples without the answer, for an explainer."""
-        return copy.copy(self._plain)
+def are_classes(labels: Tensor) -> bool:
+    return labels.ndim == 1 and not labels.is_floating_point()

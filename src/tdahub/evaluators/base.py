@@ -1,9 +1,16 @@
-"""What an evaluator is, and how any of them is run on many inputs."""
+"""What an evaluator is, how any of them is run on many inputs, and summaries of its scores."""
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from statistics import fmean
 from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import nn
 
 from tdahub.errors import EvaluatorError
 
@@ -43,12 +50,6 @@ def score_all(
     Prompts that begin alike share that work. Requests to an API are counted before the first is
     sent, and run side by side.
     """
-    cases = paired(inputs, expected_outputs)
-    announce(evaluator, cases)
-    return list(scores(evaluator, cases))
-
-
-def paired(inputs: Iterable[Any], expected_outputs: Iterable[Any]) -> list[Case]:
     if isinstance(inputs, str) or isinstance(expected_outputs, str):
         raise EvaluatorError("Give lists of inputs and of their expected outputs, not one string.")
     inputs, expected = list(inputs), list(expected_outputs)
@@ -57,7 +58,9 @@ def paired(inputs: Iterable[Any], expected_outputs: Iterable[Any]) -> list[Case]
             f"There are {len(inputs):,} inputs and {len(expected):,} entries of expected outputs. "
             "Give one entry an input."
         )
-    return list(zip(inputs, expected, strict=True))
+    cases = list(zip(inputs, expected, strict=True))
+    announce(evaluator, cases)
+    return list(scores(evaluator, cases))
 
 
 def announce(evaluator: ModelEvaluator, cases: Iterable[Case]) -> None:
@@ -94,3 +97,53 @@ def accepted(expected_outputs: Any) -> list[Any]:
     if not given:
         raise EvaluatorError("expected_outputs is empty. Give at least one accepted output.")
     return [output for index, output in enumerate(given) if output not in given[:index]]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[torch.device]:
+    """Yield the model's device, in eval mode and without gradients, then restore its modes."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield next(model.parameters(), torch.empty(0)).device
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def mean_score(scores: Iterable[float]) -> float:
+    """Return the mean. No scores, or one that is not finite, is an error."""
+    return fmean(_checked(scores))
+
+
+def mean_by_group(scores: Iterable[float], groups: Iterable[Any]) -> dict[Any, float]:
+    """Return the mean of each group, in order of appearance. `groups` has one entry a score."""
+    values = _checked(scores)
+    # Tensors hash by identity, which would make every score a group of its own.
+    names = [group.item() if hasattr(group, "item") else group for group in groups]
+    if len(names) != len(values):
+        raise EvaluatorError(
+            f"There are {len(values):,} scores and {len(names):,} groups. Give each score's group."
+        )
+    members = defaultdict(list)
+    for name, value in zip(names, values, strict=True):
+        members[name].append(value)
+    return {name: fmean(group) for name, group in members.items()}
+
+
+def worst_cases(scores: Iterable[float], k: int = 5) -> list[tuple[int, float]]:
+    """Return ``(index, score)`` of the `k` lowest scores, the lowest first."""
+    if not isinstance(k, Integral) or k < 1:
+        raise EvaluatorError(f"k must be a whole number of 1 or more, not {k!r}.")
+    return sorted(enumerate(_checked(scores)), key=lambda case: case[1])[:k]
+
+
+def _checked(scores: Iterable[float]) -> list[float]:
+    values = [float(score) for score in scores]
+    if not values:
+        raise EvaluatorError("There are no scores to summarise.")
+    for index, value in enumerate(values):
+        if not math.isfinite(value):
+            raise EvaluatorError(f"Score {index} is {value}. Scores must be finite.")
+    return values

@@ -9,8 +9,7 @@ from torch import nn
 
 from tdahub.data.batches import Inputs, to_device
 from tdahub.errors import EvaluatorError
-from tdahub.evaluators.base import accepted
-from tdahub.evaluators.running import evaluating
+from tdahub.evaluators.base import accepted, evaluating
 from tdahub.models.calling import logits_of
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from tdahub.errors import EvaluatorError
-from tdahub.evaluators.base import BatchEvaluator, Case, accepted, paired
+from tdahub.evaluators.base import BatchEvaluator, Case, accepted
 from tdahub.evaluators.generative_model import Continuation, GenerativeModel, Tokens
 from tdahub.evaluators.local import LocalModel
 
@@ -50,10 +50,6 @@ class GenerativeEvaluator(BatchEvaluator):
     def log_prob(self, input: str, expected_outputs: str | Iterable[str]) -> float:
         """Return the log of the probability, which stays exact where that would round to 0."""
         return next(self._log_probs([(input, expected_outputs)]))
-
-    def count_requests(self, inputs: Iterable[str], expected_outputs: Iterable[Any]) -> int:
-        """Return how many requests `score_all` would send: none for what is cached, or local."""
-        return self._model._count(_all_continuations(paired(inputs, expected_outputs)))
 
     def _scores(self, cases: Sequence[Case]) -> Iterator[float]:
         return map(math.exp, self._log_probs(cases))

@@ -25,10 +25,6 @@ class GenerativeModel(ABC):
     def _identity(self) -> Any:
         """Return what decides the probabilities, as JSON. It holds no secret."""
 
-    def _count(self, continuations: Iterable[Continuation]) -> int:
-        """Return how many requests these would take."""
-        return 0
-
     def _announce(self, continuations: Iterable[Continuation]) -> None:  # noqa: B027
         """Say what these will cost, or refuse them."""
 

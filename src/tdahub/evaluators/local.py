@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tdahub.data.text.padding import IGNORE
+from tdahub.data.text.padding import IGNORE, length_classes, like_lengths
 from tdahub.errors import EvaluatorError
+from tdahub.evaluators.base import evaluating
 from tdahub.evaluators.generative_model import Continuation, GenerativeModel, Tokens, joined_error
-from tdahub.evaluators.running import evaluating
 from tdahub.models.generation import answer_logits, answer_tokens
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
@@ -75,12 +75,11 @@ class LocalModel(GenerativeModel):
     def _tokens(self, continuations: Sequence[Continuation]) -> list[Tokens]:
         rows = [self._encode(each) for each in continuations]
         found: dict[int, Tokens] = {}
-        left = sorted(range(len(rows)), key=lambda index: -len(rows[index].ids))
+        lengths = torch.tensor([len(row.ids) for row in rows])
         with evaluating(self._model) as device:
             shared, cache = self._shared_start(rows, device)
-            while left:
-                size = max(1, _BATCH_TOKENS // len(rows[left[0]].ids))
-                batch, left = left[:size], left[size:]
+            for group in like_lengths(lengths, _BATCH_TOKENS, self._model):
+                batch = group.tolist()
                 scored = self._run([rows[index] for index in batch], shared, cache, device)
                 found.update(zip(batch, scored, strict=True))
         return [found[index] for index in range(len(rows))]
@@ -114,6 +113,9 @@ class LocalModel(GenerativeModel):
         # The token before an output gives its first logits, so it always runs.
         start = commonprefix([row.ids[: row.first - 1] for row in rows])  # noqa: RUF071
         if len(rows) < 2 or len(start) < _WORTH_SHARING or not self._cache_name:
+            return 0, None
+        lengths = torch.tensor([len(start), max(len(row.ids) for row in rows)])
+        if length_classes(lengths, self._model).diff():  # The start alone would be read otherwise.
             return 0, None
         body = getattr(self._model, "base_model", self._model)
         output = body(input_ids=torch.tensor([start], device=device), use_cache=True)

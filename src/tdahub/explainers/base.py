@@ -11,13 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, batches
-from tdahub.data.given.containers import Collate, indexed
-from tdahub.data.given.reader import Reader
-from tdahub.data.given.rows import given_batch
+from tdahub.data.containers import Collate, indexed
+from tdahub.data.given import Reader, given_batch, readable
 from tdahub.errors import ExplainerError
 from tdahub.explainers.budget import count
 from tdahub.explainers.last_checkpoint import trained_model
-from tdahub.explainers.rows import readable
 from tdahub.explainers.showing import MAX_SHOWN, Gallery, Viewer
 from tdahub.metrics.blocks import as_float, check_shape
 from tdahub.training.checkpoint_files import checkpoint_paths, learning_rates, load_weights

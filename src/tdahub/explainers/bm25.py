@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, batches
+from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.baselines import SameLabel, within
 from tdahub.explainers.budget import positive
-from tdahub.explainers.rows import Collate
 from tdahub.explainers.text_rows import Form, is_text, unpadded
 
 # Chinese and Japanese put no spaces between words, so there each character is a term.

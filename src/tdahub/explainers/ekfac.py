@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from tdahub.data.containers import Collate
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
@@ -15,7 +16,6 @@ from tdahub.explainers.gradients.kronecker import KroneckerCurvature
 from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit, check_curvature
 from tdahub.explainers.gradients.training import Queries
 from tdahub.explainers.network import Layers
-from tdahub.explainers.rows import Collate
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 

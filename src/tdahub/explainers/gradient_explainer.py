@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, take
+from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, query_block_size
@@ -17,7 +18,6 @@ from tdahub.explainers.gradients.closed_forms import LogProb
 from tdahub.explainers.gradients.training import Queries, TrainingGradients
 from tdahub.explainers.network import Layers, rows_of
 from tdahub.explainers.plain_run import full_precision
-from tdahub.explainers.rows import Collate
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 

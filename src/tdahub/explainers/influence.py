@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
+from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, diagonal
 from tdahub.explainers.budget import count, positive
@@ -21,7 +22,6 @@ from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit
 from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
 from tdahub.explainers.gradients.training import training_passes
 from tdahub.explainers.network import Layers
-from tdahub.explainers.rows import Collate
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 

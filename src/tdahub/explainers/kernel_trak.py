@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed
 from tdahub.data.batches import Inputs
+from tdahub.data.containers import Collate
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
@@ -18,7 +19,6 @@ from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
 from tdahub.explainers.gradients.sketch import Sketch
 from tdahub.explainers.gradients.training import TrainingGradients
 from tdahub.explainers.network import Layers
-from tdahub.explainers.rows import Collate
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths

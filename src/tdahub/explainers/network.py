@@ -12,7 +12,6 @@ from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.plain_run import Watch, end_autocast, full_precision, plain_run
-from tdahub.explainers.random_rows import warn_if_random
 from tdahub.models.calling import logits_of
 from tdahub.models.isolation import isolated
 
@@ -50,7 +49,6 @@ class Network:
             if dataset is not None:
                 self.rows = dataset
                 self.sample, self.sample_targets = self._sample(dataset)
-                warn_if_random(dataset)
                 self._try_sample(model)
 
     def _sample(self, dataset: Any) -> tuple[Inputs, Tensor]:

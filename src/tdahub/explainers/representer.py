@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
+from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.budget import Budget, count, positive, query_block_size
@@ -15,7 +16,6 @@ from tdahub.explainers.gradients.choosing import derivatives_for
 from tdahub.explainers.gradients.training import sweep
 from tdahub.explainers.network import Layers, count_rows, in_float64, require_finite, rows_of
 from tdahub.explainers.plain_run import full_precision
-from tdahub.explainers.rows import Collate
 from tdahub.explainers.softmax_regression import fit_softmax
 from tdahub.explainers.text_network import network_for
 from tdahub.objectives.binary import Binary

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tdahub._progress import notice
 from tdahub.data.batches import Inputs, take
-from tdahub.data.table import are_classes
+from tdahub.data.examples import are_classes
 from tdahub.data.text.padding import IGNORE, right_padded
 from tdahub.errors import ExplainerError
 from tdahub.explainers.network import Network, rows_of
@@ -128,6 +128,6 @@ def _predictions(model: nn.Module, inputs: Inputs, targets: Tensor) -> list[Tens
     if are_classes(targets):
         # A baseline needs no model that runs.
         with suppress(ExplainerError, NotImplementedError, TypeError):
-            logits = Network(model).logits(right_padded(inputs, targets)[0])
+            logits = Network(model).logits(right_padded(inputs)[0])
             return list(default_objective(logits).classes(logits).to(targets.device))
     return [None] * len(targets)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -11,15 +12,16 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.padding import IGNORE
+from tdahub.data.text.padding import IGNORE, config_of, length_classes
 from tdahub.errors import ExplainerError
 from tdahub.explainers.network import (
     Network,
     as_explainer_error,
+    require_called,
+    require_finite,
     rows_of,
 )
 from tdahub.explainers.plain_run import full_precision, plain_run
-from tdahub.explainers.text_features import text_features
 from tdahub.explainers.text_rows import (
     Form,
     Text,
@@ -32,7 +34,7 @@ from tdahub.explainers.text_rows import (
     tidy,
 )
 from tdahub.models.calling import logits_of
-from tdahub.models.generation import answer_logits
+from tdahub.models.generation import answer_logits, with_decoder_inputs
 from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.training.frozen import FrozenLayers
 
@@ -55,8 +57,7 @@ class TextNetwork(Network):
         self.by_token = rows.form is not Form.ROW
         self.generates = rows.form in (Form.ANSWERS, Form.DECODED)
         self._frozen_digest: list[int] = []
-        configs = (getattr(module, "config", None) for module in model.modules())
-        self._config = next((config for config in configs if config is not None), None)
+        self._config = config_of(model)
         super().__init__(model, rows)
 
     @cached_property
@@ -94,6 +95,8 @@ class TextNetwork(Network):
         # The longest row runs last, which would be late to find that it does not fit.
         self.prepare(dataset.take(torch.tensor([len(dataset) - 1]))[0])
         # Short rows keep the checks cheap, and the last is longer, so that some are padded.
+        classes = length_classes(dataset.sizes[usable, 0], self.model)
+        usable = usable[classes == classes[0]]
         lengths = dataset.sizes[usable, 0]
         first = len(usable) // 8
         longer = min(int((lengths <= lengths[first]).sum()), len(usable) - 1)
@@ -123,7 +126,14 @@ class TextNetwork(Network):
 
     def batches(self, most: int, inputs: Inputs | None = None) -> list[slice]:
         found = self.rows.sizes if inputs is None else sizes(*tidy(inputs, None))
-        return spans(found, (0, 1, 0), self.pass_tokens, most, self.pass_padding)
+        return self.passes(found, (0, 1, 0), self.pass_tokens, most)
+
+    def passes(
+        self, found: Tensor, costs: tuple[float, float, float], limit: float, most: int
+    ) -> list[slice]:
+        """Cut rows of the `sizes` `found` into `spans` that may share a forward pass."""
+        classes = length_classes(found[:, 0], self.model)
+        return spans(found, costs, limit, most, self.pass_padding, classes)
 
     @property
     def pass_tokens(self) -> int:
@@ -219,7 +229,67 @@ class TextNetwork(Network):
     def activations(
         self, inputs: Any, modules: Sequence[nn.Module], *, entering: bool = False
     ) -> tuple[Tensor, Tensor]:
-        return text_features(self.model, self.prepare(inputs), self.form, modules, entering)
+        return _features(self.model, self.prepare(inputs), self.form, modules, entering)
+
+
+class _Enough(Exception):
+    """Ends a forward pass early."""
+
+
+@torch.no_grad()
+def _features(
+    model: nn.Module, inputs: Text, form: Form, modules: Sequence[nn.Module], entering: bool
+) -> tuple[Tensor, Tensor]:
+    """Return ``[B, D]``, each a mean over the row's tokens, and a classifier's logits.
+
+    What enters the head is taken only at the positions whose logits count.
+    """
+    seen: dict[nn.Module, Tensor] = {}
+    size, logits = len(inputs["input_ids"]), torch.empty(0)
+    real = real_tokens(inputs).flatten(0, -2)
+    masks = dict.fromkeys(modules, real)
+    called: Any = inputs
+    if form is not Form.ROW:
+        labels = inputs.pop("labels")
+        counted = labels[:, 1:] != IGNORE
+        if form is Form.ANSWERS:
+            counted = nn.functional.pad(counted, (0, 1))
+        if entering:
+            masks = dict.fromkeys(modules, counted)
+        elif form is Form.DECODED:
+            encoder = {m for n, m in model.named_modules() if "encoder" in n.split(".")}
+            masks |= dict.fromkeys(set(modules) - encoder, counted)
+        if form is Form.DECODED:
+            called = with_decoder_inputs(model, inputs, labels)
+
+    def record(module: nn.Module, args: Any, output: Any = None) -> None:
+        value = args if entering else output
+        value = value if isinstance(value, Tensor) else value[0]
+        # Prompt tuning puts tokens of its own first.
+        seen[module] = (value[:, -masks[module].shape[1] :] if value.ndim == 3 else value).clone()
+        if form is not Form.ROW and len(seen) == len(masks):
+            raise _Enough
+
+    with ExitStack() as hooks, plain_run(), suppress(_Enough):
+        for module in masks:
+            hook = module.register_forward_pre_hook if entering else module.register_forward_hook
+            hooks.enter_context(hook(record))
+        logits = logits_of(model, called)
+    require_called(model, seen, modules, len(real))
+    if entering and form is Form.ROW and seen[head := modules[0]].ndim == 3:
+        # A decoder's classifier runs on every token, and returns one token's logits.
+        returned = torch.isclose(head(seen[head]), logits[:, None]).all(2) & real
+        masks[head] = torch.where(returned.any(1, True), returned, real)
+    features = torch.cat([_pooled(seen[module], masks[module]) for module in modules], 1)
+    require_finite(features)
+    return features.unflatten(0, (size, -1)).mean(1), logits  # over the choices, if there are any
+
+
+def _pooled(values: Tensor, counted: Tensor) -> Tensor:
+    if values.ndim < 3 or values.shape[:2] != counted.shape:
+        return values[..., None].flatten(1)
+    total = values.flatten(2).masked_fill(~counted[..., None], 0).sum(1)
+    return total / counted.sum(1, keepdim=True).clamp_min(1)
 
 
 def _left_padded(inputs: Text) -> Text:

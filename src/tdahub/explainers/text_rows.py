@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs, batches, take
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.padding import IGNORE, right_padded
-from tdahub.errors import ExplainerError
+from tdahub.data.text.padding import (
+    IGNORE,
+    decoder_targets,
+    right_padded,
+)
+from tdahub.errors import DataError, ExplainerError
 from tdahub.models.generation import is_encoder_decoder
 
 Text = dict[str, Tensor]
@@ -61,6 +65,18 @@ def real_tokens(inputs: Any) -> Tensor:
 
 def tidy(inputs: Any, targets: Tensor | None, form: Form = Form.ROW) -> tuple[Text, Tensor]:
     """Return a batch of text, padded on the right and no more than it must be, or refuse it."""
+    own, targets = _checked(inputs, targets, form)
+    aligned = form in (Form.ANSWERS, Form.TAGS)
+    try:
+        own, labels = right_padded(own, targets if aligned else None, causal=form is Form.ANSWERS)
+        if form is Form.DECODED:
+            labels = decoder_targets(targets)
+    except DataError as error:
+        raise ExplainerError(str(error)) from None
+    return own, targets if labels is None else labels
+
+
+def _checked(inputs: Any, targets: Tensor | None, form: Form) -> tuple[Text, Tensor]:
     ids = inputs.get("input_ids") if is_text(inputs) else None
     if not (
         isinstance(ids, Tensor) and ids.ndim in (2, 3) and real_tokens(inputs).shape == ids.shape
@@ -80,24 +96,7 @@ def tidy(inputs: Any, targets: Tensor | None, form: Form = Form.ROW) -> tuple[Te
         )
     # A model given labels would compute a loss of its own, and the decoder reads the targets.
     own = {k: x for k, x in inputs.items() if k != "labels" and not k.startswith("decoder_")}
-    if form is Form.ANSWERS and "position_ids" in own:
-        _refuse_packed(right_padded(own, targets)[0])
-    if aligned:
-        return right_padded(own, targets)
-    if form is Form.DECODED:
-        answer = {"attention_mask": targets != IGNORE}
-        targets = right_padded(answer, targets)[1]
-    return right_padded(own, torch.empty(0))[0], targets
-
-
-def _refuse_packed(inputs: Text) -> None:
-    """transformers keeps packed texts apart only without a mask, and so not in a padded batch."""
-    positions, real = inputs["position_ids"], real_tokens(inputs)
-    if positions.shape == real.shape and (positions.diff() < 1)[real[:, 1:]].any():
-        raise ExplainerError(
-            "The position_ids of a row start again, as where several texts are packed into one. "
-            "Give each text a row of its own."
-        )
+    return own, targets
 
 
 def unpadded(model: Any, inputs: Any, targets: Tensor) -> Iterator[tuple[Text, Tensor]]:
@@ -105,7 +104,7 @@ def unpadded(model: Any, inputs: Any, targets: Tensor) -> Iterator[tuple[Text, T
     form = Form.of(model, targets)
     if form is Form.ANSWERS and targets.shape != inputs["input_ids"].shape:
         form = Form.ROW
-    inputs, targets = tidy(inputs, targets, form)
+    inputs, targets = _checked(inputs, targets, form)
     for row, (real, target) in enumerate(zip(real_tokens(inputs), targets, strict=True)):
         if form is not Form.ROW:
             target = target[target != IGNORE if form is Form.DECODED else real]
@@ -184,11 +183,12 @@ def spans(
     limit: float,
     most: int,
     padding: float = torch.inf,
+    classes: Tensor | None = None,
 ) -> list[slice]:
     """Cut rows into runs of at most `most` that cost `limit` or less, unless one row costs more.
 
     `costs` are those of a row, of a token and of an answer's token. No run needs more tokens of
-    `padding` than that.
+    `padding` than that, or has rows of two `classes`, as `length_classes` gives them.
     """
     totals = (costs[0] + sizes.double() @ torch.tensor(costs[1:]).double()).cumsum(0)
     edges = [0]
@@ -197,5 +197,8 @@ def spans(
         end = int(torch.searchsorted(totals, reach, right=True))
         lengths = sizes[start : min(end, start + most), 0]
         wasted = lengths.cummax(0).values * torch.arange(1, len(lengths) + 1) - lengths.cumsum(0)
-        edges.append(start + max(1, int((wasted <= padding).sum())))
+        fits = wasted <= padding
+        if classes is not None:
+            fits &= classes[start : start + len(lengths)] == classes[start]
+        edges.append(start + max(1, int(fits.cumprod(0).sum())))
     return [slice(start, end) for start, end in pairwise(edges)]

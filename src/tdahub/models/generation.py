@@ -12,20 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.data.text.padding import IGNORE
+from tdahub.data.text.padding import IGNORE, config_of
 from tdahub.errors import DataError
 from tdahub.models.calling import logits_of
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
-    return _encoder_decoder(model) is not None
-
-
-def _encoder_decoder(model: nn.Module) -> Any:
-    for module in model.modules():
-        if (config := getattr(module, "config", None)) is not None:
-            return module if getattr(config, "is_encoder_decoder", False) else None
-    return None
+    return getattr(config_of(model), "is_encoder_decoder", False)
 
 
 def after_start(model: nn.Module, targets: Tensor) -> Tensor:
@@ -40,8 +33,9 @@ def after_start(model: nn.Module, targets: Tensor) -> Tensor:
 
 def with_decoder_inputs(model: nn.Module, inputs: Inputs, targets: Tensor) -> Inputs:
     """Return what the model is called with: for an encoder-decoder, the answer so far too."""
-    if (inner := _encoder_decoder(model)) is None:
+    if not is_encoder_decoder(model):
         return inputs
+    inner: Any = next(module for module in model.modules() if getattr(module, "config", None))
     labels = after_start(model, targets)[:, 1:]
     if ((labels[:, :-1] == IGNORE) & (labels[:, 1:] != IGNORE)).any():
         raise DataError(

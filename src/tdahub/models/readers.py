@@ -15,9 +15,9 @@ import torch
 
 from tdahub._progress import progress
 from tdahub.data.examples import Examples
-from tdahub.data.sizes import check_size
-from tdahub.data.table import Table, allocate
-from tdahub.data.text.tokenizing import tokenize
+from tdahub.data.memory import allocate
+from tdahub.data.table import Table
+from tdahub.data.tokenizing import tokenize
 from tdahub.errors import ConfigError, DataError
 from tdahub.models.transformer_args import MAX_LENGTH, MAX_SIDE, TransformerArgs
 
@@ -63,8 +63,8 @@ class TextReader:
             "model_input_names": list(tokenizer.model_input_names),
             "model_max_length": args.max_length or min(most, DEFAULT_MAX_LENGTH),
         }
-        if tokenizer.chat_template:
-            settings[_TEMPLATE] = tokenizer.get_chat_template()
+        if template := args.chat_template or tokenizer.chat_template:
+            settings[_TEMPLATE] = template  # or several, by name
         return cls(backend.to_str(), settings)
 
     def without_chat(self) -> Self:
@@ -155,13 +155,34 @@ class ImageReader:
                 "preprocessing normalises them. Remove normalize from their transforms."
             )
         shape = self.pixels(images[0]).shape
-        check_size(len(images), list(shape), 4, where)
-        inputs = allocate([len(images), *shape], torch.float32)
+        inputs = allocate([len(images), *shape], torch.float32, where)
         with progress(f"Preprocessing {where}", len(images)) as advance:
             for target, image in zip(inputs, images, strict=True):
                 target.copy_(self.pixels(image))
                 advance(1)
         return Examples(inputs, table.labels)
+
+
+def byte_tokenizer() -> Any:
+    """Return a tokenizer whose ids are UTF-8 bytes, for a model whose own is out of reach.
+
+    A space joins a pair, whose second text has the type 1.
+    """
+    from tokenizers import Tokenizer, decoders, models, processors
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="$A", pair="$A <0x20> $B:1", special_tokens=[("<0x20>", 0x20)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        model_max_length=2**31,
+        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
+    )
 
 
 def as_json(document: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from torch import nn
 from tdahub._randomness import seeded
 from tdahub.config.card import TRANSFORMERS
 from tdahub.config.registry import Factory, Registry
+from tdahub.config.strict import typed
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.tensors import checkpoint_bytes
 
@@ -46,8 +47,10 @@ def make_model(
 ) -> nn.Module:
     """Call `factory`, which errors call `name`, under `seed`."""
     try:
-        if _is_built_in(factory) and (size := _size(factory, args)[0]) > MAX_PARAMETERS:
-            raise ValueError(f"{size:,} parameters are over the limit of {MAX_PARAMETERS:,}")
+        if _is_built_in(factory):
+            args = typed(factory.__init__, args)
+            if (size := _size(factory, args)[0]) > MAX_PARAMETERS:
+                raise ValueError(f"{size:,} parameters are over the limit of {MAX_PARAMETERS:,}")
         with seeded(seed):
             model = factory(**args)
     except (TypeError, ValueError, RuntimeError) as error:

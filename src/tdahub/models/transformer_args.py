@@ -47,6 +47,9 @@ class TransformerArgs(Strict):
     special_tokens: bool | None = Field(
         None, description="whether text that spells a special token, such as [SEP], is that token"
     )
+    chat_template: str | None = Field(
+        None, description="a template in Jinja, in place of the model's own"
+    )
     image_size: int | None = Field(None, ge=8, le=MAX_SIDE)
     dropout: float | None = Field(None, ge=0, lt=1)
 
@@ -67,6 +70,8 @@ class TransformerArgs(Strict):
         for key in ("max_length", "special_tokens") if self.reads_images else ("image_size",):
             if getattr(self, key) is not None:
                 raise ValueError(f"{key} does not apply to head: {self.head}")
+        if self.chat_template and (self.head != "causal_lm" or "{" not in self.chat_template):
+            raise ValueError("chat_template is the text of a template, for head: causal_lm")
         return self
 
     @property

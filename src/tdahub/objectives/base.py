@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
-from tdahub.data.table import Labels, are_classes
+from tdahub.data.examples import are_classes
+from tdahub.data.table import Labels
 from tdahub.errors import ConfigError
 from tdahub.models.calling import logits_of
 
@@ -52,7 +53,7 @@ class FullObjective(Objective):
         The default comes first, and is what `measure` gives.
     summarises : bool
         Whether `run` gives a few numbers in place of a row's logits, which are too many to store.
-        `loss`, `measured` and `check` still take the logits.
+        The first is the measurement. `loss`, `measured` and `check` still take the logits.
     """
 
     name: str
@@ -116,8 +117,11 @@ class FullObjective(Objective):
 
     def outcomes(self, outputs: Tensor, targets: Tensor, measurement: str = "margin") -> Tensor:
         """Return ``[S, M, Q]``, from the outputs ``[S, M, Q, ...]`` and targets ``[Q, ...]``."""
+        measurement = self.measurement(measurement)
+        if self.summarises:
+            return outputs[..., 0]
         repeated = targets.expand(*outputs.shape[:2], *targets.shape).flatten(0, 2)
-        values = self.measured(outputs.flatten(0, 2), repeated, self.measurement(measurement))
+        values = self.measured(outputs.flatten(0, 2), repeated, measurement)
         return values.detach().view(outputs.shape[:3])
 
     def classes(self, outputs: Tensor) -> Tensor:
@@ -140,7 +144,7 @@ class FullObjective(Objective):
 
     def num_outputs(self, targets: Tensor) -> int:
         """Return the width of a head for these targets ``[N, ...]``."""
-        if are_classes(targets):
+        if are_classes(targets) and self.labels in ("classes", "any"):
             return max(2, int(targets.max()) + 1)
         return targets[0].numel()
 

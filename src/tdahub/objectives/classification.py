@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tdahub.config.strict import Strict
-from tdahub.data.table import are_classes
+from tdahub.data.examples import are_classes
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective, widened
 from tdahub.objectives.registry import register_objective

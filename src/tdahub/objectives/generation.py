@@ -40,10 +40,6 @@ class Generation(FullObjective):
     def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -outputs.mean()
 
-    def outcomes(self, outputs: Tensor, targets: Tensor, measurement: str = "margin") -> Tensor:
-        self.measurement(measurement)
-        return outputs[..., 0]
-
     def correct(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
         rows, tokens = answer_tokens(after_start(model, targets))
         missed = answer_logits(model, inputs, targets).argmax(1) != tokens

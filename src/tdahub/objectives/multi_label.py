@@ -45,6 +45,3 @@ class MultiLabel(FullObjective):
         predicted, true = outputs > 0, targets == 1
         hits, both = int((predicted & true).sum()), int(predicted.sum() + true.sum())
         return {"micro_f1": 2 * hits / max(both, 1)}
-
-    def num_outputs(self, targets: Tensor) -> int:
-        return targets[0].numel()

@@ -40,9 +40,6 @@ class Regression(FullObjective):
         variance = targets.var(0, correction=0).mean().item()
         return ({"r2": 1 - error / variance} if variance else {}) | {"rmse": error**0.5}
 
-    def num_outputs(self, targets: Tensor) -> int:
-        return targets[0].numel()
-
 
 def _rows(values: Tensor) -> Tensor:
     """Return ``[B, D]``, so that ``[B]`` and ``[B, 1]`` never broadcast against each other."""

@@ -65,10 +65,6 @@ class Tagging(FullObjective):
         # Other libraries' training code passes the model's own logits.
         return -outputs[:, 0].mean() if outputs.ndim == 2 else super().mean_loss(outputs, targets)
 
-    def outcomes(self, outputs: Tensor, targets: Tensor, measurement: str = "margin") -> Tensor:
-        self.measurement(measurement)
-        return outputs[..., 0]
-
     def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         tags = max(int((targets != IGNORE).sum()), 1)
         return {"tag_accuracy": outputs[:, 1].double().sum().item() / tags}

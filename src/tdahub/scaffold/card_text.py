@@ -9,15 +9,16 @@ from typing import Any
 import yaml
 
 from tdahub.benchmarks.core.registry import task_class
-from tdahub.data.sources.decoding import Decoded
+from tdahub.data.table import Table
 from tdahub.objectives.resolving import resolve_objective
-from tdahub.scaffold.guessing import Guess
 from tdahub.scaffold.starting_points import Recipe, tasks_for
 
 _SHOWN = 20
 _NOTES = {
     "categorical": "Categories, exactly as written.",
-    "part": "This stretch of a shuffle of each class. Rows with equal inputs stay together.",
+    "chat": "Rows are written in the model's chat template, and the assistant's turns are learnt.",
+    "part": "This stretch of a shuffle. Each class has its share, and equal inputs stay together.",
+    "chat_template": "The model's own template writes no tools, so this one takes its place.",
     "missing": "fill, or drop to leave out the rows that lack a value.",
     "transforms": "Every image is brought to one mode and size.",
 }
@@ -25,33 +26,30 @@ _NOTES = {
 
 @dataclass(frozen=True)
 class Draft:
-    """What a card is to say. `sections` are its data sets by role; `held_out` counts rows."""
+    """What a card is to say. `sections` are its data sets by role, and `held_out` counts rows."""
 
     card_id: str
     task: str
     objective: str | None
     recipe: Recipe
     sections: dict[str, dict[str, Any]]
-    found: Guess
-    train: Decoded
+    left_out: dict[str, str]
+    train: Table
     held_out: int
 
     def summary(self) -> list[str]:
-        coding, label = self.train.coding, _quoted(self.found.label)
-        classes = coding.classes or []
-        lines = [
-            f"{len(self.train):,} training rows and {self.held_out:,} held out.",
-            f"Classes, from {label}: {_some(classes, numbered=True)}.",
-        ]
-        if self.found.form == "chat":
-            lines[1] = (
-                "Each conversation is written in the model's chat template, and the assistant's "
-                "turns are the answer."
-            )
-        elif coding.targets:
-            lines[1] = f"The objective is {self.objective}, and the target is {label}."
-            if (target := coding.targets[0]).std:
-                lines[1] += (
+        coding = self.train.coding
+        assert coding
+        label = _quoted(coding.label or "")
+        lines = [f"{len(self.train):,} training rows and {self.held_out:,} held out."]
+        if classes := coding.classes:
+            lines.append(f"Classes, from {label}: {_some(classes, numbered=True)}.")
+            if not self.objective and len(classes) > 10 and all(map(str.isdecimal, classes)):
+                lines.append("If they are measurements, give init --objective regression.")
+        for target in coding.targets:
+            lines.append(f"The objective is {self.objective}, and the target is {label}.")
+            if target.std:
+                lines[-1] += (
                     f" It is standardised: mean {target.mean:.6g}, deviation {target.std:.6g}."
                 )
         if coding.missing == "fill":
@@ -60,30 +58,21 @@ class Draft:
                 "of its own. Rows without their label or text are left out."
             )
         columns = {
-            "Standardised": [c for c in coding.columns if c.mean is not None],
-            "One-hot coded": [c for c in coding.columns if c.categories is not None],
-            "Read as it is": [c for c in coding.columns if not c.changes_values],
+            "Standardised": [c.name for c in coding.columns if c.mean is not None],
+            "One-hot coded": [c.name for c in coding.columns if c.categories is not None],
+            "Read as it is": [c.name for c in coding.columns if not c.changes_values],
         }
-        return lines + [
-            f"{how}: {_some([column.name for column in group])}."
-            for how, group in columns.items()
-            if group and self.found.form not in ("images", "chat")
-        ]
-
-    def remarks(self) -> list[str]:
-        groups = {"Left out": self.found.left_out, "Check this input": self.found.doubts}
-        lines = []
-        for heading, reasons in groups.items():
-            lines += [f"{heading}: {_quoted(k)} {v}." for k, v in list(reasons.items())[:_SHOWN]]
-            lines += [f"{heading}: {len(reasons) - _SHOWN:,} more."] * (len(reasons) > _SHOWN)
+        lines += [f"{how}: {_some(names)}." for how, names in columns.items() if names]
+        reasons = list(self.left_out.items())
+        lines += [f"Left out: {_quoted(name)} {reason}." for name, reason in reasons[:_SHOWN]]
+        if len(reasons) > _SHOWN:
+            lines.append(f"Left out: {len(reasons) - _SHOWN:,} more.")
         return lines
 
 
 def card_text(draft: Draft) -> str:
     able = tasks_for(resolve_objective(draft.objective or "classification"))
     others = ", ".join(task for task in able if task != draft.task)
-    plain = {"part": "This stretch of a shuffle. Rows with equal inputs stay together."}
-    notes = _NOTES | plain if not draft.train.coding.classes else _NOTES
     model, training = draft.recipe.model, draft.recipe.training
     lines = [
         "# A tdahub card: the recipe of a benchmark. `tdahub build` on this file builds it.",
@@ -96,9 +85,9 @@ def card_text(draft: Draft) -> str:
         *([f"objective: {_flow(draft.objective)}"] if draft.objective else []),
         "seed: 42",
         "",
-        *(line for text in (*draft.summary(), *draft.remarks()) for line in _comment(text)),
+        *(line for text in draft.summary() for line in _comment(text)),
         "# Paths start from this file's folder. The bundle will hold a copy of the rows.",
-        *_block("train_dataset", draft.sections["train"], notes),
+        *_block("train_dataset", draft.sections["train"]),
         "",
         "# Queries come from these rows. They are read and coded as the training rows are.",
         *_block("eval_dataset", draft.sections["eval"]),
@@ -113,12 +102,14 @@ def card_text(draft: Draft) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _block(key: str, values: dict[str, Any], notes: dict[str, str] | None = None) -> list[str]:
+def _block(key: str, values: dict[str, Any]) -> list[str]:
     lines = [f"{key}:"]
     for name, value in values.items():
-        if notes and name in notes:
-            lines.append(f"  # {notes[name]}")
-        if len(line := f"  {name}: {_flow(value)}") <= 100 or not isinstance(value, list | dict):
+        if name in _NOTES and key != "eval_dataset":
+            lines.append(f"  # {_NOTES[name]}")
+        if name == "chat_template":
+            lines += [f"  {name}: |-", *(f"    {line}" for line in value.splitlines())]
+        elif len(line := f"  {name}: {_flow(value)}") <= 100 or not isinstance(value, list | dict):
             lines.append(line)
         elif isinstance(value, list):
             lines += [f"  {name}:", *(f"    - {_flow(item)}" for item in value)]

@@ -10,42 +10,36 @@ from typing import Any
 from tdahub._progress import notice
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.config.card import Card, Kind, load_card
-from tdahub.config.dataset import DatasetSpec
+from tdahub.config.dataset import SPELLING, DatasetSpec
 from tdahub.config.documents import parse_yaml
 from tdahub.config.local_paths import split_folder
-from tdahub.data.images.decoding import is_grey
-from tdahub.data.sources.decoding import Decoded
-from tdahub.data.sources.files import read_local
-from tdahub.data.sources.reading import read_sources
-from tdahub.data.table import Labels
-from tdahub.data.tabular.text_columns import MissingValues
+from tdahub.data.files import read_local
+from tdahub.data.images import is_grey
+from tdahub.data.roles import likely_kind, likely_label, propose
+from tdahub.data.rows import MissingValues, Rows
+from tdahub.data.sources import read_sources
+from tdahub.data.survey import Holds, is_measured, survey
+from tdahub.data.table import Table
 from tdahub.errors import ConfigError, DataError
 from tdahub.objectives.resolving import require_suited, resolve_objective
 from tdahub.scaffold.card_text import Draft, card_text
-from tdahub.scaffold.guessing import Columns, Guess, guess
-from tdahub.scaffold.starting_points import (
-    PRETRAINED_TRANSFORMS,
-    image_transforms,
-    recipe_for,
-    task_named,
-)
+from tdahub.scaffold.starting_points import image_transforms, recipe_for, task_named
 
 _HELD_OUT = 0.2
 _HELD_OUT_FOLDERS = ("test", "val", "valid", "validation")
 # More would not be read, and could pass the limit on a card's size.
 _MAX_LISTED = 200
-_KINDS: dict[str, Kind] = {"text": "text", "chat": "generation"}
+_Section = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Wishes(Columns):
-    """The arguments of ``tdahub init``."""
+class Wishes:
+    """The arguments of ``tdahub init``. `keys` are those that are keys of a data set."""
 
     data: Path
+    keys: _Section
     eval_data: Path | None
     held_out: float | None
-    header: bool | None
-    missing: str | None
     objective: str | None
     task: str | None
     pretrained: str | None
@@ -57,7 +51,10 @@ def write_card(wishes: Wishes, out: Path) -> Card:
     out = _absolute(out)
     if os.path.lexists(out):
         raise ConfigError(f"{out} exists already. Choose another file with --out, or delete it.")
-    draft = _draft(wishes, out.parent)
+    try:
+        draft = _draft(wishes, out.parent)
+    except DataError as error:
+        raise DataError(_as_options(str(error), wishes.keys)) from None
     text = card_text(draft)
     card = load_card(parse_yaml(text, "The card"), folder=out.parent)
     task_for(card)
@@ -67,55 +64,69 @@ def write_card(wishes: Wishes, out: Path) -> Card:
             file.write(text)
     except OSError as error:
         raise ConfigError(f"Cannot write {out}: {error.strerror}.") from error
-    for line in (*draft.summary(), *draft.remarks()):
+    for line in draft.summary():
         notice(line)
     return card
+
+
+def _as_options(message: str, keys: _Section) -> str:
+    """Return a message that names the command's options in place of a card's keys."""
+    message = message.replace("`header: true`", "--header").replace(
+        "`header: false`", "--no-header"
+    )
+    pattern = rf"`({'|'.join([*keys, 'objective'])})(?::( [^`]+))?`"
+    return re.sub(pattern, lambda key: f"--{key[1]}{key[2] or ''}", message)
 
 
 def _draft(wishes: Wishes, folder: Path) -> Draft:
     train, held = _paths(wishes)
     asked = resolve_objective(wishes.objective) if wishes.objective else None
-    rows = read_local(train, wishes.header, every_column=not (wishes.inputs or wishes.ignore))
-    if rows.doubt:
-        raise DataError(rows.doubt)
-    found = guess(rows, wishes, regression=asked is not None and asked.labels == "numbers")
-    is_chat = found.form == "chat"
-    usual = "generation" if is_chat else "regression" if found.measured else "classification"
+    keys = {"source": str(train)} | {k: v for k, v in wishes.keys.items() if v not in (None, [])}
+    spec = DatasetSpec.parse(keys, "An option")
+    rows = read_local(spec)
+    kind: Kind = "generation"
+    label = likely_label(rows, spec, objective=asked.name if asked else None)
+    if label is not None:
+        spec = spec.model_copy(update={"label": label})
+        kind = likely_kind(rows, spec)
+    measured = label is not None and is_measured(rows, label, spec)
+    usual = "generation" if label is None else "regression" if measured else "classification"
     objective = asked or resolve_objective(usual)
-    require_suited(objective, generates=is_chat)
-    if not wishes.inputs and rows.find("choices") in found.left_out:
+    require_suited(objective, generates=label is None)
+    if objective.name == "tagging" or (kind == "text" and not spec.input and rows.find("choices")):
         raise ConfigError(
-            "tdahub init writes no card for multiple choice. Write one whose model has "
-            "head: multiple_choice or, to leave the choices out, name the text with --input."
+            "tdahub init writes no card for tagging or multiple choice. Write one whose model has "
+            "head: token_classification or head: multiple_choice. To classify a text, name it "
+            "with --input."
         )
-    if objective.name == "tagging":
-        raise ConfigError(
-            "tdahub init writes no card for tagging. Write one whose model has "
-            "head: token_classification, and whose data names its words and tags."
-        )
-    if found.measured and not asked:
+    if measured and not asked:
         notice(
             "The labels are fractional or seldom repeat, so this is regression. If they are "
             "classes, list their column with --categorical."
         )
     task = task_named(wishes.task, objective)
-    if wishes.pretrained and found.form == "table":
+    columns, left_out = _columns(rows, spec, kind)
+    images = kind == "tensors" and any(map(rows.is_image, columns.get("input", ())))
+    if wishes.pretrained and kind == "tensors" and not images:
         raise ConfigError(
             f"--pretrained is for text and images. Name the text of {train} with --input."
         )
-    sections = _sections(wishes, found, train, held)
+    sections = _sections(keys if train.is_dir() else keys | columns, held, wishes.held_out)
+
+    def read(*, grey: bool = False) -> dict[str, Table]:
+        for section in sections.values() if images else ():
+            section["transforms"] = image_transforms(grey, pretrained=bool(wishes.pretrained))
+        specs = {role: DatasetSpec.parse(keys, "An option") for role, keys in sections.items()}
+        found = read_sources(specs, kind, labels=objective.labels)
+        return {role: table for role, (table, _) in found.items()}
+
     try:
-        tables = _read(sections, found, objective.labels)
+        tables = read()
     except MissingValues:
         sections["train"].setdefault("missing", "fill")
-        tables = _read(sections, found, objective.labels)
-    if found.form == "images" and not wishes.pretrained and is_grey(tables["train"].inputs):
-        for section in sections.values():
-            section["transforms"] = image_transforms(grey=True)
-        tables = _read(sections, found, objective.labels)
-    names = tables["train"].coding.classes or ()
-    if not asked and len(names) > 10 and all(map(str.isdecimal, names)):
-        notice("If the labels are measurements and no classes, give --objective regression.")
+        tables = read()
+    if images and not wishes.pretrained and is_grey(tables["train"].inputs):
+        tables = read(grey=True)
     for section in sections.values():
         section["source"] = _seen_from(folder, Path(section["source"]))
     pretrained = wishes.pretrained
@@ -125,7 +136,31 @@ def _draft(wishes: Wishes, folder: Path) -> Draft:
     stem = Path(_absolute(wishes.data).name.removesuffix(".gz")).stem
     card_id = wishes.card_id or f"{_slug(stem)}_{task}"
     name = objective.name if asked or usual != "classification" else None
-    return Draft(card_id, task, name, recipe, sections, found, tables["train"], len(tables["eval"]))
+    return Draft(
+        card_id, task, name, recipe, sections, left_out, tables["train"], len(tables["eval"])
+    )
+
+
+def _columns(rows: Rows, spec: DatasetSpec, kind: Kind) -> tuple[_Section, dict[str, str]]:
+    """Return the card's keys that name columns, and why each of the others is left out."""
+    spec = spec.model_copy(update={"chat": kind == "generation"})
+    roles, asked = propose(rows, spec, kind), rows.columns(spec.categorical)
+    holds = survey(rows, roles.inputs)
+    if kind == "text" and Holds.NUMBERS in holds.values():
+        raise DataError(f"--input mixes text and numbers, {roles.inputs}. A model reads one kind.")
+    left_out = dict(roles.left_out)
+    if kind == "tensors" and not spec.input:
+        left_out |= {k: v for k, v in holds.items() if v is Holds.RARE_VALUES and k not in asked}
+    keys: _Section = {"label": roles.labels[0]} if roles.labels else {}
+    if spec.input or len(roles.inputs) <= _MAX_LISTED:
+        keys["input"] = [name for name in roles.inputs if name not in left_out] or roles.inputs
+    else:
+        keys["ignore"] = [*(spec.ignore or ()), *list(left_out)[:_MAX_LISTED]]
+    read = {*roles.read, *rows.columns(spec.ignore)}
+    unread = {name: "is beside the input" for name in rows.names if name not in read}
+    if kind == "generation":
+        keys["chat"] = True
+    return keys, unread | left_out if kind == "tensors" else unread
 
 
 def _paths(wishes: Wishes) -> tuple[Path, Path | None]:
@@ -142,41 +177,15 @@ def _paths(wishes: Wishes) -> tuple[Path, Path | None]:
     return train, held
 
 
-def _sections(
-    wishes: Wishes, found: Guess, train: Path, held: Path | None
-) -> dict[str, dict[str, Any]]:
-    first: dict[str, Any] = {"source": str(train)}
-    second: dict[str, Any] = {"source": str(held or train)}
-    if not train.is_dir():
-        if found.label:
-            first["label"] = found.label
-        if wishes.inputs or len(found.inputs) <= _MAX_LISTED:
-            first["input"] = found.inputs
-        elif ignore := wishes.ignore + list(found.left_out)[:_MAX_LISTED]:
-            first["ignore"] = ignore
-    if wishes.categorical:
-        first["categorical"] = wishes.categorical
-    if wishes.missing:
-        first["missing"] = wishes.missing
-    for key, value in (("decimal", wishes.decimal), ("header", wishes.header)):
-        if value is not None:
-            first[key] = second[key] = value
-    if not held:
-        share = _HELD_OUT if wishes.held_out is None else wishes.held_out
-        if not 0 < share < 1:
-            raise ConfigError(f"--held-out is a share between 0 and 1, such as 0.2, not {share:g}.")
-        cut = round(1 - share, 9)
-        first["part"], second["part"] = {"stop": cut}, {"start": cut}
-    if found.form == "images":
-        steps = PRETRAINED_TRANSFORMS if wishes.pretrained else image_transforms(grey=False)
-        first["transforms"] = second["transforms"] = steps
-    return {"train": first, "eval": second}
-
-
-def _read(sections: dict[str, dict[str, Any]], found: Guess, labels: Labels) -> dict[str, Decoded]:
-    specs = {role: DatasetSpec.parse(section, "An option") for role, section in sections.items()}
-    sources = read_sources(specs, _KINDS.get(found.form, "tensors"), labels=labels)
-    return {role: table for role, (table, _) in sources.items() if isinstance(table, Decoded)}
+def _sections(train: _Section, held: Path | None, share: float | None) -> dict[str, _Section]:
+    if held:
+        spelling = {key: value for key, value in train.items() if key in SPELLING}
+        return {"train": train, "eval": {"source": str(held), **spelling}}
+    if not 0 < (share := _HELD_OUT if share is None else share) < 1:
+        raise ConfigError(f"--held-out is a share between 0 and 1, such as 0.2, not {share:g}.")
+    cut = round(1 - share, 9)
+    held_out = {"source": train["source"], "part": {"start": cut}}
+    return {"train": train | {"part": {"stop": cut}}, "eval": held_out}
 
 
 def _absolute(path: Path) -> Path:

@@ -7,6 +7,7 @@ from tdahub.benchmarks.core.registry import task_class
 from tdahub.benchmarks.core.task import ClassifierTask
 from tdahub.config.names import suggest
 from tdahub.data.table import Table
+from tdahub.data.text.chat import Conversation
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.objectives.base import FullObjective
@@ -32,8 +33,22 @@ _CHAT = {
     "freeze": 26,
 }
 _LENET_SIDE, _RESNET_SIDE = 28, 32
-# Images of one size, for a pretrained model's own preprocessing to start from.
-PRETRAINED_TRANSFORMS = [{"channels": 3}, {"resize": [256, 256]}]
+# ChatML, as that model reads it, with tools, their calls and reasoning.
+_CHAT_WITH_TOOLS = r"""{%- if tools %}
+{{- '<|im_start|>system\nTools: ' ~ tools | tojson ~ '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+{{- '<|im_start|>' ~ message.role ~ '\n' }}
+{%- if message.reasoning_content %}
+{{- '<think>' ~ message.reasoning_content ~ '</think>' }}
+{%- endif %}
+{{- message.content }}
+{%- for call in message.tool_calls or [] %}
+{{- '<tool_call>' ~ call.function | tojson ~ '</tool_call>' }}
+{%- endfor %}
+{{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 
 
 class Recipe(NamedTuple):
@@ -64,7 +79,9 @@ def task_named(name: str | None, objective: FullObjective) -> str:
     return task
 
 
-def image_transforms(grey: bool) -> list[dict[str, Any]]:
+def image_transforms(grey: bool, *, pretrained: bool) -> list[dict[str, Any]]:
+    if pretrained:  # Its own preprocessing starts from images of one size.
+        return [{"channels": 3}, {"resize": [256, 256]}]
     side = _LENET_SIDE if grey else _RESNET_SIDE
     normalize = {"mean": 0.5, "std": 0.5}
     return [{"channels": 1 if grey else 3}, {"resize": [side, side]}, {"normalize": normalize}]
@@ -77,9 +94,11 @@ def recipe_for(task: str, objective: FullObjective, train: Table, pretrained: st
     merged = task == TaskType.SUBCLASS_DETECTION
     outputs = {"num_outputs": 2 if merged else objective.num_outputs(train.labels)}
     args: dict[str, Any]
-    if objective.name == "generation":
+    if objective.name == "generation" and train.texts is not None:
         name, args = "transformers", {"pretrained": pretrained} if pretrained else _CHAT
         args = args | {"head": "causal_lm", "lora": {"r": 8}, "max_length": 256}
+        if not pretrained and any(Conversation.parse(x).is_rich for (x,) in train.texts):
+            args["chat_template"] = _CHAT_WITH_TOOLS
         training = _training("adamw", 1e-3, rows, steps=30, most=3) | {"batch_size": 16}
     elif pretrained and train.texts is None:
         name, args = "transformers", {"pretrained": pretrained, "head": "image_classification"}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -131,12 +132,17 @@ def _frozen_state(model: nn.Module, checkpoint: str | Path, digest: str) -> dict
     return state | {name: stored[weight] for name, weight in names if weight in stored}
 
 
-def hash_tensors(tensors: Mapping[str, Tensor]) -> str:
-    """Return the SHA-256 of names, types, shapes and values, whatever the device or strides."""
+def hash_tensors(tensors: Mapping[str, Any]) -> str:
+    """Return the SHA-256 of names, types, shapes and values, whatever the device or strides.
+
+    In place of a tensor may stand something with its `dtype` and `shape` that yields it in chunks.
+    """
     digest = hashlib.sha256()
     for name in sorted(tensors):
-        tensor = tensors[name].detach().cpu().contiguous()
+        tensor = tensors[name]
         digest.update(f"{name}:{tensor.dtype}:{list(tensor.shape)};".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        for chunk in [tensor] if isinstance(tensor, Tensor) else tensor:
+            if chunk.numel():
+                flat = chunk.detach().cpu().contiguous().reshape(-1)
+                digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -14,7 +14,7 @@ from tdahub._randomness import seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table
-from tdahub.data.text.tokenizing import tokenize
+from tdahub.data.tokenizing import tokenize
 from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_log_probs
 from tdahub.models.mlp import MLP

@@ -12,7 +12,7 @@ from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
-from tdahub.training.predict import like_lengths
+from tdahub.training.predict import text_batches
 
 
 class Part(NamedTuple):
@@ -39,10 +39,16 @@ def epoch_batches(
 
 
 def parts_of(
-    data: Examples, rows: Tensor, recipe: Training, changes: torch.Generator, device: torch.device
+    model: nn.Module,
+    data: Examples,
+    rows: Tensor,
+    recipe: Training,
+    changes: torch.Generator,
+    device: torch.device,
 ) -> Iterator[Part]:
     """Yield a batch on `device`. Text comes in parts of like length, so as to pad little."""
-    for group in like_lengths(data, rows, device) if isinstance(data, TextExamples) else [rows]:
+    groups = text_batches(model, data, rows, device) if isinstance(data, TextExamples) else [rows]
+    for group in groups:
         inputs, targets = data.take(group)
         if recipe.augmentation:
             inputs = augment(inputs, recipe.augmentation, changes)

@@ -107,7 +107,7 @@ class FixedRun(nn.Module):
                     len(data), recipe, [self._seed], epoch + 1, data.labels.device
                 )
             rows = rows_by_step[place][0].clone()
-            parts = list(parts_of(data, rows, recipe, changes, device))
+            parts = list(parts_of(self.model, data, rows, recipe, changes, device))
             drawn = changes.get_state() if recipe.augmentation else None
             yield Batch(rows.cpu(), parts, settings[number], number, drawn)
 

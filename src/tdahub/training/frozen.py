@@ -58,7 +58,7 @@ class FrozenLayers:
             outputs = torch.empty(int(lengths.sum()), width)
             places = outputs.split(lengths.tolist())
             with progress("Running the frozen layers", len(data)) as advance:
-                for rows in data.by_length(torch.arange(len(data)), _TOKENS):
+                for rows in data.by_length(torch.arange(len(data)), _TOKENS, self._model):
                     hidden = self._output(data.take(rows)[0])
                     for row, output in zip(rows.tolist(), hidden, strict=True):
                         places[row].copy_(output[: lengths[row]])

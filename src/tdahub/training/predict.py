@@ -90,14 +90,17 @@ def check_fit(
     return objective
 
 
-def like_lengths(data: TextExamples, rows: Tensor, device: torch.device) -> list[Tensor]:
-    return data.by_length(rows, _TOKENS.get(device.type, _TOKENS["cpu"]))
+def text_batches(
+    model: nn.Module, data: TextExamples, rows: Tensor, device: torch.device
+) -> list[Tensor]:
+    return data.by_length(rows, _TOKENS.get(device.type, _TOKENS["cpu"]), model)
 
 
 def _over_rows(model: nn.Module, data: Examples, output: _Output) -> Tensor:
     device, rows = next(model.parameters()).device, torch.arange(len(data))
-    is_text = isinstance(data, TextExamples)
-    groups = like_lengths(data, rows, device) if is_text else rows.split(_BATCH_SIZE)  # type: ignore[arg-type]
+    groups = list(rows.split(_BATCH_SIZE))
+    if isinstance(data, TextExamples):
+        groups = text_batches(model, data, rows, device)
     model.eval()
     blocks = []
     with repeatable(device), torch.no_grad():
@@ -106,7 +109,7 @@ def _over_rows(model: nn.Module, data: Examples, output: _Output) -> Tensor:
             batch, targets = data.take(group)
             with frozen.skipped(to_device(batch, device)) as inputs:
                 blocks.append(output(model, inputs, targets.to(device)).cpu())
-    return torch.cat(blocks)[torch.cat(list(groups)).argsort()]
+    return torch.cat(blocks)[torch.cat(groups).argsort()]
 
 
 def _outputs(objective: FullObjective, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ def train_model(
             total, rates = torch.zeros((), device=device), []
             for (rows,) in epoch_batches(len(data), recipe, [seed], epoch, data.labels.device):
                 rates.append(optimization.settings["lr"])
-                parts = parts_of(data, rows, recipe, changes, device)
+                parts = parts_of(model, data, rows, recipe, changes, device)
                 loss = optimization.step(_loss(objective, model, frozen, part) for part in parts)
                 untrained = loss.item() if untrained == math.inf else untrained
                 total += loss * len(rows)

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
-from tdahub.data.given.signature import Signature
+from tdahub.data.signature import Signature
 from tdahub.data.text.padding import collate
 from tdahub.errors import ConfigError
 from tdahub.models.lora import is_merged

@@ -6,10 +6,9 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from tdahub.benchmarks.core.stages import Build, Prepared
-from tdahub.data.examples import Examples
-from tdahub.data.sources.decoding import Decoded
-from tdahub.data.table import Table, are_classes
-from tdahub.data.tabular.coding import Coding
+from tdahub.data.coding import Coding
+from tdahub.data.examples import Examples, are_classes
+from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.models.lora import base_of
 from tdahub.models.model_files import require_own_base
@@ -34,7 +33,7 @@ def check_adoptable(prepared: Prepared, train: Table) -> None:
         )
     if card.training or prepared.user.train_fn:
         prepared.user.check_for_training()
-    if isinstance(train, Decoded):
+    if train.coding:
         _check_coding(train.coding, card.train_dataset.standardize)
     if not prepared.user.model:
         _check_adapters(prepared)
@@ -99,7 +98,7 @@ def adopt(build: Build, keep: Callable[[int, float], None]) -> None:
 def adoption_caveats(build: Build, train: Table) -> list[str]:
     """Say why the adopted model may not get its rows as it did in training. Refuse if it cannot."""
     caveats = []
-    columns = train.coding.columns if isinstance(train, Decoded) else []
+    columns = train.coding.columns if train.coding else []
     if coded := [column.name for column in columns if column.categories]:
         caveats.append(
             f"its model came from checkpoints, and may have learnt the categories of {coded[0]!r} "

@@ -32,7 +32,8 @@ from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
 from tdahub.config.documents import to_yaml
-from tdahub.data.sources.references import store_table
+from tdahub.data.stored import store_table
+from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.store import bundle as layout
 from tdahub.store.atomic import leftovers, write_text
@@ -117,7 +118,7 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     build = Build(**vars(prepared), folder=folder, options=options, model=model)
     history, notes = [], dict[str, Any]()
     if user.gives_weights(card):
-        if architecture.is_users:
+        if architecture.is_users or isinstance(data.pool, TextExamples):
             require_fixed_outputs(architecture.fresh(0), prepared.objective, data.pool)
         if build.trained_by_users_code:
             notes["signature"] = signature(build.retraining(), card.seed)

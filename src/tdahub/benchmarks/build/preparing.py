@@ -13,13 +13,13 @@ from tdahub.benchmarks.core.task import Task
 from tdahub.benchmarks.core.user_objects import HASHED, UserObjects
 from tdahub.config.card import LOCAL_PREFIX
 from tdahub.config.dataset import DatasetSpec
-from tdahub.data.sources.decoding import Decoded
-from tdahub.data.sources.reading import read_sources
+from tdahub.data.sources import read_sources
+from tdahub.data.stored import was_built_on
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.models.model_files import has_hash
-from tdahub.store.bundle import DATA, EVIDENCE, Bundle
+from tdahub.store.bundle import EVIDENCE, Bundle
 
 # By role: the decoded rows, and the Hub commit that holds them.
 Sources = dict[str, tuple[Table, str | None]]
@@ -31,7 +31,7 @@ def prepare(
     """Read, plant and check everything, without training or writing anything."""
     device, architecture = usable_device(device), task.architecture(user)
     objective = task.objective(user)
-    sources = _read(task, task.datasets(), user)
+    sources = _read(task, task.datasets(), user, architecture.has_chat_template)
     data, truth = plant(task, {role: table for role, (table, _) in sources.items()}, architecture)
     architecture, objective = architecture.fitted(task.card, data, objective)
     for name, rows in (("training", data.train), ("evaluation", data.pool)):
@@ -69,23 +69,28 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
         if role in user.datasets or not spec.source.startswith(LOCAL_PREFIX)
     }
     if any(spec.is_local for spec in readable.values()):
-        references = bundle.read_json(DATA)
+        templated = task.architecture(user, bundle).has_chat_template
         changed += [
             f"the rows of its {role} data"
-            for role, (table, _) in _read(task, readable, user).items()
-            if table.content_hash() != references[role]["sha256"]
+            for role, (table, _) in _read(task, readable, user, templated).items()
+            if not was_built_on(bundle, role, table)
         ]
     return changed
 
 
-def _read(task: Task[Any], specs: dict[str, DatasetSpec], user: UserObjects) -> Sources:
+def _read(
+    task: Task[Any], specs: dict[str, DatasetSpec], user: UserObjects, templated: bool
+) -> Sources:
     labels = task.objective(user).labels
-    given = user.tables(task.card, task.kind, labels)
+    given = user.tables(task.card, task.kind, labels, templated)
     named = read_sources(
-        {role: specs[role] for role in specs if role not in given}, task.kind, labels=labels
+        {role: specs[role] for role in specs if role not in given},
+        task.kind,
+        labels=labels,
+        templated=templated,
     )
     for role, (table, _) in named.items():
-        if given and isinstance(table, Decoded) and table.coding.changes_values:
+        if given and table.coding and table.coding.changes_values:
             raise ConfigError(
                 f"The card's {role} data has its columns or labels coded, and a data set from "
                 "Python is taken as it is, so the two would not agree. Give both as files, or "

@@ -13,10 +13,9 @@ from tdahub._randomness import seeded
 from tdahub.benchmarks.core.task_data import TaskData
 from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, Kind, ModelSpec
 from tdahub.data.examples import Examples
-from tdahub.data.given.fields import examples_of
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.text.tokenizing import notice_special_tokens, tokenize
+from tdahub.data.tokenizing import notice_special_tokens, tokenize
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
 from tdahub.models.layers import initialise_anew
 from tdahub.models.pretrained import Pretrained, Source
@@ -46,6 +45,10 @@ class Architecture:
         return self.transformer and self.transformer.tokenizer
 
     @property
+    def has_chat_template(self) -> bool:
+        return self.spec.head == "causal_lm" and bool(self.tokenizer.chat_template)
+
+    @property
     def factory(self) -> tuple[Callable[..., nn.Module], Mapping[str, Any]]:
         """What makes a model to train, and its arguments."""
         return (self.own, {}) if self.own else (model_factory(self.spec.name), self.spec.args)
@@ -73,7 +76,7 @@ class Architecture:
         if self.transformer:
             return self.transformer.examples(table, where)
         if table.texts is None:
-            return examples_of(table)
+            return table.examples()
         return tokenize(table, self.tokenizer, generation=kind == "generation", where=where)
 
     def fitted(

@@ -7,9 +7,8 @@ from PIL.Image import Image
 from torch import nn
 
 from tdahub.config.card import TRANSFORMERS
-from tdahub.data.given.fields import token_targets
-from tdahub.data.given.reader import Reader
-from tdahub.data.given.rows import given_rows
+from tdahub.data.given import Reader, given_rows
+from tdahub.data.given_table import token_targets
 from tdahub.data.text.examples import TAGS
 from tdahub.errors import DataError
 

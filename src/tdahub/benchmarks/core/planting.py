@@ -1,7 +1,6 @@
 """From decoded rows to a task's data. Building and loading share this, so they cannot differ."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -11,10 +10,8 @@ from torch import Tensor
 from tdahub.benchmarks.core.architecture import Architecture
 from tdahub.benchmarks.core.task import TRUTH_SUMS, Task
 from tdahub.benchmarks.core.task_data import TaskData, Tensors
-from tdahub.config.dataset import DatasetSpec
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table, joined_labels
-from tdahub.data.transforms import prepare
 from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.store.manifest import hash_json
 
@@ -30,7 +27,7 @@ def plant(
 ) -> tuple[TaskData, Tensors]:
     """Transform `decoded` and plant the `stored` choices, or new ones if there are none."""
     specs = task.datasets()
-    tables = {role: _prepared(table, specs[role]) for role, table in decoded.items()}
+    tables = {role: table.prepared(specs[role]) for role, table in decoded.items()}
     shape = tables["train"].row_shape
     for role, table in tables.items():
         if table.row_shape != shape:
@@ -98,19 +95,13 @@ def _chosen(task: Task[Any], tables: dict[str, Table]) -> dict[str, Tensor]:
 
 def _row_sums(table: Table) -> Tensor:
     """Return ``[N, 2]`` sums of inputs and labels, which unlike a hash allow for rounding."""
-    rows = (part.reshape(len(table), part[0].numel()) for part in (table.inputs, table.labels))
+    inputs = table.inputs
+    if not torch.is_tensor(inputs):
+        fields = table.examples().take(torch.arange(len(table)))[0].values()
+        inputs = torch.cat([field.reshape(len(table), -1).float() for field in fields], 1)
+    rows = (part.reshape(len(table), part[0].numel()) for part in (inputs, table.labels))
     # Weighted by place, so that moving a value counts too.
     return torch.stack([row.float() @ torch.arange(1, row.shape[1] + 1).cos() for row in rows], 1)
-
-
-def _prepared(table: Table, spec: DatasetSpec) -> Table:
-    """Return a copy to plant in, with the card's transforms applied."""
-    if table.texts is None and table.inputs.dtype in (torch.uint8, torch.float32):
-        return prepare(table, spec)
-    if spec.transforms:
-        raise ConfigError(f"transforms change numbers and images, and {spec} is text. Remove them.")
-    copied = table.take(torch.arange(len(table)))
-    return replace(table, inputs=copied.inputs, labels=copied.labels, texts=copied.texts)
 
 
 def _indices(rows: Tensor | None) -> list[int]:

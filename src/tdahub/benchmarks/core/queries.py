@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, to_device
-from tdahub.data.text.padding import right_padded
+from tdahub.data.text.padding import trimmed
 from tdahub.errors import ConfigError, MetricError
 
 SPLITS = ("test", "tune")
@@ -81,7 +81,7 @@ class Queries:
         if isinstance(inputs, Tensor):
             inputs = inputs[rows]
         else:
-            inputs, targets = right_padded({k: v[rows] for k, v in inputs.items()}, targets)
+            inputs, targets = trimmed({k: v[rows] for k, v in inputs.items()}, targets)
         return replace(
             self, ids=self.ids[rows], inputs=inputs, targets=targets, labels=self.labels[rows]
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tdahub.data.examples import Examples, PlantedExamples
+from tdahub.data.examples import Examples
 
 Tensors = Mapping[str, Tensor]
 
@@ -19,8 +19,8 @@ class TaskData:
     planted. `classes` are the labels as read, for ``"train"`` and ``"pool"``.
     """
 
-    train: PlantedExamples
-    eval: PlantedExamples
+    train: Examples
+    eval: Examples
     pool: Examples
     held_out: Examples
     val: Examples | None

@@ -13,10 +13,9 @@ from tdahub._progress import notice
 from tdahub.benchmarks.core.architecture import ModelFactory
 from tdahub.benchmarks.core.card_defaults import defaults_for
 from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, Kind, load_card
-from tdahub.data.given.containers import indexed
-from tdahub.data.given.reader import Reader
-from tdahub.data.given.rows import NO_PIL
-from tdahub.data.sources.torch_dataset import table_of
+from tdahub.data.containers import indexed
+from tdahub.data.given import NO_PIL, Reader
+from tdahub.data.given_table import table_of, text_table_of
 from tdahub.data.table import Labels, Table
 from tdahub.errors import ConfigError, DataError
 from tdahub.models.isolation import isolated
@@ -116,16 +115,21 @@ class UserObjects:
             )
         return card
 
-    def tables(self, card: Card, kind: Kind, labels: Labels) -> dict[str, Table]:
+    def tables(self, card: Card, kind: Kind, labels: Labels, templated: bool) -> dict[str, Table]:
         if self._tables or not self.datasets:
+            return self._tables
+        if kind != "tensors":
+            for role, data in self.datasets.items():
+                self._tables[role] = text_table_of(data, f"{role}_dataset", kind, labels, templated)
             return self._tables
         model = self._sample if self.model else None
         if model is None and card.model.name != TRANSFORMERS and is_registered(card.model.name):
             model = build_model(card.model.name, card.model.args, 0)
-        reader = Reader(model, kind)
+        reader = Reader(model)
         for role, data in self.datasets.items():
             table = self._tables[role] = table_of(data, f"{role}_dataset", reader, labels=labels)
-            if self.checkpoints and not card.model.head and table.inputs.dtype == torch.uint8:
+            is_pil = getattr(table.inputs, "dtype", None) == torch.uint8
+            if self.checkpoints and not card.model.head and is_pil:
                 raise DataError(f"{role}_dataset {NO_PIL}")
         return self._tables
 

@@ -15,7 +15,7 @@ from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.load.locating import Located
 from tdahub.config import settings
 from tdahub.config.card import Card
-from tdahub.data.sources.references import load_table
+from tdahub.data.stored import load_table
 from tdahub.errors import ConfigError, DataError
 from tdahub.store.bundle import DATA, TRUTH
 from tdahub.store.manifest import hash_json

@@ -15,7 +15,8 @@ from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth
 from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.config.dataset import DatasetSpec
-from tdahub.data.table import Table, allocate
+from tdahub.data.memory import allocate
+from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import RelevanceTruth, TaskType
 from tdahub.training.predict import accuracy

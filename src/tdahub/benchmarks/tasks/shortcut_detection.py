@@ -17,8 +17,8 @@ from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, random_share, tune_rows
 from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.config.card import Card
-from tdahub.data.images.patches import paint_box, quiet_places
 from tdahub.data.table import Table
+from tdahub.data.transforms import paint_box, quiet_places
 from tdahub.errors import ConfigError
 from tdahub.metrics import RelevanceTruth, TaskType
 

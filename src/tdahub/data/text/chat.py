@@ -1,24 +1,51 @@
-"""Conversations. A table holds each as one JSON string, and the model's template writes it out."""
+"""Conversations, in OpenAI's form or ShareGPT's. A table holds each as one string of JSON."""
 
 import json
-import re
-from collections.abc import Mapping
-from datetime import date
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
 from unicodedata import normalize
 
 import numpy as np
 
 from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, DataError
+from tdahub.errors import DataError
 
-MESSAGES = "messages"  # the usual name of the column
-_ASSISTANT = "assistant"
-_ROLES = ("system", "developer", "user", _ASSISTANT, "tool", "function", "ipython")
-_MARK = "\ue000"  # of private use, so that no template has it
-# Some templates write today's date, which would change a benchmark's tokens overnight.
-_NOW, _TODAY = re.compile(r"""strftime_now\(("[^"]*"|'[^']*')\)"""), date(2025, 1, 1)
+Message = dict[str, Any]
+
+ASSISTANT = "assistant"
+REASONING = ("reasoning_content", "thinking", "reasoning")
+_ROLES = ("system", "developer", "user", ASSISTANT, "tool", "ipython")
+_OTHER_NAMES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "function_call": ASSISTANT}
+_OTHER_NAMES |= {"observation": "tool", "function": "tool"}
+# Keys with which trainers let a turn say that it is not learnt.
+_SWITCHES = ("weight", "train", "loss")
 _FORM = '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What a chat template gets. Of the `messages`, the `answers` are learnt."""
+
+    messages: list[Message]
+    answers: list[int]
+    tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None
+
+    @classmethod
+    def parse(cls, stored: str) -> Self:
+        if isinstance(found := json.loads(stored), dict):
+            return cls(**found)
+        # Format 1 stored the messages alone.
+        return cls(
+            found, [k for k, x in enumerate(found) if _is_answer(x) and x.get("weight") != 0]
+        )
+
+    @property
+    def is_rich(self) -> bool:
+        """Whether it has tools, their calls or reasoning, which not every template writes."""
+        return bool(self.tools) or any({"tool_calls", *REASONING} & {*x} for x in self.messages)
 
 
 def holds_chat(texts: np.ndarray, generation: bool) -> bool:
@@ -26,85 +53,118 @@ def holds_chat(texts: np.ndarray, generation: bool) -> bool:
     return generation and texts.shape[1] == 1
 
 
-def conversation(messages: Any, where: str) -> str:
-    """Return a list of messages as a table holds it, or refuse it."""
-    messages = _without_nulls(messages)
-    if not isinstance(messages, list) or not all(map(_is_message, messages)):
-        raise DataError(f"The messages in {where} must be like {_FORM}, not {messages!r:.80}.")
-    for message in messages:
-        # A template writes any role as it is spelt, and a misspelt answer would not be trained on.
-        message["role"] = message["role"].strip().lower()
-        if message["role"] not in _ROLES:
-            raise DataError(
-                f"A message in {where} has the unknown role {message['role']!r:.60}. "
-                f"{suggest(message['role'], _ROLES)}"
-            )
-    if not any(map(_is_answer, messages)):
+def conversation(
+    prompt: list[Any],
+    rest: Any,
+    where: str,
+    *,
+    system: str = "",
+    tools: Any = None,
+    variables: Any = None,
+) -> str:
+    """Return the turns of a `prompt` and the `rest` as a table holds them, or refuse them."""
+    if not isinstance(rest, list) or not all(isinstance(turn, dict) for turn in prompt + rest):
+        raise DataError(f"The messages in {where} must be like {_FORM}, not {rest!r:.80}.")
+    messages = [_message(turn, where) for turn in prompt + rest]
+    if system.strip() and messages[:1] != (opening := [{"role": "system", "content": system}]):
+        messages = opening + messages
+    answers = [
+        turn
+        for turn, message in enumerate(messages)
+        if turn >= len(messages) - len(rest)
+        and _is_answer(message)
+        and all(message.get(key, 1) for key in _SWITCHES)
+    ]
+    if not answers:
         raise DataError(
-            f"The messages in {where} have no answer with the role {_ASSISTANT!r}, so there is "
+            f"The messages in {where} have no answer with the role {ASSISTANT!r}, so there is "
             "nothing to train on. Mend or remove the row."
         )
-    return normalize("NFC", json.dumps(messages, ensure_ascii=False, sort_keys=True, default=str))
+    tools = [_tool(tool) for tool in tools] if isinstance(tools, list) else tools or []
+    if not isinstance(tools, list) or not all(
+        isinstance(x, dict) for x in [*tools, variables or {}]
+    ):
+        raise DataError(
+            f"In {where}, tools must be a list of objects, and chat_template_kwargs one object. "
+            "Mend the row, or list the column under `ignore`."
+        )
+    found = Conversation(messages, answers, tools or None, variables or None)
+    return json.dumps(vars(found), ensure_ascii=False)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every record each field that any has."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    is_list = isinstance(value, list | tuple | np.ndarray)
-    return list(map(_without_nulls, value)) if is_list else value
+def _message(given: Message, where: str) -> Message:
+    """Return a turn in the form that templates expect. All else stays as it was written."""
+    names = {} if "role" in given else {"from": "role", "value": "content"}
+    message = {names.get(k, k): value for k, value in given.items() if value not in (None, [])}
+    said, content = str(message.get("role", "")).strip().lower(), message.get("content")
+    calls = _parsed(message.pop("function_call", None) or message.get("tool_calls"))
+    if said == "function_call":
+        calls, content = _parsed(content), ""
+    elif isinstance(content, list) and all(isinstance(x, dict) and "text" in x for x in content):
+        content = "".join(str(part["text"]) for part in content)
+    elif content is None and calls:
+        content = ""
+    if not said or not isinstance(content, str):
+        raise DataError(f"The messages in {where} must be like {_FORM}, not {given!r:.80}.")
+    # A template writes any role as it is spelt, and a misspelt answer would not be trained on.
+    if (role := _OTHER_NAMES.get(said, said)) not in _ROLES:
+        raise DataError(
+            f"A message in {where} has the unknown role {said!r:.60}. {suggest(said, _ROLES)}"
+        )
+    if odd := [key for key in _SWITCHES if message.get(key, 1) not in (0, 1)]:
+        raise DataError(f"The {odd[0]!r} of a message in {where} must be 0 or 1.")
+    message |= {"role": role, "content": content}
+    if calls:
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_call(call, where) for call in calls]
+    return message
 
 
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content", "" if "tool_calls" in message else None), str)
+def _call(given: Any, where: str) -> dict[str, Any]:
+    """OpenAI's arguments are a string of JSON, which a template would quote a second time."""
+    function = call = _tool(given)
+    with suppress(TypeError, KeyError):
+        function = call["function"]
+        arguments = _parsed(function.get("arguments") or {})
+        if isinstance(function["name"], str) and isinstance(arguments, dict):
+            return call | {"function": function | {"arguments": arguments}}
+    raise DataError(
+        f"A tool call in {where} needs a name, and arguments that are an object of JSON, not "
+        f"{function!r:.80}."
+    )
 
 
-def _is_answer(message: dict[str, Any]) -> bool:
+def _tool(given: Any) -> Any:
+    """Wrap a bare function, as ShareGPT has its tools and calls."""
+    given = _parsed(given)
+    is_bare = isinstance(given, dict) and "name" in given and "function" not in given
+    return {"type": "function", "function": given} if is_bare else given
+
+
+def _parsed(value: Any) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _is_answer(message: Message) -> bool:
     said = message.get("content", "").strip() or message.get("tool_calls")
-    return message["role"] == _ASSISTANT and bool(said) and message.get("weight") != 0
+    return message["role"] == ASSISTANT and bool(said)
 
 
 def readable(stored: str) -> tuple[str, str]:
     """Return a conversation for people: what leads up to its last answer, and that answer."""
-    messages = json.loads(stored)
-    last = max(turn for turn, message in enumerate(messages) if _is_answer(message))
-    turns = [f"{message['role']}: {message.get('content', '')}" for message in messages[:last]]
-    return "\n".join(turns), messages[last].get("content", "")
+    chat = Conversation.parse(stored)
+    *before, answer = chat.messages[: chat.answers[-1] + 1]
+    return "\n".join(f"{turn['role']}: {_said(turn)}" for turn in before), _said(answer)
 
 
-def rendered(stored: str, tokenizer: Any) -> tuple[str, list[tuple[int, int]]]:
-    """Return a conversation in the model's template, and where the assistant's turns are in it.
-
-    Few templates say where they are. So each turn is replaced by a mark, and is what then differs.
-    """
-    messages = [{"content": ""} | message for message in json.loads(stored)]
-    text, spans = _written(messages, tokenizer), []
-    for turn in (turn for turn, message in enumerate(messages) if _is_answer(message)):
-        marked = [*messages[:turn], {"role": _ASSISTANT, "content": _MARK}, *messages[turn + 1 :]]
-        other = _written(marked, tokenizer)
-        start = _common(text, other)
-        spans.append((start, len(text) - _common(text[start:][::-1], other[::-1])))
-    return text, spans
+def _said(message: Message) -> str:
+    calls = message.get("tool_calls")
+    return message.get("content") or (json.dumps(calls, ensure_ascii=False) if calls else "")
 
 
-def _common(first: str, second: str) -> int:
-    """Return how many characters the two start with alike."""
-    differing = (k for k, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
-
-
-def _written(messages: list[dict[str, Any]], tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        raise ConfigError(
-            "The rows are conversations, and the model has no chat template. Choose its "
-            "instruction-tuned version, or give the rows as a prompt and a completion."
-        )
-    try:
-        template = _NOW.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.chat_template)
-        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-    except Exception as error:  # a template raises what it likes
-        raise DataError(
-            f"The model's chat template refuses the conversation {messages!r:.120}: {error}"
-        ) from error
+def first_format_conversation(parts: Iterable[list[Message]]) -> str:
+    """Return a row's lists of messages as format 1 held them, for a bundle of the Hub's rows."""
+    messages = [turn | {"role": turn["role"].strip().lower()} for part in parts for turn in part]
+    return normalize("NFC", json.dumps(messages, ensure_ascii=False, sort_keys=True, default=str))

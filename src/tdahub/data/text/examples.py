@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tdahub.data.examples import Examples, PlantedExamples
+from tdahub.data.examples import Examples
 from tdahub.data.text.chat import holds_chat, readable
-from tdahub.data.text.padding import IGNORE, collate
+from tdahub.data.text.padding import IGNORE, collate, like_lengths
 from tdahub.store.tensors import hash_tensors
 
 ANSWER, TAGS = "answer", "tags"
@@ -120,15 +120,9 @@ class TextExamples(Examples):
             None if self._answers is None else self._answers[rows],
         )
 
-    def by_length(self, rows: Tensor, tokens: int) -> list[Tensor]:
-        """Split `rows` into groups of like length, each of at most `tokens` once padded."""
-        left = rows[self._lengths[rows].argsort(descending=True, stable=True)]
-        groups = []
-        while len(left):
-            size = max(1, tokens // int(self._lengths[left[0]]))
-            groups.append(left[:size])
-            left = left[size:]
-        return groups
+    def by_length(self, rows: Tensor, tokens: int, model: nn.Module) -> list[Tensor]:
+        """Split `rows` into batches for `model`, each of at most `tokens` once padded."""
+        return [rows[group] for group in like_lengths(self._lengths[rows], tokens, model)]
 
     def with_field(self, name: str, values: Tensor) -> Self:
         """Return these rows with one more input, given token by token in the rows' order."""
@@ -141,16 +135,9 @@ class TextExamples(Examples):
         answers = {} if self._answers is None else {ANSWER: self._answers}
         return hash_tensors(self._fields | rows | answers)
 
-    def planted(self, transform_indices: list[int]) -> PlantedExamples:
-        return _PlantedText(self, transform_indices)
-
     def _places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return where each ``[B, T]`` position is in the fields, and whether it is a token."""
         lengths = self._lengths[rows]
         positions = torch.arange(int(lengths.max()) if len(rows) else 0)
         real = positions < lengths[:, None]
         return (self._starts[rows, None] + positions) * real, real
-
-
-class _PlantedText(PlantedExamples, TextExamples):
-    pass

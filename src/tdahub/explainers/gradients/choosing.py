@@ -20,9 +20,8 @@ from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification, refuse_softmax
 from tdahub.objectives.generation import Generation
 from tdahub.objectives.multi_label import MultiLabel
-from tdahub.objectives.own import PerExample
+from tdahub.objectives.own import PerExample, ReplacedLoss
 from tdahub.objectives.regression import Regression
-from tdahub.objectives.replaced_loss import ReplacedLoss
 from tdahub.objectives.resolving import (
     ObjectiveLike,
     default_objective,

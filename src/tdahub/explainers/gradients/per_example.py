@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
-from tdahub.data.given.reader import Reader
-from tdahub.data.given.rows import given_batch
+from tdahub.data.containers import Collate
+from tdahub.data.given import Reader, given_batch, readable
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.budget import Budget, count, query_block_size
@@ -22,7 +22,6 @@ from tdahub.explainers.gradients.training import TrainingGradients
 from tdahub.explainers.last_checkpoint import trained_model
 from tdahub.explainers.network import Layers, rows_of
 from tdahub.explainers.plain_run import full_precision
-from tdahub.explainers.rows import Collate, readable
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths

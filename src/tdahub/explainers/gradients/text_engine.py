@@ -74,7 +74,7 @@ class TextEngine(Engine):
         row, token, answer = self._pass_costs
         limit = self._budget.bytes / 4 + self._unclaimed
         costs = (row, max(token, limit / self.network.pass_tokens), answer)
-        return spans(found, costs, limit, min(most, self.batch_size), self.network.pass_padding)
+        return self.network.passes(found, costs, limit, min(most, self.batch_size))
 
     def _held_spans(self, found: Tensor, limit: float, extra: int) -> list[slice]:
         row, token, answer = self._costs

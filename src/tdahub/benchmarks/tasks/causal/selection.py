@@ -16,7 +16,8 @@ from tdahub.benchmarks.core.task import TUNE_SHARE
 from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.tasks.causal.base import OnDemandArgs, OnDemandTask, listed
 from tdahub.benchmarks.tasks.mislabeling_detection import flipped_labels
-from tdahub.data.table import Table, are_classes
+from tdahub.data.examples import are_classes
+from tdahub.data.table import Table
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.builtin.retraining import RANDOM_SELECTIONS, SPLITS

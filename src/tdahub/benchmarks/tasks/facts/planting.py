@@ -17,7 +17,7 @@ from tdahub.config.strict import Strict
 from tdahub.data.table import Table
 from tdahub.data.text import facts
 from tdahub.data.text.chat import holds_chat, readable
-from tdahub.data.text.facts_wording import RELATIONS
+from tdahub.data.text.facts import RELATIONS
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.metrics import RelevanceTruth
 from tdahub.training.predict import correct

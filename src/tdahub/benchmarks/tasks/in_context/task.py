@@ -21,15 +21,13 @@ from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.tasks.in_context import evaluator as evaluators
 from tdahub.benchmarks.tasks.in_context.outcomes import all_scores
 from tdahub.config.card import Card, Kind
-from tdahub.data.sources.decoding import Decoded
 from tdahub.data.table import Table
 from tdahub.data.text.chat import holds_chat
 from tdahub.errors import ConfigError, DataError, ExplainerError, IntegrityError
 from tdahub.evaluators import ModelEvaluator, mean_by_group, mean_score, worst_cases
-from tdahub.evaluators.in_context import InContextModel, Prompts, measured
-from tdahub.evaluators.template import Template
+from tdahub.evaluators.in_context import InContextModel, Prompts, Template, measured
 from tdahub.metrics import SubsetTruth, TaskType
-from tdahub.models.byte_tokenizer import byte_tokenizer
+from tdahub.models.readers import byte_tokenizer
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.store.bundle import Bundle
@@ -116,8 +114,8 @@ class InContextDatamodelingTask(Task[_Args]):
         args, rows = self.args, len(tables["train"])
         for role, table in tables.items():
             self._check_rows(role, table)
-        if args.labels and isinstance(train := tables["train"], Decoded) and train.coding.classes:
-            _check_order(args.labels, train.coding.classes)
+        if args.labels and (coding := tables["train"].coding) and coding.classes:
+            _check_order(args.labels, coding.classes)
         size, queries = round(args.alpha * rows), sum(map(len, tables.values())) - rows
         if not 0 < size < rows <= _MAX_EXAMPLES:
             raise ConfigError(

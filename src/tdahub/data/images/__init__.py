@@ -1,1 +1,0 @@
-"""Images: decoding them, and painting on them."""

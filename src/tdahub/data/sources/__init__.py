@@ -1,1 +1,0 @@
-"""Where rows come from, and how a bundle refers to them."""
