@@ -1,7 +1,7 @@
 """Whether a user's training gives inside tdahub the model that it gives outside.
 
 python scripts/measure/own_training.py digits    # the guide's example under bfloat16 autocast
-python scripts/measure/own_training.py trainer   # SmolLM2 and Trainer(bf16=True), on GSM8K
+python scripts/measure/own_training.py trainer   # SmolLM2 and Trainer(bf16=True), on SST-2
 python scripts/measure/own_training.py recipes   # which other recipes the check refuses
 """
 
@@ -52,7 +52,9 @@ def smollm() -> nn.Module:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+    return get_peft_model(
+        model, LoraConfig(task_type="CAUSAL_LM", layers_to_transform=[26, 27, 28, 29])
+    )
 
 
 def fit_by_trainer(model: nn.Module, dataset: Any, seed: int) -> None:
@@ -60,7 +62,7 @@ def fit_by_trainer(model: nn.Module, dataset: Any, seed: int) -> None:
 
     arguments = TrainingArguments(
         "run", seed=seed, bf16=True, use_cpu=True, save_strategy="no", report_to=[],
-        learning_rate=1e-3, num_train_epochs=1, per_device_train_batch_size=4, disable_tqdm=True,
+        learning_rate=3e-3, num_train_epochs=1, per_device_train_batch_size=4, disable_tqdm=True,
     )  # fmt: skip
     rows = dataset.as_dicts()
     Trainer(model, arguments, data_collator=dataset.collate, train_dataset=rows).train()
@@ -126,10 +128,12 @@ def main() -> None:
         if what == "digits":
             against_outside(mlp, partial(fit, bf16=True), DIGITS)
         elif what == "trainer":
-            rows = pd.read_parquet(mirror / "openai/gsm8k/main/train.parquet")
-            rows = rows[rows.question.str.len() + rows.answer.str.len() < 250]
-            pairs = list(zip(rows.question, rows.answer, strict=True))
-            data = {"train_dataset": pairs[:24], "eval_dataset": pairs[24:36]}
+            rows = pd.read_parquet(mirror / "SetFit/sst2/train.parquet")
+            rows = rows[rows.text.str.len() < 60]
+            pairs = [
+                (f"{row.text} It was", ["bad", "good"][row.label]) for row in rows.itertuples()
+            ]
+            data = {"train_dataset": pairs[:16], "eval_dataset": pairs[16:28]}
             against_outside(smollm, fit_by_trainer, data)
         else:
             recipes()

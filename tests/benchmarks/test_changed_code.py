@@ -61,7 +61,7 @@ EDITS = {
 
 @pytest.fixture(autouse=True)
 def _own_tasks(monkeypatch):
-    monkeypatch.setattr(task_registry, "_tasks", dict(task_registry._tasks))
+    monkeypatch.setattr(task_registry.TASKS, "items", dict(task_registry.TASKS.items))
 
 
 @pytest.fixture(scope="module")

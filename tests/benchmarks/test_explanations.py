@@ -349,7 +349,7 @@ def test_a_repo_gathers_passes_in_versions_of_few_files(hub, bench, cache):  # n
     assert SEEN == []
     with pytest.raises(CacheError, match="differs in explainer"):
         bench.evaluate(Random, max_eval_n=30, explanations_repo=f"{repo.id}@v1")
-    with pytest.raises(CacheError, match="Random.* differs in max_eval_n"):
+    with pytest.raises(CacheError, match="random.* differs in max_eval_n"):
         bench.evaluate(Random, explanations_repo=repo.id)
 
 

@@ -4,13 +4,13 @@ import pytest
 
 from tdahub import explainers
 from tdahub.errors import ExplainerError
-from tdahub.explainers.registry import explainer_names, resolve_explainer
+from tdahub.explainers.registry import EXPLAINERS, resolve_explainer
 
 SOURCE = "class Mine:\n    def explain(self, test_data, targets): ...\n"
 
 
 def test_every_name_resolves_and_every_native_explainer_has_one():
-    classes = {name: resolve_explainer(name).__name__ for name in explainer_names()}
+    classes = {name: resolve_explainer(name).__name__ for name in EXPLAINERS.names()}
     assert all(cls.lower() == name.replace("_", "") for name, cls in classes.items())
     assert set(explainers.__all__) - set(classes.values()) == {
         "Explainer",
@@ -40,7 +40,7 @@ def test_an_entry_point_adds_a_name_but_cannot_replace_one(tmp_path, monkeypatch
         "[tdahub.explainers]\nmine = plugin_method:Mine\nrandom = plugin_method:Mine\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    assert explainer_names()[-1] == "mine"
+    assert EXPLAINERS.names()[-1] == "mine"
     assert resolve_explainer("mine").__module__ == "plugin_method"
     assert resolve_explainer("random") is explainers.Random
 

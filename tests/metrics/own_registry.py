@@ -9,5 +9,6 @@ from tdahub.metrics import available_metrics, registry
 def own_registry(monkeypatch):
     """Whatever a test registers or unregisters ends with it."""
     available_metrics()
-    for name in ("_by_name", "_by_task", "_official"):
+    monkeypatch.setattr(registry.METRICS, "items", dict(registry.METRICS.items))
+    for name in ("_by_task", "_official"):
         monkeypatch.setattr(registry, name, copy.deepcopy(getattr(registry, name)))

@@ -49,9 +49,9 @@ def _builtin() -> Rows:
 
 
 def _explainers() -> Rows:
-    from tdahub.explainers.registry import explainer_names
+    from tdahub.explainers.registry import EXPLAINERS
 
-    return [(name,) for name in explainer_names()]
+    return [(name,) for name in EXPLAINERS.names()]
 
 
 def _metrics() -> Rows:

@@ -34,10 +34,10 @@ def parse_methods(
 ) -> dict[str, tuple[type, dict[str, Any]]]:
     """Return ``name -> (class, expl_kwargs)``. ``LABEL=NAME`` runs an explainer under a label."""
     from tdahub.explainers.construct import check_kwargs
-    from tdahub.explainers.registry import explainer_names, resolve_explainer
+    from tdahub.explainers.registry import EXPLAINERS, resolve_explainer
 
     if not names:
-        raise ConfigError(f"Name an explainer with -e: {', '.join(explainer_names())}.")
+        raise ConfigError(f"Name an explainer with -e: {', '.join(EXPLAINERS.names())}.")
     methods: dict[str, tuple[type, dict[str, Any]]] = {}
     for text in names:
         label, labelled, name = (part.strip() for part in text.partition("="))

@@ -2,13 +2,12 @@
 
 import os
 import sys
-from importlib.metadata import entry_points
 from pkgutil import resolve_name
+from typing import Any
 
-from tdahub.config.names import suggest
+from tdahub.config.registry import Registry
 from tdahub.errors import ExplainerError
 
-_GROUP = "tdahub.explainers"
 _BUILT_IN = {
     "random": "tdahub.explainers:Random",
     "same_label": "tdahub.explainers:SameLabel",
@@ -37,45 +36,39 @@ _BUILT_IN = {
 }
 
 
-def explainer_names() -> list[str]:
-    """Return the built-in names, then those of installed entry points."""
-    return [*_BUILT_IN, *sorted(entry_points(group=_GROUP).names - _BUILT_IN.keys())]
+EXPLAINERS = Registry[type](
+    "explainer", "Name your own as module:Class.", error=ExplainerError, built_in=_BUILT_IN
+)
 
 
-def builtin_name(cls: type) -> str | None:
+def builtin_name(cls: Any) -> str | None:
     """Return what the command line calls `cls`, if it is built in."""
-    ours = cls.__module__.startswith("tdahub.")
-    names = (name for name, target in _BUILT_IN.items() if target.endswith(f":{cls.__name__}"))
-    return next(names, None) if ours else None
+    is_ours = isinstance(cls, type) and cls.__module__.startswith("tdahub.")
+    return _spelt_as_built_in(cls.__name__) if is_ours else None
 
 
 def resolve_explainer(name: str) -> type:
     """Return the class of a built-in name, an entry point or ``module:Class``."""
-    target = name if ":" in name else _registered(name)
+    found = _imported(name) if ":" in name else EXPLAINERS[_spelt_as_built_in(name) or name]
+    if not isinstance(found, type) or not hasattr(found, "explain"):
+        raise ExplainerError(f"{name!r} is not a class with an explain method.")
+    return found
+
+
+def _spelt_as_built_in(name: str) -> str | None:
+    """Where the words of TracIn break is anyone's guess, so tracin and TracIn are trac_in too."""
+    letters = name.replace("_", "").lower()
+    return next((known for known in _BUILT_IN if known.replace("_", "") == letters), None)
+
+
+def _imported(target: str) -> Any:
     # A console script, unlike `python -m`, does not look for modules in the working directory.
-    if ":" in name and os.getcwd() not in sys.path:
+    if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        found = resolve_name(target)
+        return resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise ExplainerError(
             f"Cannot load the explainer {target!r}: {error}. Write it as module:Class, for a "
             "module that is installed or in the working directory."
         ) from error
-    if not isinstance(found, type) or not hasattr(found, "explain"):
-        raise ExplainerError(f"{target!r} is not a class with an explain method.")
-    return found
-
-
-def _registered(name: str) -> str:
-    plugins = entry_points(group=_GROUP)
-    if name in plugins.names and name not in _BUILT_IN:
-        return f"{plugins[name].module}:{plugins[name].attr}"
-    # Where the words of TracIn break is anyone's guess, so tracin and TracIn are trac_in too.
-    for known, target in _BUILT_IN.items():
-        if known.replace("_", "") == name.replace("_", "").lower():
-            return target
-    raise ExplainerError(
-        f"Unknown explainer {name!r}. {suggest(name, explainer_names())} "
-        "Name your own as module:Class."
-    )

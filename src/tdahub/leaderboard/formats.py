@@ -13,7 +13,7 @@ from tdahub.config.dataset import Name
 from tdahub.config.documents import LARGE_JSON_BYTES, check_size, parse_json
 from tdahub.config.strict import Strict
 from tdahub.errors import ConfigError, IntegrityError
-from tdahub.store.manifest import hash_json
+from tdahub.store.manifest import format_version, hash_json
 
 # Each version only added keys that may be left out, so an earlier file is read as it is.
 FORMAT_VERSION = 3
@@ -54,22 +54,11 @@ class Document(Strict):
             data = parse_json(content, where, max_bytes=cls.MAX_BYTES)
         except ConfigError as error:
             raise IntegrityError(str(error)) from None
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if type(version) is not int or version < 1:
-            raise IntegrityError(f"{where} has no format_version.")
-        if version > FORMAT_VERSION:
-            raise NewerFormat(
-                f"{where} has format_version {version}, and this tdahub reads up to "
-                f"{FORMAT_VERSION}. Upgrade tdahub."
-            )
+        format_version(data, FORMAT_VERSION, where)
         try:
             return cls.parse(data | {"format_version": FORMAT_VERSION}, where)
         except ConfigError as error:
             raise IntegrityError(str(error)) from None
-
-
-class NewerFormat(IntegrityError):
-    """The file may be sound, but needs a later release."""
 
 
 class AuditVerdict(Strict):

@@ -24,7 +24,6 @@ from tdahub.leaderboard.formats import (
     Accepted,
     Board,
     Description,
-    NewerFormat,
     Rejection,
     Submission,
 )
@@ -35,6 +34,7 @@ from tdahub.leaderboard.views import report_withheld
 from tdahub.metrics.outputs import SCORE
 from tdahub.results.escaping import one_line
 from tdahub.results.layout import number
+from tdahub.store.manifest import NewerFormat
 from tdahub.training.workers import Workers
 
 _T = TypeVar("_T")

@@ -3,17 +3,16 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import entry_points
 from typing import Any, TypeVar, overload
 
 from tdahub.config.names import suggest
+from tdahub.config.registry import Registry, origin
 from tdahub.errors import MetricError
 from tdahub.metrics.base import IsolatedMetric, Metric, QueryMetric, StatefulMetric
 
 KINDS = {QueryMetric: "query", StatefulMetric: "stateful", IsolatedMetric: "isolated"}
 _Class = TypeVar("_Class", bound=type[Metric])
 
-_by_name: dict[str, type[Metric]] = {}
 _by_task: dict[str, list[str]] = {}
 # Unregistering leaves this be, so that no other class can ever take an official metric's place.
 _official: dict[str, type[Metric]] = {}
@@ -42,19 +41,13 @@ def register_metric(*tasks: Any, official: bool = False) -> Any:
                 "or IsolatedMetric."
             )
         name = name_of(cls)
-        # The same definition may run again, as a notebook cell does.
-        if name in _by_name and _origin(_by_name[name]) != _origin(cls):
-            raise MetricError(
-                f"The metric name {name!r} is taken by {_origin(_by_name[name])}. Give "
-                f"{cls.__name__} another `name`."
-            )
         for task in names if official else ():
-            if _origin(_official.get(task, cls)) != _origin(cls):
+            if origin(_official.get(task, cls)) != origin(cls):
                 raise MetricError(
                     f"The official metric of {task} is {name_of(_official[task])!r} and cannot be "
                     f"replaced. Register {name!r} without official=True to report it as well."
                 )
-        _by_name[name] = cls
+        METRICS.add(name, cls)
         for task in names:
             if name not in _by_task.setdefault(task, []):
                 _by_task[task].append(name)
@@ -63,6 +56,9 @@ def register_metric(*tasks: Any, official: bool = False) -> Any:
         return cls
 
     return register
+
+
+METRICS = Registry[type[Metric]]("metric", "", error=MetricError, on_load=register_metric)
 
 
 def unregister_metric(task: str | None, name: str) -> None:
@@ -78,21 +74,21 @@ def unregister_metric(task: str | None, name: str) -> None:
         if task in (None, each) and name in names:
             names.remove(name)
     in_use = any(name in names for names in _by_task.values())
-    if task is None or not (in_use or _by_name[name] in _official.values()):
-        del _by_name[name]
+    if task is None or not (in_use or METRICS.items[name] in _official.values()):
+        del METRICS.items[name]
 
 
 def available_metrics(task: str | None = None) -> list[str]:
     """Return the names of the metrics that `task` runs, or of all metrics."""
     _load_plugins()
-    return sorted(_by_name if task is None else _by_task.get(task, ()))
+    return sorted(METRICS.items if task is None else _by_task.get(task, ()))
 
 
 def describe_metrics() -> list[dict[str, Any]]:
     """Return one plain record for each registered metric."""
     records = []
     for name in available_metrics():
-        cls = _by_name[name]
+        cls = METRICS.items[name]
         tasks = [task for task, names in _by_task.items() if name in names]
         records.append(
             {
@@ -108,10 +104,8 @@ def describe_metrics() -> list[dict[str, Any]]:
 
 
 def metric_class(name: str) -> type[Metric]:
-    known = available_metrics()
-    if name not in known:
-        raise MetricError(f"No metric {name!r} is registered. {suggest(name, known)}")
-    return _by_name[name]
+    _load_plugins()
+    return METRICS[name]
 
 
 def is_official(task: str | None, cls: type[Metric]) -> bool:
@@ -126,20 +120,8 @@ def name_of(metric: Metric | type[Metric]) -> str:
     return name
 
 
-def _origin(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
 @cache
 def _load_plugins() -> None:
-    """Import each entry point: a module that registers its metrics, or a metric class."""
-    for plugin in entry_points(group="tdahub.metrics"):
-        try:
-            loaded = plugin.load()
-            if not inspect.ismodule(loaded):
-                register_metric()(loaded)
-        except Exception as error:
-            raise MetricError(
-                f"The metric plugin {plugin.name} = {plugin.value} failed to load: {error}\n"
-                "Repair or uninstall the package that declares it."
-            ) from error
+    """Import every entry point, since each may add its metrics to any task."""
+    for plugin in METRICS.plugins().values():
+        METRICS.load(plugin)

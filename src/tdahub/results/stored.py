@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from tdahub.config import documents
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.atomic import write_text
+from tdahub.store.manifest import format_version
 
 FORMAT_VERSION = 2
 
@@ -18,14 +19,7 @@ FORMAT_VERSION = 2
 @contextmanager
 def reading(data: Any, kind: str, where: str) -> Iterator[None]:
     """Check the version of `data`, and report what the block finds missing or wrong in it."""
-    version = data.get("format_version") if isinstance(data, Mapping) else None
-    if not isinstance(version, int):
-        raise IntegrityError(f"{where} is not a {kind} of tdahub: it has no format_version.")
-    if version > FORMAT_VERSION:
-        raise IntegrityError(
-            f"{where} has format_version {version}, and this tdahub reads up to {FORMAT_VERSION}. "
-            "Upgrade tdahub."
-        )
+    format_version(data, FORMAT_VERSION, f"{where}, as a {kind},")
     try:
         yield
     except ValidationError as error:

@@ -19,7 +19,7 @@ class Key(Strict):
     model: Text
     training_data: Text
     measurement: Text
-    explainer: Text
+    explainer: Text  # the registered name of a built-in one, else module and class
     expl_kwargs: Text
     offered: Text  # the recipe and the ensemble, for explainers that take them
     kind: Literal["queries", "self_influence", "randomized"]
@@ -38,9 +38,16 @@ class Key(Strict):
         explainer = re.sub(r"[^A-Za-z0-9_]", "", self.explainer.rpartition(".")[2])[:40]
         return f"{self.name}-{explainer}-{self.digest[:16]}"
 
+    def unequal(self, other: "Key") -> list[str]:
+        """Return the parts that differ."""
+        mine, theirs = (
+            dict(key) | {"explainer": _one_name(key.explainer)} for key in (self, other)
+        )
+        return [part for part in mine if mine[part] != theirs[part]]
+
     def differing(self, other: "Key") -> list[str]:
         """Return the parts that differ, less those that only follow from another."""
-        parts = [part for part, value in self if value != getattr(other, part)]
+        parts = self.unequal(other)
         causes = {"queries": {"max_eval_n", "eval_seed", "split", "kind"}, "offered": {"explainer"}}
         if "randomized" in (self.kind, other.kind):
             causes["model"] = {"kind"}
@@ -69,7 +76,7 @@ class Record(Strict):
         """Say why a `cached` pass may not be what this run, with code `unread`, would compute."""
         found = []
         if cached.format_version == 1:
-            what = "code" if cached.key == self.key else "code and the objects given to it"
+            what = "code and the objects given to it" if self.key.unequal(cached.key) else "code"
             found.append(f"its {what} cannot be checked, as the cache entry has format 1")
         elif cached.source != self.source:
             doubt = f", or Python has ({cached.python} then)" * (cached.python != self.python)
@@ -109,6 +116,13 @@ class Record(Strict):
             return False
         shared = {"model", "training_data", "measurement", "queries"}
         return bool(shared & set(self.key.differing(cached.key)))
+
+
+def _one_name(explainer: str) -> str:
+    """Spell a built-in explainer one way. Older entries name it by its module and its class."""
+    if "." in explainer and not explainer.startswith("tdahub.explainers."):
+        return explainer
+    return explainer.rpartition(".")[2].replace("_", "").lower()
 
 
 def _both(part: str, asked: object, cached: object) -> str:

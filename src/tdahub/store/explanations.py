@@ -24,6 +24,7 @@ from tdahub.errors import CacheError, ConfigError, IntegrityError
 from tdahub.store.atomic import leftovers, write_text
 from tdahub.store.explanation_key import FORMAT_VERSION, Record
 from tdahub.store.locks import exclusive
+from tdahub.store.manifest import NewerFormat, format_version
 from tdahub.store.tensors import hash_tensors, load_tensors, save_tensors
 
 CONFIG = "explanations_config.yaml"
@@ -49,14 +50,11 @@ class Entry:
     def record(self) -> Record:
         try:
             document = read_yaml(self.path / CONFIG)
-            version = document.get("format_version") if isinstance(document, dict) else None
-            if isinstance(version, int) and version > FORMAT_VERSION:
-                raise CacheError(
-                    f"The entry {self.path.name} has format_version {version}, and this tdahub "
-                    f"reads up to {FORMAT_VERSION}. Upgrade tdahub."
-                )
+            format_version(document, FORMAT_VERSION, f"The entry {self.path.name}")
             return Record.parse(document, CONFIG)
-        except ConfigError as error:
+        except NewerFormat as error:
+            raise CacheError(str(error)) from None
+        except (ConfigError, IntegrityError) as error:
             raise self._damaged(f"its {CONFIG} cannot be read") from error
 
     @property

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,23 @@ class Manifest:
         return json.dumps(document, indent=1).encode() + b"\n"
 
 
+class NewerFormat(IntegrityError):
+    """A later tdahub wrote the file. Nothing is wrong with it."""
+
+
+def format_version(document: Any, latest: int, where: str) -> int:
+    """Return the version of a stored `document`, if this tdahub reads it."""
+    version = document.get("format_version") if isinstance(document, Mapping) else None
+    if type(version) is not int or version < 1:
+        raise IntegrityError(f"{where} has no format_version: it is damaged, or not tdahub's.")
+    if version > latest:
+        raise NewerFormat(
+            f"{where} has format_version {version}, and this tdahub reads up to {latest}. "
+            "Upgrade tdahub."
+        )
+    return version
+
+
 def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -74,14 +92,9 @@ def read_manifest(folder: Path, name: str | None = None) -> Manifest:
         )
     try:
         document = read_json(path, where, max_bytes=MAX_BYTES)
-        version = _whole(document["format_version"], least=1)
-        if version > FORMAT_VERSION:
-            raise IntegrityError(
-                f"{name} has format_version {version}, and this tdahub reads up to "
-                f"{FORMAT_VERSION}. Upgrade tdahub."
-            )
+        format_version(document, FORMAT_VERSION, where)
         files = {
-            file: FileEntry(_digest(entry["sha256"]), _whole(entry["size"], least=0))
+            file: FileEntry(_digest(entry["sha256"]), _whole(entry["size"]))
             for file, entry in document["files"].items()
         }
         for file, entry in files.items():
@@ -99,9 +112,9 @@ def read_manifest(folder: Path, name: str | None = None) -> Manifest:
         raise IntegrityError(f"{where} is damaged ({error!r}).") from error
 
 
-def _whole(value: Any, least: int) -> int:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{value!r:.40} is not a whole number of {least} or more")
+def _whole(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r:.40} is not a whole number of 0 or more")
     return value
 
 

@@ -23,7 +23,7 @@ SOURCE = BLOCK.search((ROOT / "docs/reference/extending.md").read_text())[2]
 def forget():
     """Be a process that has not imported the package."""
     sys.modules.pop(TASK, None)
-    registry._tasks.pop(TASK, None)
+    registry.TASKS.items.pop(TASK, None)
     for name in available_metrics(TASK):
         unregister_metric(TASK, name)
 
@@ -97,7 +97,7 @@ def test_without_the_package_results_still_show_and_the_bundle_says_what_it_need
     (tmp_path / "site/leaks-1.dist-info/entry_points.txt").unlink()
     result = BenchmarkResult.from_json(tmp_path / "result.json")
     assert "1.000" in Comparison({"near": result}).to_markdown()
-    with pytest.raises(ConfigError, match=f"'{TASK}', is unknown.* install or import"):
+    with pytest.raises(ConfigError, match=f"'{TASK}' is not registered.* install or import"):
         Benchmark.load_pretrained(bench.path)
 
 

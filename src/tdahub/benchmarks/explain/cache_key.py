@@ -12,6 +12,7 @@ from tdahub.benchmarks.explain.attribution import Attribution
 from tdahub.evaluators.base import BatchEvaluator
 from tdahub.evaluators.generative_model import GenerativeModel
 from tdahub.explainers.construct import keywords
+from tdahub.explainers.registry import builtin_name
 from tdahub.store.argument_hash import Arguments, hash_arguments
 from tdahub.store.code_hash import read_code
 from tdahub.store.explanation_key import Key, Record
@@ -53,7 +54,7 @@ class Wanted:
     def may_be(self, entry: Entry) -> bool:
         """Return whether `entry` agrees with this pass in all that can be compared."""
         mine, other = self.record, entry.record
-        parts = {part for part, value in mine.key if value != getattr(other.key, part)}
+        parts = set(mine.key.unequal(other.key))
         described = not parts or mine.expl_kwargs == other.expl_kwargs
         return parts <= self.excused(entry) and described and mine.shape == other.shape
 
@@ -79,7 +80,7 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
         model=hash_json([card.model.model_dump(mode="json"), weights]),
         training_data=bench.data.train.content_hash(),
         measurement=task.measurement(bench.objective),
-        explainer=qualified_name(method.cls),
+        explainer=builtin_name(method.cls) or qualified_name(method.cls),
         expl_kwargs=arguments.digest,
         offered=hash_arguments({name: offered[name] for name in offered.keys() & taken}),
         kind=kind.kind,

@@ -208,7 +208,8 @@ def _entry_for(wanted: Wanted, snapshot: Snapshot) -> str:
         return key.folder_name
     # Folders are named by benchmark, then explainer: the nearest share the longest start.
     starts = (key.folder_name.rpartition("-")[0], key.name)
-    names.sort(key=lambda name: [not name.startswith(f"{start}-") for start in starts])
+    spelt = {text: text.replace("_", "").lower() + "-" for text in (*names, *starts)}
+    names.sort(key=lambda name: [not spelt[name].startswith(spelt[start]) for start in starts])
     snapshot.fetch(*(f"{name}/{CONFIG}" for name in names[:_ENTRIES_TO_COMPARE]))
     near = [Entry(snapshot.folder / name) for name in names[:_ENTRIES_TO_COMPARE]]
     return among(wanted, near, str(snapshot)).path.name

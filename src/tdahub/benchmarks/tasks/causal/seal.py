@@ -18,7 +18,7 @@ from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.config.documents import read_json
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.bundle import Bundle, write_json
-from tdahub.store.manifest import hash_file
+from tdahub.store.manifest import format_version, hash_file
 from tdahub.store.tensors import load_tensors, save_tensors
 
 Folder = str | os.PathLike[str]
@@ -104,8 +104,7 @@ def _read_hex(path: Path, key: str) -> str:
     """Return the 256 bits under `key`. No error quotes the file, which may hold the secret."""
     try:
         document = read_json(path)
-        if document["format_version"] > FORMAT_VERSION:
-            raise IntegrityError(f"{path} has a newer format than this tdahub reads. Upgrade it.")
+        format_version(document, FORMAT_VERSION, str(path))
         if re.fullmatch("[0-9a-f]{64}", document[key]):
             return document[key]
     except (ConfigError, KeyError, TypeError):
