@@ -190,3 +190,8 @@ def test_self_influence_may_be_a_series_a_frame_or_a_list(digits, form):
 
     expected = bench.score(weights)["score"]
     assert bench.evaluate(Own)["score"] == bench.score(form(weights))["score"] == expected
+
+
+def test_shuffled_labels_that_are_no_places_in_the_training_set_are_refused():
+    with pytest.raises(MetricError, match="are not in order"):
+        read(FRAME.set_axis(range(120, 0, -10), axis=1))

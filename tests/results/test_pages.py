@@ -65,7 +65,7 @@ def test_a_gallery_marks_counts_and_explains_hits_and_misses(seen):
     assert part.locator("summary").inner_text() == "tracin 1 hit, 1 miss (at most 1 can hit)"
     assert part.locator(".legend dt").all_inner_texts() == ["✓ hit", "✗ miss", "planted"]
     assert "A box on tracin." in part.locator(".legend").inner_text()
-    assert {"score", "rank", "gap to first"} <= set(part.locator("dt").all_inner_texts())
+    assert {"score", "gap to first"} <= set(part.locator("dt").all_inner_texts())
 
 
 def test_tables_and_figures_download_under_the_pages_own_policy(report, browser):  # noqa: F811

@@ -136,14 +136,17 @@ def in_training_order(frame: Any) -> np.ndarray:
     found = (re.fullmatch(r"\D*(\d+)(\.0*)?\s*", str(label)) for label in frame.columns)
     numbers = [int(match[1]) for match in found if match]
     first = int(0 not in numbers)
-    if sorted(numbers) != list(range(first, first + values.shape[1])):
-        notice(
-            f"The labels {list(frame.columns[:3])!r:.80} do not number the training rows, so the "
-            "attributions are taken to be in the order of the training set."
-        )
-    elif numbers != sorted(numbers):
+    is_numbered = sorted(numbers) == list(range(first, first + values.shape[1]))
+    if is_numbered and numbers != sorted(numbers):
         notice("The attributions were sorted by their labels, as numbers of training rows.")
         return values[:, np.argsort(numbers)]
+    if not is_numbered:
+        labels = f"The labels {list(frame.columns[:3])!r:.80} do not number the training rows"
+        if len(numbers) == values.shape[1] and numbers != sorted(numbers):
+            raise MetricError(
+                f"{labels}, and are not in order. Label them by their places in the training set."
+            )
+        notice(f"{labels}, so the attributions are taken to be in the order of the training set.")
     return values
 
 

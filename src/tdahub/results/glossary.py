@@ -77,9 +77,9 @@ def in_a_sentence(summary: str) -> str:
 
 
 def terms_of(table: Layout) -> dict[str, str]:
-    """Return what the headings of `table` mean, and k if its notes speak of it."""
+    """Return what the headings of `table` mean, unless its notes say so, and k if they use it."""
     used = [*table.header, *(["k"] if "top k" in " ".join(table.notes) else [])]
-    return {term: TERMS[term] for term in used if term in TERMS}
+    return {term: TERMS[term] for term in used if term in TERMS and TERMS[term] not in table.notes}
 
 
 def mark_meanings(marks: Iterable[str]) -> dict[str, str]:

@@ -172,16 +172,17 @@ class Standings:
         return dict(zip(names, (1 + beaten.sum(1)).tolist(), strict=True))
 
     def _obvious(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the pairs whose intervals lie apart, and those that are too close to differ."""
+        """Return the pairs whose intervals do not overlap, and those too close to differ."""
         from scipy.spatial.distance import cdist
 
         merits = np.array([self.merits[name] for name in names])
         leads = merits - merits[:, None]
-        scores = [self.score(name) for name in names]
-        margins = np.array([np.ptp(each.interval) if each.interval else np.inf for each in scores])
+        sign = -1 if self.runs[names[0]][0].higher_is_better[SCORE] is False else 1
+        intervals = np.array([self.score(name).interval or UNLIMITED for name in names])
+        worst, best = np.sort(sign * intervals).T
+        is_apart = worst - best[:, None] > _ROUNDING * abs(merits).max()
         points = np.array([np.concatenate([*map(_point, self.runs[name])]) for name in names])
         errors = cdist(points, points) / len(self.results)
-        is_apart = leads > 0.75 * (margins + margins[:, None]) + _ROUNDING * abs(merits).max()
         return is_apart, leads <= _NOISE * errors
 
 
