@@ -25,7 +25,7 @@ CARDS = {
 NAMES = "input_similarity similarity representer_points grad_dot grad_cos trac_in data_inf ekfac"
 METHODS = {name: (name, {}) for name in [*NAMES.split(), "kernel_trak", "influence"]}
 METHODS["influence, cg"] = ("influence", {"solver": "cg"})
-METHODS |= {name: (name, {}) for name in ("source", "unrolled")}
+METHODS |= {"source": ("source", {}), "unrolled": ("unrolled", {"members": 0})}
 MEMBERS = {f"{k} members": ("unrolled", {"members": k}) for k in (2, 8, 50)}
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tdahub import Benchmark
 from tdahub._randomness import seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
@@ -231,6 +232,17 @@ def test_a_rough_run_whose_derivative_stays_small_gets_the_warning_too(digits, q
         rough = digits("class_detection").evaluate(Unrolled, max_eval_n=queries)
     assert "noise" in rough.caveats[0]
     assert digits("removal_6").evaluate(Unrolled, max_eval_n=queries).caveats == []
+
+
+@pytest.mark.filterwarnings("ignore:.*too rough")
+def test_by_default_it_has_members_only_where_the_truth_is_of_fresh_runs(make_card, tmp_path):
+    cache = {"max_eval_n": 4, "cache_dir": tmp_path / "cache"}
+    for run, members in (("fixed", 0), ("fresh", 8)):
+        card = make_card(task="linear_datamodeling", task_args={"subsets": 6, "run": run})
+        bench = Benchmark.train(card | {"bench_save_dir": tmp_path / run}, workers=1)
+        Benchmark.explain(bench, Unrolled, **cache)  # The two cards have one model and one id.
+        default = bench.evaluate(Unrolled, use_cached_expl=True, **cache)
+        assert dict(default) == dict(bench.evaluate(Unrolled, {"members": members}, max_eval_n=4))
 
 
 def test_a_step_under_gradient_checkpointing_is_taken_but_not_differentiated():

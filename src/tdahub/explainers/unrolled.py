@@ -61,17 +61,18 @@ class Unrolled(Explainer):
 
     Parameters
     ----------
-    members : int
-        With 0, the main run is unrolled. Otherwise this many fresh runs are, in pairs on
-        complementary halves of the data, and a row gets the mean of those that trained on it. Each
-        run's scores of a query are first scaled to the median length, so that none dominates.
+    members : int, optional
+        With 0, the main run is unrolled, as published. Otherwise this many fresh runs are, in pairs
+        on complementary halves of the data, and a row gets the mean of those that trained on it.
+        Each run's scores of a query are first scaled to the median length, so that none dominates.
+        By default it is 8 with `fresh_runs`, and else 0.
     smoothing : float
         The least ``eps_root`` of a member's Adam, as a share of its first gradient's mean square.
     member_training : dict, optional
         Keys of the card's ``training`` that members have otherwise. A rate that falls to 0 makes
         their scores less noisy, and fewer ``epochs`` buy more members in the same time.
-    trainer : Trainer
-        A benchmark gives it.
+    trainer, fresh_runs
+        A benchmark gives its `Trainer`, and says whether its truth comes from fresh runs.
     seed : int
         Of the members' halves, initial weights and order.
     objective, measurement, memory_gb
@@ -87,10 +88,11 @@ class Unrolled(Explainer):
         checkpoints: Checkpoints = None,
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
-        members: int = 0,
+        members: int | None = None,
         smoothing: float = 1.0,
         member_training: Mapping[str, Any] | None = None,
         trainer: Trainer | None = None,
+        fresh_runs: bool = False,
         seed: int = 0,
         objective: ObjectiveLike | None = None,
         measurement: str = "margin",
@@ -100,6 +102,8 @@ class Unrolled(Explainer):
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         refuse_in_context(model)
         self._trainer, self._seed = required(trainer, "Unrolled"), seed
+        if members is None:
+            members = _FRESH_MEMBERS if fresh_runs else 0
         self._members = 0 if members == 0 else count("members", members)
         if self._members % 2 or (self._members and len(self.train_dataset) < 2):
             raise ExplainerError(

@@ -150,6 +150,11 @@ class Task(Generic[_Args]):
         return self.label
 
     @property
+    def fresh_runs(self) -> bool:
+        """Whether the truth comes from runs with other initial weights than the main one's."""
+        return False
+
+    @property
     def kind(self) -> Kind:
         return self.card.kind
 

@@ -85,6 +85,7 @@ class Attribution:
             "device": str(bench.device),
             "training": bench.card.training,
             "trainer": self.trainer,
+            "fresh_runs": task.fresh_runs,
             "row_fit": self._row_fit,
             **task.offered(bench),
         }

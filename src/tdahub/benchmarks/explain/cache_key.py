@@ -71,6 +71,8 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     arguments = Arguments(keyed_arguments(method))
     offered = {"training": card.training, "trainer": [card.training, card.seed]}
     offered |= task.offered(bench)
+    if task.fresh_runs:  # This decides the default of Unrolled's members.
+        offered["members"] = "for fresh runs"
     taken = keywords(method.cls)[0] - (method.kwargs or {}).keys()
     weights = task.model_hash(bench, kind)
     # Self-influence is of the training rows, whichever of them are then scored.

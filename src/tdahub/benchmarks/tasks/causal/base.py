@@ -77,6 +77,10 @@ class RetrainingTask(Task[_Args]):
     """For a fixed run the truth holds ``replay``: the gap to the main model, and the smoothness."""
 
     @property
+    def fresh_runs(self) -> bool:
+        return self.args.run != "fixed"
+
+    @property
     def main_seed(self) -> int | None:
         """The seed of a fixed run; None for fresh ones."""
         return self.card.seed if self.args.run == "fixed" else None
