@@ -1,13 +1,16 @@
-"""The public API as lines of text. `python -m tests.public_api` adds what is new to the listing.
+"""The names that the manual shows, as lines of text. `python -m tests.public_api` adds new ones.
 
-A module is public if it has ``__all__``.
+A name counts if a module with ``__all__`` exports it, and the README or a page has it as code.
+Defaults may change, so the listing only says which arguments have one.
 """
 
 import ast
 import dis
 import inspect
+import re
 import sys
 from enum import Enum
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -30,6 +33,9 @@ from tdahub.training.fixed_run import Batch, State
 from tdahub.training.trainer import Trainer
 
 LISTING = Path(__file__).with_name("public_api.txt")
+ROOT = LISTING.parents[1]
+_WORD = r"--?[a-z][\w-]*|\w+"
+_UNSPOKEN = re.compile(r"^returned\.\w+| is a .*")  # classes that a user never has to name
 # Of these classes only some members are promised: the ones that the docs name.
 PROMISED = {
     Task: "args args_type card choose ground_truth is_query metric_args name plant ranked "
@@ -81,6 +87,36 @@ def current(inherited=True):
     return api | dict(_commands("tdahub", typer.main.get_command(app)))
 
 
+def shown():
+    """Return the part of `current` that the manual shows."""
+    return {
+        name: _shown_part(signature)
+        for name, signature in current(inherited=False).items()
+        if {*re.findall(_WORD, _UNSPOKEN.sub("", name))} <= _words_in_manual()
+    }
+
+
+def _shown_part(signature):
+    """Leave out the optional keywords that no page has."""
+    if not signature:
+        return signature
+    spec = ast.parse(f"def f{signature}: ...").body[0].args
+    keywords = zip(spec.kwonlyargs, spec.kw_defaults, strict=True)
+    kept = [(key, value) for key, value in keywords if not value or key.arg in _words_in_manual()]
+    spec.kwonlyargs, spec.kw_defaults = [key for key, _ in kept], [value for _, value in kept]
+    return f"({ast.unparse(spec)})"
+
+
+@cache
+def _words_in_manual():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    text = "\n".join(
+        page.read_text(encoding="utf-8") for page in pages if page.stem != "architecture"
+    )
+    code = re.findall(r"(?s)```.*?```|`[^`]+`", text)
+    return {*re.findall(_WORD, " ".join(code))}
+
+
 def listed():
     lines = (line.partition("(") for line in LISTING.read_text(encoding="utf-8").splitlines())
     return {name: bracket + rest for name, bracket, rest in lines}
@@ -102,7 +138,7 @@ def _takes_every_call(old, new):
     return (
         new_places[: len(places)] == places
         and all(key in new_defaults for key in defaults)
-        and all(defaults[key] in (None, new_defaults[key]) for key in defaults)
+        and all(new_defaults[key] for key in defaults if defaults[key])
         and all(new_defaults[key] for key in new_defaults.keys() - defaults.keys())
     )
 
@@ -148,9 +184,7 @@ class _Code(str):
     __repr__ = str.__str__
 
 
-def _literal(value):
-    plain = isinstance(value, bool | int | float | str | tuple | Path | None)
-    return _Code(repr(str(value) if isinstance(value, Enum | Path) else value) if plain else "...")
+_DEFAULT = _Code("...")
 
 
 def _signature(value):
@@ -163,7 +197,7 @@ def _signature(value):
     parameters = [
         each.replace(
             annotation=each.empty,
-            default=each.default if each.default is each.empty else _literal(each.default),
+            default=each.default if each.default is each.empty else _DEFAULT,
         )
         for each in inspect.signature(value).parameters.values()
         if each.name != "self" and not each.name.startswith("_")
@@ -173,12 +207,12 @@ def _signature(value):
 
 def _commands(name, command):
     def described(each):
-        return each.name if each.required else f"{each.name}={_literal(each.default)}"
+        return each.name if each.required else f"{each.name}=..."
 
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     yield f"$ {name}", f"({', '.join(map(described, arguments))})"
     for option in (each for each in command.params if each not in arguments):
-        value = "value" if option.required else f"value={_literal(option.default)}"
+        value = "value" if option.required else "value=..."
         for flag in (*option.opts, *option.secondary_opts):
             yield f"$ {name} {flag}", "()" if option.is_flag else f"({value})"
     for word, subcommand in sorted(getattr(command, "commands", {}).items()):
@@ -188,5 +222,5 @@ def _commands(name, command):
 if __name__ == "__main__":
     if faults := broken(listed(), current()):
         sys.exit("\n".join(["The listing is unchanged, as this would break users:", *faults]))
-    lines = [f"{name}{signature}\n" for name, signature in current(inherited=False).items()]
+    lines = [f"{name}{signature}\n" for name, signature in shown().items()]
     LISTING.write_text("".join(lines), encoding="utf-8")
