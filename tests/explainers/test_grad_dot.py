@@ -19,3 +19,12 @@ def test_products_and_cosines_equal_autograd(name):
     expected = normalize(queries.margin) @ normalize(train.log_prob).T
     assert_close(cosine.explain(*case.queries), expected)
     assert torch.equal(cosine.self_influence(), torch.ones(len(case.data)).double())
+
+
+def test_a_temperature_gives_the_gradients_of_divided_logits():
+    torch.manual_seed(0)
+    model, x, y = torch.nn.Linear(4, 3).double(), torch.randn(9, 4).double(), torch.arange(9) % 3
+    found = GradDot(model, (x, y), temperature=3.0, measurement="log_prob").explain(x, y)
+    errors = torch.eye(3)[y] - (model(x) / 3).softmax(1)
+    expected = (errors @ errors.T * (x @ x.T + 1)).detach()
+    torch.testing.assert_close(found / found.norm(), expected / expected.norm())

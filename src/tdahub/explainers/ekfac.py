@@ -71,6 +71,7 @@ class EKFAC(GradientExplainer):
             train_dataset,
             checkpoints,
             checkpoints_load_func,
+            temperature=temperature,
             objective=objective,
             loss_fn=loss_fn,
             measurement=measurement,
@@ -79,7 +80,6 @@ class EKFAC(GradientExplainer):
             memory_gb=memory_gb,
             collate_fn=collate_fn,
         )
-        self._engine.set_temperature(temperature)
         self._damping = positive("damping", damping)
         rank = None if rank is None else count("rank", rank)
         check_curvature(self._engine, curvature)

@@ -17,6 +17,8 @@ class GradDot(GradientExplainer):
 
     Parameters
     ----------
+    temperature : float
+        Divides the logits, so that rows which the model has fitted count for more.
     objective : str or Objective, optional
         What the model was trained on, and what is measured. By default classification, binary for
         one logit, or generation.

@@ -42,6 +42,7 @@ class GradientExplainer(Explainer):
         checkpoints: Checkpoints = None,
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
+        temperature: float = 1.0,
         objective: ObjectiveLike | None = None,
         loss_fn: PerExample | None = None,
         measurement: str = "margin",
@@ -56,6 +57,7 @@ class GradientExplainer(Explainer):
         self._engine = engine_for(
             model, rows, objective, measurement, loss_fn, layers, batch_size, self._budget
         )
+        self._engine.set_temperature(temperature)
         self._derivatives = self._engine.derivatives
         self._training = TrainingGradients(self._engine, self._budget.bytes / 4)
         self._held, self._query_bytes = 0, 0

@@ -86,6 +86,7 @@ class Influence(GradientExplainer):
             train_dataset,
             checkpoints,
             checkpoints_load_func,
+            temperature=temperature,
             objective=objective,
             loss_fn=loss_fn,
             measurement=measurement,
@@ -94,7 +95,6 @@ class Influence(GradientExplainer):
             memory_gb=memory_gb,
             collate_fn=collate_fn,
         )
-        self._engine.set_temperature(temperature)
         self._damping = positive("damping", damping)
         engine, roots = self._engine, self._derivatives.n_roots
         self._stop = positive("tolerance", tolerance), count("max_iterations", max_iterations)

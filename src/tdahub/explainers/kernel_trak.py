@@ -82,6 +82,7 @@ class KernelTRAK(GradientExplainer):
             train_dataset,
             checkpoints,
             checkpoints_load_func,
+            temperature=temperature,
             objective=objective,
             loss_fn=loss_fn,
             measurement=measurement,
@@ -90,7 +91,6 @@ class KernelTRAK(GradientExplainer):
             memory_gb=memory_gb,
             collate_fn=collate_fn,
         )
-        self._engine.set_temperature(temperature)
         self._damping, self._seed = positive("damping", damping), seed
         history = self.checkpoints if average_checkpoints else []
         self._members: list[Any] = checkpoint_paths(ensemble) or history or [None]
