@@ -1,5 +1,6 @@
 """`Unrolled` against finite differences of real retraining."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -224,6 +225,14 @@ def test_a_chaotic_run_gets_a_warning_that_names_the_cures():
     run = run_of(Then, lr=3, epochs=15)
     with pytest.warns(UserWarning, match="blown up.* trial run.*eps_root"):
         run.explainer(Unrolled).explain(*run.queries())
+
+
+def test_members_pass_the_check_on_a_noisy_run_but_not_with_scores_worse_than_zeros():
+    noisy, useless = run_of(Then, lr=1, epochs=15), run_of(Then, lr=3, epochs=5)
+    with warnings.catch_warnings(action="error"):
+        noisy.explainer(Unrolled, members=8).explain(*noisy.queries())
+    with pytest.warns(UserWarning, match="too rough"):
+        useless.explainer(Unrolled, members=8).explain(*useless.queries())
 
 
 @pytest.mark.parametrize("queries", [1, 16])

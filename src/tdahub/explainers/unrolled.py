@@ -36,8 +36,6 @@ _NUDGE = 0.1
 _TRIED_RUNS = 3
 # The trial is judged on this many training rows as queries, so that no choice of queries decides.
 _PROBES = 8
-# Scores of 0 miss all of a trial's change, and a smooth run's miss a tenth.
-_MOST_MISSED = 0.7
 _FRESH_MEMBERS = 8
 _CURES = (
     "Smooth the training: give Adam an eps_root such as 1e-6, lower the learning rate, or use GELU "
@@ -143,14 +141,14 @@ class Unrolled(Explainer):
                 total[:, rows] += scores.div_(length.masked_fill(length == 0, 1)[:, None])
                 lengths[member] = length * slopes
                 advance(1)
-        predicted, real = torch.cat(list(self._trials.values()), 1)
-        if (predicted - real).abs().median() > _MOST_MISSED * math.sqrt(runs) * real.abs().median():
+        runs_a_row = math.ceil(runs / 2)
+        if _is_mostly_noise(*torch.cat(list(self._trials.values()), 1), runs_a_row):
             caveat(
                 "The derivative of training has blown up or is too rough, so much of Unrolled's "
                 "scores is noise.",
                 f"They miss most of the change in a trial run. {_CURES}",
             )
-        total *= lengths.quantile(0.5, 0)[:, None] / math.ceil(runs / 2)
+        total *= lengths.quantile(0.5, 0)[:, None] / runs_a_row
         return total if places is None else total[places]
 
     def _run(self, member: int) -> tuple[Tensor, FixedRun]:
@@ -210,6 +208,16 @@ class Unrolled(Explainer):
             scores.append(self._pass.scores(run, len(queries), partial(gradients, queries)))
             self._trainer.models_trained += 1
         return torch.cat(scores), torch.cat(slopes), torch.cat(changes)
+
+
+def _is_mostly_noise(predicted: Tensor, real: Tensor, runs: int) -> bool:
+    """Return whether noise outweighs signal in a mean of `runs` that each predict this well.
+
+    The part of the `real` changes that is missed counts as noise, and the rest as signal.
+    """
+    noise = (predicted - real).square().median()
+    signal = real.square().median() - noise
+    return bool(noise / runs > signal)
 
 
 def _finite(lengths: Tensor) -> Tensor:
