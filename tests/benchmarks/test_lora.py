@@ -12,7 +12,7 @@ from tdahub import Benchmark
 from tdahub._randomness import seeded
 from tdahub.cli import app
 from tdahub.config.card import ModelSpec, load_card
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, DataError
 from tdahub.explainers import GradDot
 from tdahub.models.pretrained import Source
 from tdahub.store.tensors import load_checkpoint
@@ -142,14 +142,13 @@ def test_a_quantized_model_is_refused(llama, tmp_path, sign):
         start(folder, head="causal_lm")
 
 
-@pytest.mark.parametrize("switch", [None, True, False])
-def test_a_special_token_in_the_text_is_noticed_until_the_card_decides(
-    llama, tmp_path, capsys, switch
-):
+@pytest.mark.parametrize("switch", [True, False])
+def test_a_special_token_in_the_text_is_refused_until_the_card_decides(llama, tmp_path, switch):
     rows = [{"prompt": f"<|im_start|>{text}", "completion": "good"} for text, _ in reviews(18)]
     card = {"task": "top_k_cardinality", "task_args": {}}
+    with pytest.raises(DataError, match="spell the special token <.im_start.>"):
+        build(tmp_path, llama, rows, card=card, head="causal_lm")
     bench = build(tmp_path, llama, rows, card=card, head="causal_lm", special_tokens=switch)
-    assert ("spell the special token <|im_start|>" in capsys.readouterr().err) == (switch is None)
     second = bench.tokenizer.decode(bench.train_dataset[0][0]["input_ids"][1])
     assert second == (reviews(1)[0][0].split()[0] if switch else "<")
     assert "chat_template" not in (bench.path / "model/tokenizer_config.json").read_text()

@@ -269,7 +269,7 @@ def with_row(row):
         ({"train_dataset": []}, DataError, "is empty"),
         ({"train_dataset": Noisy(*TRAIN.tensors)}, DataError, "differs from one read to the next"),
         ({"train_dataset": with_row((X[0] / 0, 1))}, DataError, r"\[7\] has NaN"),
-        ({"train_dataset": with_row((X[0, :3], 1))}, DataError, r"\[7\] is \[3\]"),
+        ({"train_dataset": with_row((X[0, :3], 1))}, DataError, r"\[7\] is \(\[3\]"),
         ({"train_dataset": with_row((X[0], "red"))}, DataError, r"\[7\] must be a class number"),
         ({"train_dataset": with_row((X[0], 0.5))}, DataError, r"\[7\] must be a class number"),
         ({"eval_dataset": [("some text", 0)]}, DataError, "transformers"),

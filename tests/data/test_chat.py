@@ -142,6 +142,13 @@ def test_the_forms_of_openai_and_sharegpt_give_the_turns_that_templates_expect()
         assert json.dumps(arguments) in json.dumps(found.messages)
 
 
+def test_a_tools_result_keeps_its_type():
+    result = {"role": "tool", "content": {"kg": 7.0, "box": [1]}}
+    stored = conversation([], [user("Hi"), call({}), result, assistant("7")], "")
+    tokenizer = tokenizer_of(STYLES["headers"])
+    assert json.dumps(result["content"]) in tokenizer.decode(row(tokenizer, stored)[0])
+
+
 def test_a_rows_variables_reach_the_template_and_todays_date_does_not():
     tokenizer = tokenizer_of("{{ strftime_now('%F') }}{{ mood }}" + PLAIN)
     ids, _ = row(tokenizer, conversation([], TALKS["one answer"], "", variables={"mood": "calm"}))

@@ -234,7 +234,8 @@ def test_without_offsets_a_split_character_is_refused_in_the_output_alone(make, 
 
 
 def test_replies_are_cached_by_server_and_model(make, server, tmp_path):
-    assert make()(PROMPT, " yes") == make()(PROMPT, " yes")
+    evaluator = make()
+    assert evaluator(PROMPT, " yes") == evaluator(PROMPT, " yes")
     assert len(server.requests) == 1
     [file] = tmp_path.rglob("*.json")
     file.write_text(file.read_text().replace("-1.", "-2."))
@@ -246,15 +247,32 @@ def test_replies_are_cached_by_server_and_model(make, server, tmp_path):
     assert (len(server.requests), len(second.requests)) == (4, 1)
 
 
+def test_replies_of_other_weights_under_the_same_name_are_not_used(make, server):
+    prompts, outputs = [PROMPT, f"so {PROMPT}"], [" yes"] * 2
+    assert score_all(make(), prompts, outputs) == score_all(make(), prompts, outputs)
+    assert len(server.requests) == 3
+
+    def retrained(prompt):
+        reply = reply_to(prompt)
+        values = reply["choices"][0]["logprobs"]
+        values["token_logprobs"] = [x and 2 * x for x in values["token_logprobs"]]
+        values["top_logprobs"] = None
+        return reply
+
+    server.answer = retrained
+    with pytest.raises(EvaluatorError, match="serves another model. Delete"):
+        score_all(make(), prompts, outputs)
+
+
 def test_requests_are_counted_before_any_is_sent(make, server, capsys):
     prompts, outputs = ["a", "b", "a"], [[" x", " y"]] * 3
     make()("a", " x")
-    with pytest.raises(EvaluatorError, match="needs 3 requests"):
-        score_all(make(max_requests=2), prompts, outputs)
+    with pytest.raises(EvaluatorError, match="needs 4 requests"):
+        score_all(make(max_requests=3), prompts, outputs)
     assert len(server.requests) == 1
-    score_all(make(max_requests=3), prompts, outputs)
-    assert len(server.requests) == 4
-    assert "3 requests to send" in capsys.readouterr().err
+    score_all(make(max_requests=4), prompts, outputs)
+    assert len(server.requests) == 5
+    assert "4 requests to send" in capsys.readouterr().err
 
 
 def test_as_many_requests_as_allowed_run_at_once(make, server):
@@ -281,5 +299,5 @@ def test_a_failure_stops_the_run_and_keeps_the_replies_before_it(make, server):
     with pytest.raises(EvaluatorError, match="400"):
         score_all(evaluator, prompts, [" x"] * 6)
     assert len(server.requests) == 3
-    with pytest.raises(EvaluatorError, match="needs 4 requests"):
+    with pytest.raises(EvaluatorError, match="needs 5 requests"):  # one compares the cache
         score_all(make(max_requests=0), prompts, [" x"] * 6)

@@ -112,7 +112,9 @@ class Decoder:
     def _long_enough(self, rows: Rows) -> Rows:
         spec, roles = self._spec, self._roles
         names = roles.inputs + roles.labels if self._kind == "generation" else roles.inputs
-        is_text = self._kind in ("text", "generation") and not holds_messages(rows, names[-1])
+        is_text = self._kind == "text" or (
+            self._kind == "generation" and not holds_messages(rows, names[-1])
+        )
         if spec.min_words and not is_text:
             raise DataError(f"min_words is for plain text, and {spec} is not that. Remove it.")
         is_one_text = is_text and self._kind == "generation" and len(names) == 1
@@ -231,10 +233,9 @@ def read_texts(rows: Rows, kind: Kind, roles: Roles, *, tidy: bool = True) -> np
     if kind == "generation":
         prompts = [_joined(parts) for _, *parts in zip(columns[-1], *columns[:-1], strict=True)]
         columns = [prompts, columns[-1]]
-    texts = np.array(columns, object).T
     if tidy:
-        texts = _tidied(texts, line_breaks=kind == "generation" and len(names) > 1)
-    return texts
+        columns = _tidied(columns, line_breaks=kind == "generation" and len(names) > 1)
+    return np.array(columns, object).T
 
 
 def _conversations(rows: Rows, roles: Roles, columns: dict[str, list[Any]]) -> list[list[str]]:
@@ -262,14 +263,14 @@ def _joined(parts: list[str]) -> str:
     return parts[0] if len(parts) == 1 else "\n\n".join(filter(str.strip, parts))
 
 
-def _tidied(texts: np.ndarray, *, line_breaks: bool) -> np.ndarray:
+def _tidied(columns: list[list[str]], *, line_breaks: bool) -> list[list[str]]:
     """Drop outer white space, but for `line_breaks` between a prompt and its completion."""
-    tidy = np.array([[normalize("NFC", text.strip()) for text in row] for row in texts], object)
-    for (prompt, answer), row in zip(texts if line_breaks else (), tidy, strict=False):
+    tidy = [[normalize("NFC", text.strip()) for text in column] for column in columns]
+    for row, (prompt, answer) in enumerate(zip(*columns, strict=True) if line_breaks else ()):
         end, start = prompt[len(prompt.rstrip()) :], answer[: -len(answer.lstrip())]
         if "\n" in end + start:
-            row[0] += end.replace("\r\n", "\n")
-            row[1] = start.replace("\r\n", "\n") + row[1]
+            tidy[0][row] += end.replace("\r\n", "\n")
+            tidy[1][row] = start.replace("\r\n", "\n") + tidy[1][row]
     return tidy
 
 

@@ -241,21 +241,18 @@ def given_batch(inputs: Any, targets: Any, reader: Reader) -> tuple[Inputs, Any]
 
 def require_fixed(rows: Any, name: str) -> None:
     """Refuse `given_rows` that are drawn anew at each read, as no score of them would repeat."""
-    for row in range(0, len(rows), len(rows) // _PROBES + 1) if isinstance(rows, GivenRows) else ():
+    probes = range(0, len(rows), len(rows) // _PROBES + 1) if isinstance(rows, GivenRows) else ()
+    with seeded(0):
+        reads = [[rows[row], rows[row]] for row in probes]
+    for row, pair in zip(probes, reads, strict=True):
+        numbers = tree_map_only(str, hash, tree_map_only(Image, np.array, pair))
         try:
-            torch.testing.assert_close(*_two_reads(rows, row), rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(*numbers, rtol=0, atol=0, equal_nan=True)
         except AssertionError:
             raise DataError(
                 f"{name}[{row}] differs from one read to the next, and attributions need fixed "
                 "rows. Leave out the random augmentation or masking; a train_fn may apply it."
             ) from None
-
-
-def _two_reads(rows: GivenRows, row: int) -> list[Any]:
-    with seeded(row):
-        reads = [rows[row], rows[row]]
-    # Strings are refused later, by what reads them.
-    return tree_map_only(str, hash, tree_map_only(Image, np.array, reads))
 
 
 def _is_in_arrays(data: Any) -> bool:

@@ -146,7 +146,7 @@ def _tensors(rows: Any, name: str, form: Labels, first: Any) -> Table:
 
     def layout(inputs: Any) -> Any:
         if isinstance(inputs, Tensor):
-            return f"{list(inputs.shape)} of {inputs.dtype}"
+            return list(inputs.shape), inputs.dtype
         return {key: layout(value) for key, value in inputs.items()}
 
     expected, labels = layout(first), []
@@ -189,7 +189,7 @@ def _unpadded(inputs: dict[str, Tensor], key: str | None, label: Any) -> dict[st
         if values.shape != row["input_ids"].shape or values.is_floating_point():
             raise DataError(f"It must hold one whole number for each token in {name}.")
     row, targets = right_padded(row, targets, causal=key == ANSWER)
-    counted = row.pop("attention_mask", torch.ones_like(row["input_ids"]))
+    counted = row.pop("attention_mask", torch.tensor(True))
     if key:
         row[key] = decoder_targets(torch.as_tensor(label)[None]) if targets is None else targets
         counted = row[key][:, int(key == ANSWER) :] != IGNORE

@@ -23,6 +23,10 @@ _SHOWN = 5
 # As pandas, R, SQL, Excel and the UCI repository write a missing value.
 MISSING = ("", "na", "n/a", "nan", "null", "<na>", "#n/a", "?")
 _NUMBERS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+_JSON = json.JSONEncoder(
+    ensure_ascii=False,
+    default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value),
+)
 # Several data sets of a card may read the same rows.
 notice_once = cache(notice)
 
@@ -199,12 +203,8 @@ def as_column(cells: list[Any]) -> pa.Array:
 def _as_text(cell: Any) -> str | None:
     if cell is None or isinstance(cell, str):
         return cell
-    text = json.dumps(cell, ensure_ascii=False, default=_as_json)
+    text = _JSON.encode(cell)
     return None if text in ("NaN", '"<NA>"') else text  # as pandas holds an empty cell
-
-
-def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:

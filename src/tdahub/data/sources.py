@@ -22,6 +22,7 @@ from tdahub.data.examples import are_classes
 from tdahub.data.files import read_local
 from tdahub.data.roles import propose
 from tdahub.data.rows import Rows, as_column, notice_once
+from tdahub.data.survey import holds_messages
 from tdahub.data.table import Labels, Table
 from tdahub.errors import DataError
 
@@ -150,7 +151,8 @@ def _from_hub(spec: DatasetSpec, token: str | None, *, chat: bool) -> _Opened:
         check_data_files(spec.source, commit, [f for fs in splits.values() for f in fs], token)
         dataset = call(action, lambda: datasets.load_dataset(**where, split=spec.split))
         files = []
-        if builder.name == "imagefolder" or (chat and builder.name == "json"):
+        is_json = chat and builder.name == "json" and not builder.config.field
+        if is_json or builder.name == "imagefolder":
             manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(token=token))
             files = call(action, lambda: manager.download(list(splits[spec.split])))
     except Exception as error:  # `datasets` lets errors of every kind through
@@ -158,13 +160,17 @@ def _from_hub(spec: DatasetSpec, token: str | None, *, chat: bool) -> _Opened:
     finally:
         datasets.config.USE_PARQUET_EXPORT = export
     rows = Rows.of(dataset.with_format("arrow")[:], str(spec), files=set(files))
-    return _as_written(rows, files) if files and builder.name == "json" else rows, commit
+    if is_json and all(re.search(r"\.(nd)?jsonl?(\.gz)?$", file) for file in files):
+        rows = _as_written(rows, files)
+    return rows, commit
 
 
 def _as_written(rows: Rows, files: list[str]) -> Rows:
-    """Take records from the JSON itself, since `datasets` changes their keys' order and types."""
+    """Take tools and their calls from the JSON itself: `datasets` changes their order and types."""
     table = rows.table
-    names = [x for x in rows.names if re.search("struct|json", str(table[x].type))]
+    names = [x for x in rows.names if re.search("struct.*struct|json", str(table[x].type))]
+    if not any(holds_messages(rows, name) for name in rows.names):
+        return rows
     cells: dict[str, list[Any]] = {name: [] for name in names}
     for part in map(_read_file, files if names else ()):
         for name in names:

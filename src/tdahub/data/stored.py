@@ -73,7 +73,7 @@ def load_table(
         raise DataError(f"{spec} is not in the cache. Load {bundle.card.id} once while online.")
     pinned = spec.model_copy(update={"revision": str(entry["revision"])})
     table, _ = read_source(
-        pinned, token, kind=kind, labels=labels, role=role, trained=_coding(bundle)
+        pinned, token, kind=kind, labels=labels, role=role, trained=coding_of(bundle)
     )
     write_table(_cached(entry), _checked(table, entry, spec))
     return table
@@ -90,10 +90,10 @@ def was_built_on(bundle: Bundle, role: str, table: Table) -> bool:
 
 def class_names(bundle: Bundle) -> list[str] | None:
     """Return the label that each class number stands for, unless the labels were those numbers."""
-    return _coding(bundle).classes
+    return coding_of(bundle).classes
 
 
-def _coding(bundle: Bundle) -> Coding:
+def coding_of(bundle: Bundle) -> Coding:
     entry = bundle.read_json(DATA).get("train", {})
     stored = {**entry.get("coding", {}), "format_version": entry.get("format_version", 1)}
     try:

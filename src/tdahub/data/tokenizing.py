@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from tdahub._progress import notice
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table
 from tdahub.data.text.chat import holds_chat
@@ -75,15 +74,15 @@ def tokenize(
     )
 
 
-def notice_special_tokens(sets: Iterable[Examples], tokenizer: Any) -> None:
-    """Point out the first special token that a text spells, and that was read as plain text."""
+def refuse_special_tokens(sets: Iterable[Examples], tokenizer: Any) -> None:
+    """Refuse text that spells a special token, for a card that does not say how to read one."""
     plain = (rows for rows in sets if isinstance(rows, TextExamples) and not rows.is_chat)
     texts = "\n".join(text for rows in plain for row in rows.texts for text in row)
     if texts and (token := next((x for x in _special(tokenizer).values() if x in texts), None)):
-        notice(
-            f"The rows spell the special token {token}, which is read as plain text, in pieces. "
-            "If it is meant, as in a chat template applied by hand, set model.args.special_tokens "
-            "to true. If not, set it to false."
+        raise DataError(
+            f"The rows spell the special token {token}. If it is meant, as in a chat template "
+            "applied by hand, set model.args.special_tokens to true. If it is plain text, set it "
+            "to false."
         )
 
 

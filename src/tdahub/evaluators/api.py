@@ -1,6 +1,7 @@
 """A language model behind an OpenAI-compatible server."""
 
 import json
+import math
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from tdahub.store.manifest import hash_json
 
 # Raise this with any change to what a reply is taken to mean: it empties the caches.
 _FORMAT_VERSION = 1
+_NOISE = 0.03  # between two runs of one model, on a server that batches in half precision
 _UNFINISHED = "Counting up: 1, 2, 3, 4,"
 
 
@@ -127,6 +129,8 @@ class ApiModel(GenerativeModel):
         self._client = Client(model, config)
         self._checking = threading.Lock()
         self._seen_to_align = False
+        # Whether replies from an earlier run are seen to be this server's, and this run's own.
+        self._cache_agrees, self._own = False, set[Continuation]()
 
     def __repr__(self) -> str:
         return f"<{self._name} at {self._config.base_url}>"
@@ -144,7 +148,9 @@ class ApiModel(GenerativeModel):
     def _count(self, continuations: Iterable[Continuation]) -> int:
         if not self._config.cache:
             return sum(1 for _ in continuations)
-        return len({self._path(each).name for each in continuations if not self._cached(each)})
+        cached = {each: bool(self._cached(each)) for each in {*continuations} - self._own}
+        to_compare = any(cached.values()) and not self._cache_agrees
+        return sum(not found for found in cached.values()) + to_compare
 
     def _announce(self, continuations: Iterable[Continuation]) -> None:
         if count := self._count(continuations):
@@ -167,6 +173,9 @@ class ApiModel(GenerativeModel):
 
     def _fetch(self, continuation: Continuation) -> Tokens:
         if tokens := self._cached(continuation):
+            with self._checking:
+                if not self._cache_agrees and continuation not in self._own:
+                    self._compare(continuation, tokens)
             return tokens
         echo = self._echo("".join(continuation))
         tokens = echo.output(continuation)
@@ -179,6 +188,7 @@ class ApiModel(GenerativeModel):
             self._seen_to_align = True
         if self._config.cache:
             path = self._path(continuation)
+            self._own.add(continuation)
             try:
                 write_text(path, json.dumps({"tokens": tokens, "sha256": hash_json(tokens)}))
             except OSError as error:
@@ -187,6 +197,18 @@ class ApiModel(GenerativeModel):
                     "ApiConfig another cache_dir."
                 ) from error
         return tokens
+
+    def _compare(self, continuation: Continuation, cached: Tokens) -> None:
+        """Ask for one kept reply again, since other weights may have taken the model's name."""
+        now = self._echo("".join(continuation)).output(continuation)
+        before, after = (sum(log_prob for _, log_prob in tokens) for tokens in (cached, now))
+        if not math.isclose(before, after, rel_tol=_NOISE, abs_tol=_NOISE):
+            raise EvaluatorError(
+                f"{self._client.server} now gives the log-probability {after:.3g} where it gave "
+                f"{before:.3g}, so it serves another model. Delete the old replies in "
+                f"{self._path(continuation).parent}."
+            )
+        self._cache_agrees = True
 
     def _echo(self, text: str) -> Echo:
         return Echo(self._client.complete(text), text, self._client.server)

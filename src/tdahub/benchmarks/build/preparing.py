@@ -14,7 +14,7 @@ from tdahub.benchmarks.core.user_objects import HASHED, UserObjects
 from tdahub.config.card import LOCAL_PREFIX
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.sources import read_sources
-from tdahub.data.stored import was_built_on
+from tdahub.data.stored import coding_of, was_built_on
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
@@ -69,7 +69,8 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
         if role in user.datasets or not spec.source.startswith(LOCAL_PREFIX)
     }
     if any(spec.is_local for spec in readable.values()):
-        templated = task.architecture(user, bundle).has_chat_template
+        # A bundle keeps the template only if its rows are still conversations once planted.
+        templated = coding_of(bundle).chat or task.architecture(user, bundle).has_chat_template
         changed += [
             f"the rows of its {role} data"
             for role, (table, _) in _read(task, readable, user, templated).items()

@@ -15,7 +15,7 @@ from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, Kind, ModelSpec
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
-from tdahub.data.tokenizing import notice_special_tokens, tokenize
+from tdahub.data.tokenizing import refuse_special_tokens, tokenize
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
 from tdahub.models.layers import initialise_anew
 from tdahub.models.pretrained import Pretrained, Source
@@ -86,6 +86,8 @@ class Architecture:
 
         Where the card names no objective, the model's outputs decide it.
         """
+        if self.transformer and self.transformer.args.special_tokens is None:
+            refuse_special_tokens([data.train, data.pool], self.tokenizer)
         model, named = (
             self.fresh(card.seed),
             objective if card.objective or objective.summarises else None,
@@ -152,8 +154,6 @@ class _FineTuned(Architecture):
     ) -> tuple[Architecture, FullObjective]:
         is_chat = isinstance(data.train, TextExamples) and data.train.is_chat
         source = self.source.for_data(objective.num_outputs(data.train.labels), chat=is_chat)
-        if self.transformer.args.special_tokens is None:
-            notice_special_tokens([data.train, data.pool], self.tokenizer)
         return Architecture.fitted(_FineTuned(self.spec, source=source), card, data, objective)
 
     @cached_property

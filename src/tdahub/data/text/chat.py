@@ -104,7 +104,8 @@ def _message(given: Message, where: str) -> Message:
         content = "".join(str(part["text"]) for part in content)
     elif content is None and calls:
         content = ""
-    if not said or not isinstance(content, str):
+    is_result = _OTHER_NAMES.get(said, said) in ("tool", "ipython") and content is not None
+    if not said or not (isinstance(content, str) or is_result):
         raise DataError(f"The messages in {where} must be like {_FORM}, not {given!r:.80}.")
     # A template writes any role as it is spelt, and a misspelt answer would not be trained on.
     if (role := _OTHER_NAMES.get(said, said)) not in _ROLES:
@@ -148,8 +149,9 @@ def _parsed(value: Any) -> Any:
 
 
 def _is_answer(message: Message) -> bool:
-    said = message.get("content", "").strip() or message.get("tool_calls")
-    return message["role"] == ASSISTANT and bool(said)
+    return message["role"] == ASSISTANT and bool(
+        _said(message).strip() or message.get("tool_calls")
+    )
 
 
 def readable(stored: str) -> tuple[str, str]:

@@ -56,7 +56,7 @@ def right_padded(inputs: Any, labels: Any = None, *, causal: bool = False) -> tu
         flat = {name: x.flatten(0, 1) for name, x in inputs.items() if x.shape[:3] == mask.shape}
         choices = {k: x.unflatten(0, mask.shape[:2]) for k, x in right_padded(flat)[0].items()}
         return {**inputs, **choices}, labels
-    if mask is not None and mask.ndim == 2 and len(mask):
+    if mask is not None and mask.ndim == 2 and not mask.all():
         real = mask.bool()
         labelled = torch.zeros_like(real) if labels is None else labels.to(mask.device) != IGNORE
         if causal:
