@@ -8,9 +8,9 @@ from tdahub.config.builtin import builtin_cards
 from tdahub.config.documents import read_yaml
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-NATIVE = [
-    name for name in explainers.__all__ if name not in ("Explainer", "Gradients", "GradientBatch")
-]
+# Three of these are no methods, and the other two need text or a prompt.
+_OTHERS = ("Explainer", "Gradients", "GradientBatch", "BM25", "LeaveOneOut")
+NATIVE = [name for name in explainers.__all__ if name not in _OTHERS]
 
 
 @pytest.mark.parametrize("name", [name for name in builtin_cards() if name.startswith("digits_")])

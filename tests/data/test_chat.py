@@ -153,6 +153,8 @@ def test_a_rows_variables_reach_the_template_and_todays_date_does_not():
     tokenizer = tokenizer_of("{{ strftime_now('%F') }}{{ mood }}" + PLAIN)
     ids, _ = row(tokenizer, conversation([], TALKS["one answer"], "", variables={"mood": "calm"}))
     assert tokenizer.decode(ids).startswith(f"{date(2025, 1, 1)}calm")
+    with pytest.raises(DataError, match="'max_length' .* is no template's variable"):
+        learnt(tokenizer, TALKS["one answer"], variables={"max_length": 3})
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A conversation in a model's chat template, and which of its tokens are the assistant's."""
 
+import inspect
 import re
 from datetime import date
 from functools import cached_property
@@ -32,6 +33,10 @@ class ChatTemplate:
         self._chat, self._is_first_format = Conversation.parse(stored), stored.startswith("[")
         template = tokenizer.get_chat_template(tools=self._chat.tools)
         self._template = _NOW.sub(lambda call: _TODAY.strftime(call[1]), template)
+        if variables := self._chat.variables:
+            options = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
+            if taken := (variables.keys() & options) - {"documents"}:
+                raise DataError(f"{min(taken)!r} in {where} is no template's variable. Remove it.")
         if self._chat.tools and "tools" not in template:
             notice_once("The model's chat template does not write the tools that the rows offer.")
 
