@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import cycle
 
 import pytest
 
@@ -157,14 +158,19 @@ def test_the_address_holds_the_view_through_back_and_reload(board, visit):
     assert (seen.requests, seen.problems) == ([], [])
 
 
-def test_sorting_by_rank_restores_the_order_of_tied_rows(board, visit):
-    tab = visit(board.render()).page
+def test_rows_start_by_score_and_sort_by_rank_with_ties_in_that_order(board, visit, tmp_path):
+    document = board.to_dict()
+    for row, rank in zip(document["benchmarks"]["lds"]["rows"], cycle([1, 2]), strict=False):
+        row["rank"] = rank
+    (tmp_path / "page.html").write_text(page.render(document), encoding="utf-8")
+    tab = visit(tmp_path / "page.html").page
     written = names(tab)
-    assert len({row["rank"] for row in board.show(baselines=True)["lds"]}) < len(written)
+    assert written == [row["name"] for row in document["benchmarks"]["lds"]["rows"]]
+    assert tab.locator("section.current [aria-sort]").count() == 0
     tab.get_by_role("button", name="Entry").click()
     assert names(tab) != written
     tab.get_by_role("button", name="Rank").click()
-    assert names(tab) == written
+    assert names(tab) == written[::2] + written[1::2]
 
 
 def test_the_page_defines_the_terms_that_a_table_uses(board, visit):

@@ -62,21 +62,23 @@ function filter(section, options) {
   $("#count").value = `${shown.size} of ${rows.length} rows`;
 }
 
-// A rank's value is the row's place in the table as it was written, so ties return to their order.
+// Until a heading is chosen, and among ties, rows stand as they were written: by score.
 function sort(table, options) {
   const headings = $$("[data-key]", table);
-  const heading = headings.find((each) => each.dataset.key === options.get("sort")) ?? headings[0];
+  const heading = headings.find((each) => each.dataset.key === options.get("sort"));
   const asked = options.get("order");
-  const order = ["ascending", "descending"].includes(asked) ? asked : heading.dataset.first;
+  const order = ["ascending", "descending"].includes(asked) ? asked : heading?.dataset.first;
   for (const each of headings) each.ariaSort = each === heading ? order : null;
   const sign = order === "ascending" ? 1 : -1;
   const rows = $$("tbody tr", table);
-  const by = (column, sign) => (first, second) => {
+  const column = heading?.cellIndex;
+  const byHeading = (first, second) => {
     if (first.cells[column].matches("th")) return sign * names.compare(first.dataset.name, second.dataset.name);
     const [a, b] = [first, second].map((row) => row.cells[column].dataset.value);
     return a && b ? sign * (a - b) : !a - !b; // what has no value is last, either way
   };
-  const sorted = [...rows].sort(by(0, 1)).sort(by(heading.cellIndex, sign));
+  const sorted = [...rows].sort((first, second) => first.dataset.place - second.dataset.place);
+  if (heading) sorted.sort(byHeading);
   // Moving a row would take the focus from it.
   if (sorted.some((row, place) => row !== rows[place])) $("tbody", table).replaceChildren(...sorted);
 }
