@@ -142,7 +142,8 @@ class Unrolled(Explainer):
                 lengths[member] = length * slopes
                 advance(1)
         runs_a_row = math.ceil(runs / 2)
-        if _is_mostly_noise(*torch.cat(list(self._trials.values()), 1), runs_a_row):
+        predicted, real = torch.cat(list(self._trials.values()), 1)
+        if _is_mostly_noise(predicted, real, runs_a_row):
             caveat(
                 "The derivative of training has blown up or is too rough, so much of Unrolled's "
                 "scores is noise.",

@@ -119,6 +119,7 @@ def _rows_of(wanted: list[int], ids: list[int]) -> list[int]:
 
 def _read(path: Path, shape: tuple[int, ...], scratch: Path) -> tuple[Any, Any]:
     """Return the attributions of a file, and its query ids or None. Arrays are only mapped."""
+    saved: Any
     try:
         match path.suffix.lower():
             case ".safetensors":

@@ -69,7 +69,7 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     bench, method, queries = attribution.bench, attribution.method, attribution.queries
     card, task, kind = bench.card, bench.task, attribution.kind
     arguments = Arguments(keyed_arguments(method))
-    offered = {"training": card.training, "trainer": [card.training, card.seed]}
+    offered: dict[str, Any] = {"training": card.training, "trainer": [card.training, card.seed]}
     offered |= task.offered(bench)
     if task.fresh_runs:  # This decides the default of Unrolled's members.
         offered["members"] = "for fresh runs"
