@@ -21,12 +21,12 @@ from huggingface_hub import constants
 from sklearn.datasets import load_digits
 
 from tdahub import Benchmark
-from tdahub.benchmarks.publish.publishing import published_benchmarks
+from tdahub.benchmarks.publication import published_benchmarks
 from tdahub.errors import HubError, TdahubError
 from tdahub.explainers import GradDot
 from tdahub.hub import pulls
-from tdahub.hub.datasets import check_license
 from tdahub.hub.repo import Repo, holds_all
+from tdahub.hub.resources import check_license
 from tdahub.hub.transport import Conflict, call
 from tdahub.leaderboard.page import push
 

@@ -9,7 +9,7 @@ import sys
 from fnmatch import fnmatch
 
 from tdahub import Benchmark
-from tdahub.benchmarks.load.locating import build_target
+from tdahub.benchmarks.location import build_target
 from tdahub.config import settings
 from tdahub.config.builtin import builtin_cards
 from tdahub.errors import HubError, TdahubError

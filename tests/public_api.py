@@ -18,15 +18,14 @@ import typer
 
 import tdahub
 from tdahub.benchmarks import BenchmarkResult, Task, TaskArgs
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries, TaskData
 from tdahub.benchmarks.core.stages import Built
-from tdahub.benchmarks.core.task_data import TaskData
 from tdahub.cli import app
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.evaluators.in_context import InContextModel
-from tdahub.explainers.showing import Gallery
+from tdahub.explainers.gallery import Gallery
 from tdahub.leaderboard.review import Decision
 from tdahub.leaderboard.submission import Receipt
 from tdahub.training.fixed_run import Batch, State

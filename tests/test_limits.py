@@ -20,9 +20,9 @@ from tdahub.data.sources import read_source
 from tdahub.data.stored import read_table
 from tdahub.errors import CacheError, ConfigError, DataError, HubError, IntegrityError, MetricError
 from tdahub.explainers import GradDot
-from tdahub.hub.models import download_model
+from tdahub.hub.resources import download_model
 from tdahub.leaderboard import Leaderboard
-from tdahub.store import room
+from tdahub.store import disk
 from tdahub.store.manifest import Manifest, list_files, read_manifest, write_manifest
 from tests.fixtures.runs import QUERIES
 from tests.hub.faults import hub  # noqa: F401
@@ -156,7 +156,7 @@ def little_room(monkeypatch):
 
 
 def low_limit(monkeypatch):
-    monkeypatch.setattr(room, "MAX_BYTES", 5000)
+    monkeypatch.setattr(disk, "MAX_BYTES", 5000)
     return "over the limit"
 
 

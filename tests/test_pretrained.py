@@ -10,14 +10,14 @@ from tdahub import Benchmark
 from tdahub.config.builtin import builtin_cards
 from tdahub.config.documents import read_yaml
 from tdahub.errors import ConfigError, HubError
-from tdahub.hub.models import download_model
+from tdahub.hub.resources import download_model
 
 RUN = """
 import json, sys
 from tdahub import Benchmark
 from tdahub.explainers import GradCos
 from tdahub.hub.transport import Unreachable
-from tdahub.hub.models import download_model
+from tdahub.hub.resources import download_model
 
 card = json.loads(sys.argv[1])
 try:

@@ -9,7 +9,7 @@ from tdahub.benchmarks.audit import METHODS
 from tdahub.benchmarks.suites import load_columns
 from tdahub.config import settings
 from tdahub.config.builtin import expand_suites
-from tdahub.store.locks import exclusive
+from tdahub.store.disk import exclusive
 
 RECORD = Path(__file__).parents[2] / "benchmark_cards" / "core" / "audits.json"
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from tdahub import Benchmark, BenchmarkResult
 from tdahub.benchmarks.benchmark import loaded_of
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries
 from tdahub.benchmarks.explain.attribution import passes_of
-from tdahub.benchmarks.tasks.facts.steps import Steps
+from tdahub.benchmarks.tasks.tail_patch import Steps
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.data.text.facts import RELATIONS

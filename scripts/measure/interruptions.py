@@ -22,9 +22,8 @@ from functools import cached_property
 from pathlib import Path
 
 from tdahub import Benchmark
-from tdahub.testing.hub import redirected
-from tdahub.testing.hub_server.protocol import Request, Response
-from tdahub.testing.hub_server.server import Server, serve
+from tdahub.testing.hub import Server, redirected, serve
+from tdahub.testing.hub_server.state import Request, Response
 
 FAULTS = ("ctrl-c", "kill", "full-disk")
 LEFTOVERS = ("*.part", ".tmp??????", ".*.building", "*.unfinished", ".download-*")

@@ -45,7 +45,7 @@ def measure(step: str, task: str, rows: int, explainer: str) -> dict[str, float]
     import torch._dynamo  # noqa: F401 (an optimizer imports it)
 
     from tdahub import Benchmark
-    from tdahub.benchmarks.build.building import build_bundle
+    from tdahub.benchmarks.build.builder import build_bundle
     from tdahub.benchmarks.core.stages import BuildOptions
     from tdahub.config.card import load_card
     from tdahub.explainers.registry import resolve_explainer

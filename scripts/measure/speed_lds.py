@@ -25,8 +25,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from tdahub.benchmarks.build.building import build_bundle
-from tdahub.benchmarks.build.preparing import prepare
+from tdahub.benchmarks.build.builder import build_bundle
+from tdahub.benchmarks.build.ingredients import prepare
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.core.user_objects import UserObjects
@@ -34,7 +34,7 @@ from tdahub.config.builtin import builtin_cards
 from tdahub.config.card import Card, load_card
 from tdahub.config.settings import data_mirror
 from tdahub.metrics import SubsetTruth, compute_metrics
-from tdahub.models.lenet import LeNet
+from tdahub.models.architectures import LeNet
 from tdahub.objectives.classification import margins
 from tdahub.training.subsets import Subsets
 from tdahub.training.workers import Workers

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from tdahub import Benchmark
 from tdahub._randomness import derive_seed, permutation, seeded
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries
 from tdahub.explainers import EKFAC
-from tdahub.models.mlp import MLP
+from tdahub.models.architectures import MLP
 
 
 def plain_margins(bench: Benchmark, keep: Tensor, queries: Queries) -> Tensor:

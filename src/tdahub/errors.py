@@ -1,5 +1,8 @@
 """Every error that tdahub raises on purpose. A message says what is wrong and what to do."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 __all__ = [
     "CacheError",
     "ConfigError",
@@ -47,3 +50,12 @@ class MetricError(TdahubError):
 
 class EvaluatorError(TdahubError):
     """An evaluator or its server failed, or gave something that is no score."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest known name, or lists them all."""
+    choices = sorted(known)
+    nearest = get_close_matches(str(name).lower(), choices, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "None is expected here."

@@ -61,7 +61,7 @@ EDITS = {
 
 @pytest.fixture(autouse=True)
 def _own_tasks(monkeypatch):
-    monkeypatch.setattr(task_registry.TASKS, "items", dict(task_registry.TASKS.items))
+    monkeypatch.setattr(task_registry.TASK_CLASSES, "items", dict(task_registry.TASK_CLASSES.items))
 
 
 @pytest.fixture(scope="module")

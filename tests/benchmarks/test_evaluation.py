@@ -13,7 +13,7 @@ from tdahub import BenchmarkResult
 from tdahub.config.builtin import builtin_cards
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.explainers import Influence, InputSimilarity, Random, SameLabel
-from tdahub.explainers.caveats import caveat
+from tdahub.gradients.caveats import caveat
 from tdahub.metrics import (
     QueryMetric,
     TaskType,

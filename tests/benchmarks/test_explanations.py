@@ -12,7 +12,7 @@ from tdahub import Benchmark, Explainer
 from tdahub.cli import cache as cache_command
 from tdahub.errors import CacheError, HubError
 from tdahub.explainers import GradDot, Random
-from tdahub.explainers.caveats import caveat
+from tdahub.gradients.caveats import caveat
 from tdahub.hub.repo import Repo
 from tdahub.store.explanations import CONFIG, entries_in
 from tests.hub.faults import drop_after, error_before, flip_a_byte, hub, inject  # noqa: F401

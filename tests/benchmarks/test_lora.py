@@ -14,7 +14,7 @@ from tdahub.cli import app
 from tdahub.config.card import ModelSpec, load_card
 from tdahub.errors import ConfigError, DataError
 from tdahub.explainers import GradDot
-from tdahub.models.pretrained import Source
+from tdahub.models.pretrained import PretrainedSource
 from tdahub.store.tensors import load_checkpoint
 from tests.benchmarks.pretrained_cards import assert_is_autograd, build, own_log_prob
 from tests.tiny_models import chats, reviews, tiny_bert, tiny_llama
@@ -37,7 +37,7 @@ def bench(llama, tmp_path_factory):
 
 def start(pretrained, **args):
     spec = ModelSpec(name="transformers", args={"pretrained": str(pretrained), **args})
-    return Source.of(spec).for_data(2).start()()
+    return PretrainedSource.of(spec).for_data(2).start()()
 
 
 def test_lora_on_chats_is_explained_as_autograd_does(bench):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from tdahub import Benchmark, BenchmarkResult, Explainer
 from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.errors import ConfigError
-from tdahub.models.mlp import MLP
+from tdahub.models.architectures import MLP
 from tdahub.store.tensors import load_tensors
 from tdahub.training.batches import noise_seed
 from tdahub.training.retraining import Retraining

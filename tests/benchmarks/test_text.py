@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tdahub import Benchmark
-from tdahub.benchmarks.build.retraining_jobs import estimate_build
+from tdahub.benchmarks.build.builder import estimate_build
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.config.card import load_card
 from tdahub.data.table import Table

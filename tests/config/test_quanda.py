@@ -8,7 +8,7 @@ from tdahub import Benchmark
 from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.explainers import SameLabel
-from tdahub.models.quanda_resnet9 import QuandaResNet9
+from tdahub.models.architectures import QuandaResNet9
 
 BASE = """
 id: moved

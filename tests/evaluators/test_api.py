@@ -10,7 +10,7 @@ import pytest
 
 from tdahub.errors import ConfigError, EvaluatorError
 from tdahub.evaluators import ApiConfig, GenerativeEvaluator, api_to_generative_model, score_all
-from tdahub.store.argument_hash import hash_arguments
+from tdahub.store.code_hash import hash_arguments
 from tests.completions_server import completions_server, reply_to
 
 pytest.importorskip("openai")

@@ -8,7 +8,7 @@ import torch
 from tdahub._randomness import seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
-from tdahub.models.mlp import MLP
+from tdahub.models.architectures import MLP
 from tdahub.objectives.resolving import resolve_objective
 from tdahub.testing.problems import default_problem
 from tdahub.training.retraining import Retraining

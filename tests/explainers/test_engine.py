@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from tdahub.explainers.budget import Budget
-from tdahub.explainers.gradients import blocks
-from tdahub.explainers.gradients.blocks import Blocks, Outer
-from tdahub.explainers.gradients.choosing import derivatives_for
-from tdahub.explainers.gradients.engine import Engine
-from tdahub.explainers.network import Network
+from tdahub.gradients import blocks
+from tdahub.gradients.blocks import Blocks, Outer
+from tdahub.gradients.budget import Budget
+from tdahub.gradients.engine import Engine
+from tdahub.gradients.factory import derivatives_for
+from tdahub.gradients.network import Network
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import assert_close
 

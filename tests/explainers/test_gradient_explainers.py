@@ -17,7 +17,7 @@ from tdahub.explainers import (
     RepresenterPoints,
     TracIn,
 )
-from tdahub.models.lenet import LeNet
+from tdahub.models.architectures import LeNet
 from tests.explainers.hard_models import Custom, make_case
 from tests.explainers.naive import Naive, assert_close
 

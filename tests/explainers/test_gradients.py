@@ -8,10 +8,10 @@ from torch.autograd.function import once_differentiable
 from tdahub.data.text.padding import collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers import DataInf, Gradients, Influence, influence
-from tdahub.explainers.gradients.engine import Engine
-from tdahub.explainers.gradients.sums import Sums
-from tdahub.explainers.gradients.text_engine import TextEngine
-from tdahub.explainers.network import even_spans
+from tdahub.gradients.engine import Engine
+from tdahub.gradients.network import even_spans
+from tdahub.gradients.per_example import Sums
+from tdahub.gradients.text_engine import TextEngine
 from tdahub.testing import check_explainer
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import Naive, assert_close

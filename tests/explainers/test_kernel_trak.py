@@ -3,8 +3,8 @@ import torch
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers import KernelTRAK
-from tdahub.explainers.gradients.blocks import Blocks, Outer, dense
-from tdahub.explainers.gradients.sketch import Sketch
+from tdahub.gradients.blocks import Blocks, Outer, dense
+from tdahub.gradients.sketch import Sketch
 from tests.explainers.hard_models import MODELS, make_case, save_history
 from tests.explainers.naive import Naive, assert_close
 

@@ -307,7 +307,7 @@ def test_random_roots_have_autograds_hessian_on_average(name):
     )
     # The roots are linear in the signs, so unit vectors give their covariance exactly.
     repeated = outputs.flatten(1).repeat(size, 1), targets.expand(size, *targets.shape[1:])
-    roots = derivatives.random_root(*repeated, torch.eye(size).double())
+    roots = derivatives.random_hessian_factor(*repeated, torch.eye(size).double())
     torch.testing.assert_close(roots.T @ roots, hessian.view(size, size))
 
 

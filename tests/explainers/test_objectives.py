@@ -27,8 +27,8 @@ from tdahub.explainers import (
     Similarity,
     TracIn,
 )
-from tdahub.explainers.gradients.choosing import derivatives_for
-from tdahub.explainers.network import Network
+from tdahub.gradients.factory import derivatives_for
+from tdahub.gradients.network import Network
 from tdahub.objectives import Objective
 from tdahub.testing import check_explainer
 from tests.explainers.naive import assert_close, jacobians
@@ -152,7 +152,10 @@ def test_the_sampled_curvature_is_the_hessian_on_average(name):
     derivatives = derivatives_for(Network(p.model, p.data), p.case.objective)
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1]).double()] * p.case.outputs)
     roots = torch.stack(
-        [derivatives.random_root(p.outputs, p.targets, s.expand_as(p.outputs)) for s in signs]
+        [
+            derivatives.random_hessian_factor(p.outputs, p.targets, s.expand_as(p.outputs))
+            for s in signs
+        ]
     )
     torch.testing.assert_close(
         torch.einsum("snc,snd->ncd", roots, roots) / len(signs), p.hessians()

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset, default_collate
 from tdahub._randomness import seeded
 from tdahub.errors import ExplainerError
 from tdahub.explainers import RepresenterPoints
-from tdahub.models.lenet import LeNet
+from tdahub.models.architectures import LeNet
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import assert_close, last_features
 

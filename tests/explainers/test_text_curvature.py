@@ -7,9 +7,9 @@ import torch
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers import BM25, EKFAC, GradDot, Influence, KernelTRAK, Random, Similarity
-from tdahub.explainers.gradients import tokens
-from tdahub.explainers.gradients.blocks import Blocks, dense
-from tdahub.explainers.gradients.sketch import Sketch
+from tdahub.gradients import tokens
+from tdahub.gradients.blocks import Blocks, dense
+from tdahub.gradients.sketch import Sketch
 from tests.explainers.naive import Naive, assert_close
 from tests.explainers.test_ekfac import arrange, correct_eigenvalues, kronecker
 from tests.explainers.text_models import alone, autograd, make_text_case, padded, prepadded

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 from tdahub.explainers import GradCos, GradDot, TracIn
-from tdahub.explainers.gradients import tokens
+from tdahub.gradients import tokens
 from tests.explainers.hard_models import save_history
 from tests.explainers.naive import assert_close
 from tests.explainers.text_models import (

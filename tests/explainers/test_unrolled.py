@@ -17,9 +17,9 @@ from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ExplainerError
 from tdahub.explainers import SOURCE, Unrolled
-from tdahub.explainers.unrolling.chain import ChainHessian
-from tdahub.explainers.unrolling.history import backwards
-from tdahub.models.lenet import LeNet
+from tdahub.gradients.unrolling.chain import ChainHessian
+from tdahub.gradients.unrolling.reverse_pass import backwards
+from tdahub.models.architectures import LeNet
 from tdahub.objectives import Objective
 from tdahub.objectives.resolving import resolve_objective
 from tdahub.testing import check_explainer

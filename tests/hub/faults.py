@@ -9,9 +9,8 @@ import pytest
 
 from tdahub.hub import transport
 from tdahub.hub.repo import accounts
-from tdahub.testing.hub import redirected
-from tdahub.testing.hub_server.protocol import Response
-from tdahub.testing.hub_server.server import serve
+from tdahub.testing.hub import redirected, serve
+from tdahub.testing.hub_server.state import Response
 
 
 @pytest.fixture

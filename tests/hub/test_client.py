@@ -3,9 +3,8 @@ import huggingface_hub as hf
 import pytest
 
 from tdahub.errors import HubError
-from tdahub.hub.datasets import check_license
-from tdahub.hub.models import download_model
 from tdahub.hub.repo import Repo
+from tdahub.hub.resources import check_license, download_model
 from tdahub.hub.transport import Unreachable
 from tests.hub.faults import cut_off, drop_before, error_before, inject
 

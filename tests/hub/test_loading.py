@@ -8,8 +8,8 @@ import pytest
 from tdahub import Benchmark
 from tdahub.errors import ConfigError, HubError, IntegrityError
 from tdahub.hub import transport
-from tdahub.hub.datasets import resolve_revision
 from tdahub.hub.repo import Repo
+from tdahub.hub.resources import resolve_revision
 from tests.hub import faults
 from tests.hub.faults import inject
 

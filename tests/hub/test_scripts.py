@@ -3,7 +3,7 @@ import runpy
 from pathlib import Path
 
 from tdahub import Benchmark
-from tdahub.benchmarks.publish.publishing import published_benchmarks
+from tdahub.benchmarks.publication import published_benchmarks
 from tdahub.hub.repo import Repo
 
 ROOT = Path(__file__).parents[2]

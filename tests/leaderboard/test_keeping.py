@@ -12,7 +12,7 @@ from tdahub.errors import HubError, IntegrityError
 from tdahub.explainers import LeaveOneOut
 from tdahub.hub.repo import Repo
 from tdahub.leaderboard import Leaderboard
-from tdahub.testing.hub_server.protocol import Response
+from tdahub.testing.hub_server.state import Response
 from tests.benchmarks.tasks.test_in_context_datamodeling import additive, card  # noqa: F401
 from tests.hub.faults import inject
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from tdahub import Benchmark
-from tdahub.benchmarks.publish.publishing import _files_for
+from tdahub.benchmarks.publication import _files_for
 from tdahub.errors import ConfigError, ExplainerError, IntegrityError, MetricError
 from tdahub.explainers import EKFAC, GradDot, Random, SameLabel
 from tdahub.leaderboard import Leaderboard

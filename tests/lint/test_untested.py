@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 
 from tdahub.cli.checks import lint
 from tdahub.errors import ConfigError
-from tdahub.lint.untested import find_untested
+from tdahub.lint import find_untested
 
 IMPORT = "from tdahub.metrics import register_metric\n"
 CLASS = "class HitAt5:\n    name = 'hit_at_5'\n"

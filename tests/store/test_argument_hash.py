@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 from torch import nn
 
 from tdahub.errors import CacheError
-from tdahub.store.argument_hash import hash_arguments
+from tdahub.store.code_hash import hash_arguments
 
 SCALE = 1
 

@@ -8,7 +8,7 @@ from functools import partial, wraps
 import pytest
 
 from tdahub.errors import ConfigError
-from tdahub.store import packages
+from tdahub.store import code_pickler
 from tdahub.store.code_hash import hash_code, pin_code, read_code, running
 from tests.store.cells import EDITS, defined, run_cell
 
@@ -155,9 +155,9 @@ def test_installed_code_counts_by_the_files_of_its_own_package(write, tmp_path):
     hashes = []
     for by in (1, 1, 2):
         write(tmp_path / "site-packages", plugin=f"def f(): return {by}")
-        packages.hash_package.cache_clear()  # as a new process starts
+        code_pickler.hash_package.cache_clear()  # as a new process starts
         hashes.append(hash_code(importlib.import_module("plugin").f))
-    assert packages.is_library("plugin")
+    assert code_pickler.is_library("plugin")
     assert hashes[0] == hashes[1] != hashes[2]
 
 

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tdahub.errors import IntegrityError
-from tdahub.store.argument_hash import hash_arguments
+from tdahub.store.code_hash import hash_arguments
 from tdahub.store.explanation_key import Key, Record
 from tdahub.store.explanations import Entry
 from tdahub.store.manifest import (

@@ -7,7 +7,7 @@ import torch
 
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
-from tdahub.models.mlp import MLP
+from tdahub.models.architectures import MLP
 from tdahub.training.retraining import Retraining
 from tdahub.training.scheduler import Scheduler
 from tdahub.training.subsets import Subsets

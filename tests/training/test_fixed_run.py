@@ -13,8 +13,7 @@ from tdahub._randomness import permutation, seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
-from tdahub.models.lenet import LeNet
-from tdahub.models.mlp import MLP
+from tdahub.models.architectures import MLP, LeNet
 from tdahub.objectives.classification import Classification
 from tdahub.training.batches import noise_seed
 from tdahub.training.fixed_run import FixedRun, train_fixed

@@ -6,7 +6,7 @@ import torch
 
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
-from tdahub.models.linear import Linear
+from tdahub.models.architectures import Linear
 from tdahub.models.registry import build_model
 from tdahub.objectives.resolving import resolve_objective
 from tdahub.training.predict import accuracy, check_fit, predict

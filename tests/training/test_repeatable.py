@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.backends import cuda, cudnn
 
-from tdahub.training.repeatable import repeatable
+from tdahub.training.devices import repeatable
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="old torch")
 

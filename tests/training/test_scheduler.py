@@ -12,7 +12,7 @@ from torch import nn
 
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
-from tdahub.models.mlp import MLP
+from tdahub.models.architectures import MLP
 from tdahub.training import workers as local_workers
 from tdahub.training.estimate import estimate
 from tdahub.training.predict import predict

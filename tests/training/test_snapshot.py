@@ -3,7 +3,7 @@ import torch
 
 from tdahub import Benchmark
 from tdahub.models.registry import build_model
-from tdahub.training import single, snapshot
+from tdahub.training import single
 from tdahub.training.single import train_model
 from tests.training.problems import MLP_ARGS, examples, recipe, weights
 
@@ -19,8 +19,8 @@ def epochs(monkeypatch):
             raise KeyboardInterrupt
         return order(rows, recipe, seeds, epoch, device)
 
-    monkeypatch.setattr(snapshot, "MIN_SECONDS", 0)
-    monkeypatch.setattr(snapshot, "_PATIENCE", 0)
+    monkeypatch.setattr(single, "MIN_SECONDS", 0)
+    monkeypatch.setattr(single, "_PATIENCE", 0)
     monkeypatch.setattr(single, "epoch_batches", watched)
     return begun
 

@@ -6,8 +6,7 @@ from tdahub.data.examples import Examples
 from tdahub.models.registry import build_model
 from tdahub.objectives.classification import Classification
 from tdahub.training.single import train_model
-from tdahub.training.stacked.models import Stack, stack_size
-from tdahub.training.stacked.training import predict_each, train_stack
+from tdahub.training.stack import Stack, predict_each, stack_size, train_stack
 from tests.training.problems import DEVICES, MLP_ARGS, examples, recipe, weights
 
 MODELS = {

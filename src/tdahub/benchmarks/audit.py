@@ -13,7 +13,7 @@ from tdahub._randomness import permutation
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import data_hashes
-from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict
 from tdahub.benchmarks.evaluate import baselines, evaluation, grid_search
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options

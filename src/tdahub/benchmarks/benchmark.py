@@ -10,14 +10,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from tdahub.benchmarks import publication
 from tdahub.benchmarks.audit import METHODS, Audit, audit
-from tdahub.benchmarks.build.building import build_bundle
+from tdahub.benchmarks.build.builder import build_bundle
 from tdahub.benchmarks.core.architecture import ModelFactory
-from tdahub.benchmarks.core.devices import usable_device
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import task_for
+from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.evaluate import evaluation, grid_search, retraining
@@ -26,9 +26,8 @@ from tdahub.benchmarks.evaluate.evaluation import Options
 from tdahub.benchmarks.explain import explanations
 from tdahub.benchmarks.explain.attribution import Attribution, passes_of
 from tdahub.benchmarks.explain.explanations import Caching, Destination
-from tdahub.benchmarks.load.loading import load
-from tdahub.benchmarks.load.locating import Located, PathLike, locate, locate_built, save_folder
-from tdahub.benchmarks.publish import publishing
+from tdahub.benchmarks.loader import load
+from tdahub.benchmarks.location import Located, PathLike, locate, locate_built, save_folder
 from tdahub.config.card import Card, CardLike, load_card
 from tdahub.data.examples import Examples
 from tdahub.data.stored import class_names
@@ -41,6 +40,7 @@ from tdahub.results.comparison import Comparison
 from tdahub.results.result import BenchmarkResult
 from tdahub.store.code_hash import running
 from tdahub.store.manifest import MANIFEST
+from tdahub.training.devices import usable_device
 from tdahub.training.train_fn import TrainFn
 from tdahub.training.workers import Workers
 
@@ -197,9 +197,9 @@ class Benchmark:
         task_for(card)
         usable_device(device)
         destination = Destination(repo_id, version, private, token)
-        repo = publishing.reserve(card, folder, destination)
+        repo = publication.reserve(card, folder, destination)
         bench = serving.train(config, device=device, use_pid=use_pid, **options)
-        bench.commit = publishing.push_built(bench._loaded.bundle, repo, destination)
+        bench.commit = publication.push_built(bench._loaded.bundle, repo, destination)
         bench.repo_id = repo.id
         return bench
 
@@ -257,7 +257,7 @@ class Benchmark:
         token: str | None = None,
     ) -> str:
         """Publish the bundle as one commit, tagged `version` or the next vN; return its sha."""
-        return publishing.push_bundle(
+        return publication.push_bundle(
             self.path, repo_id, version=version, private=private, token=token
         )
 

@@ -3,9 +3,9 @@
 from typing import cast
 
 from tdahub.benchmarks.benchmark import Benchmark
-from tdahub.benchmarks.core.queries import Queries
-from tdahub.benchmarks.load.locating import PathLike
-from tdahub.benchmarks.tasks.in_context.task import InContextDatamodelingTask
+from tdahub.benchmarks.core.rows import Queries
+from tdahub.benchmarks.location import PathLike
+from tdahub.benchmarks.tasks.in_context import InContextDatamodelingTask
 from tdahub.evaluators import ModelEvaluator
 from tdahub.metrics import SubsetTruth, TaskType
 

@@ -12,8 +12,8 @@ from tdahub.benchmarks.benchmark import Benchmark, Device, front_of, loaded_of
 from tdahub.benchmarks.core.provenance import recipe_of
 from tdahub.benchmarks.evaluate.compare import UnfinishedComparison, check_request
 from tdahub.benchmarks.evaluate.grid_search import declared_points
-from tdahub.benchmarks.load.loading import load, reseeded
-from tdahub.benchmarks.load.locating import PathLike, locate_built
+from tdahub.benchmarks.loader import load, reseeded
+from tdahub.benchmarks.location import PathLike, locate_built
 from tdahub.config.builtin import expand_suites
 from tdahub.config.card import load_card
 from tdahub.errors import ConfigError, TdahubError

@@ -47,11 +47,15 @@ def build(
             "For a cluster, give its number of cores as --workers, without --shard or --ray."
         )
     from tdahub._progress import notice
-    from tdahub.benchmarks.build.building import build_bundle, built_bundle
-    from tdahub.benchmarks.build.retraining_jobs import build_shard, estimate_build
+    from tdahub.benchmarks.build.builder import (
+        build_bundle,
+        build_shard,
+        built_bundle,
+        estimate_build,
+    )
     from tdahub.benchmarks.core.registry import task_for
     from tdahub.benchmarks.core.stages import BuildOptions
-    from tdahub.benchmarks.load.locating import build_target
+    from tdahub.benchmarks.location import build_target
     from tdahub.training.workers import Workers
 
     card, destination = build_target(card_or_id, out)

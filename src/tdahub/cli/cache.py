@@ -7,8 +7,7 @@ import typer
 
 from tdahub._progress import notice
 from tdahub.cli.catalog import print_columns
-from tdahub.config.names import suggest
-from tdahub.errors import CacheError
+from tdahub.errors import CacheError, suggest
 
 app = typer.Typer()
 CacheDir = Annotated[

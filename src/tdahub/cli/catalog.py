@@ -69,7 +69,7 @@ def _metrics() -> Rows:
 
 
 def _hub() -> Rows:
-    from tdahub.benchmarks.publish.publishing import published_benchmarks
+    from tdahub.benchmarks.publication import published_benchmarks
     from tdahub.config import settings
 
     found = published_benchmarks(settings.namespace())
@@ -90,7 +90,7 @@ def info(
 
 def _facts(bench_id: str) -> dict[str, Any]:
     from tdahub.benchmarks.core.verdict import shipped_verdict, verdict_of
-    from tdahub.benchmarks.load.locating import locate
+    from tdahub.benchmarks.location import locate
     from tdahub.config import settings
     from tdahub.config.builtin import builtin_cards, is_built
     from tdahub.config.card import load_card
@@ -133,6 +133,6 @@ def push(
 
     The token is HF_TOKEN, or the one that `hf auth login` stored.
     """
-    from tdahub.benchmarks.publish.publishing import push_bundle
+    from tdahub.benchmarks.publication import push_bundle
 
     print(push_bundle(folder.expanduser(), repo_id, version=version, private=private or None))

@@ -10,8 +10,7 @@ import typer
 from typer import Option
 
 from tdahub._progress import notice
-from tdahub.lint.mentions import HELPER_MODULE
-from tdahub.lint.untested import find_untested
+from tdahub.lint import HELPER_MODULE, find_untested
 
 BenchId = Annotated[
     str, typer.Argument(metavar="ID", help="A bundle folder, a Hub repo or a built-in name.")
@@ -20,8 +19,8 @@ BenchId = Annotated[
 
 def verify(bench_id: BenchId) -> None:
     """Check every file against the manifest, and the data against its content hash."""
-    from tdahub.benchmarks.load.loading import load
-    from tdahub.benchmarks.load.locating import locate
+    from tdahub.benchmarks.loader import load
+    from tdahub.benchmarks.location import locate
 
     bundle = load(locate(bench_id)).bundle
     print(f"{bundle.card.id} is intact. Fingerprint: {bundle.fingerprint}")

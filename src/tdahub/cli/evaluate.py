@@ -15,8 +15,7 @@ from typer import Option
 
 from tdahub.cli.build import duration
 from tdahub.config.builtin import builtin_suites, expand_suites
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, ExplainerError
+from tdahub.errors import ConfigError, ExplainerError, suggest
 
 Settings = Annotated[
     list[str] | None,
@@ -196,7 +195,7 @@ def evaluate(
 
 def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
     from tdahub.benchmarks.benchmark import Benchmark, loaded_of
-    from tdahub.benchmarks.core.queries import Draw
+    from tdahub.benchmarks.core.rows import Draw
     from tdahub.benchmarks.evaluate.retraining import estimate_scoring
 
     if loading["ray"]:

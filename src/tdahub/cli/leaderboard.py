@@ -149,7 +149,7 @@ def export(
     eval_seed: Annotated[int | None, Option(help="Seeds their choice; by default 42.")] = None,
 ) -> None:
     """Write queries, training rows and weights, to compute attributions in any framework."""
-    from tdahub.benchmarks.core.queries import Draw
+    from tdahub.benchmarks.core.rows import Draw
     from tdahub.leaderboard.board import Leaderboard, file_errors
     from tdahub.leaderboard.export import export_benchmark, is_board
 

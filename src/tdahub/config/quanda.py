@@ -6,9 +6,15 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
 from tdahub._progress import notice
-from tdahub.config.names import suggest
-from tdahub.config.quanda_format import Config, Data, RandomGroups, Trainer, Wrapper, ignored_keys
-from tdahub.errors import ConfigError
+from tdahub.config.quanda_format import (
+    Config,
+    Data,
+    RandomGroups,
+    TrainerSection,
+    Wrapper,
+    ignored_keys,
+)
+from tdahub.errors import ConfigError, suggest
 
 _T = TypeVar("_T")
 
@@ -159,7 +165,7 @@ def _training(config: Config) -> dict[str, Any]:
     }
 
 
-def _scheduler_kwargs(trainer: Trainer) -> dict[str, Any]:
+def _scheduler_kwargs(trainer: TrainerSection) -> dict[str, Any]:
     if not trainer.scheduler:
         return {}
     kwargs = {**_SCHEDULER_DEFAULTS.get(trainer.scheduler, {}), **(trainer.scheduler_kwargs or {})}

@@ -17,7 +17,7 @@ class Module(Strict):
     args: dict[str, Any] | None = None
 
 
-class Trainer(Strict):
+class TrainerSection(Strict):
     optimizer: str
     lr: float
     max_epochs: int
@@ -34,7 +34,7 @@ class Trainer(Strict):
 
 class Model(Strict):
     module: Module
-    trainer: Trainer
+    trainer: TrainerSection
     pretrained_model_name: None = None
 
 

@@ -6,8 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from inspect import ismodule
 from typing import Any, Generic, TypeVar
 
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, TdahubError
+from tdahub.errors import ConfigError, TdahubError, suggest
 
 _Item = TypeVar("_Item")
 Factory = TypeVar("Factory", bound=Callable[..., Any])

@@ -6,8 +6,7 @@ from typing import Any, Self, get_args, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 
 
 class Strict(BaseModel):

@@ -16,7 +16,7 @@ from tdahub._randomness import seeded
 from tdahub.data.batches import Inputs, take
 from tdahub.data.containers import Collate, Collated, Columns, Frame, Zipped, data_set, zipped
 from tdahub.data.examples import Examples
-from tdahub.data.roles import LABELS, Arguments, arguments_for, label_among
+from tdahub.data.roles import LABELS, ModelArguments, arguments_for, label_among
 from tdahub.data.rows import notice_once
 from tdahub.data.signature import Signature
 from tdahub.data.text.padding import collate
@@ -37,7 +37,7 @@ class Reader:
 
     def __init__(self, model: Any) -> None:
         self._module = model
-        self._chosen: dict[tuple[Any, ...], Arguments] = {}
+        self._chosen: dict[tuple[Any, ...], ModelArguments] = {}
         self._labels: dict[tuple[Any, ...], Any] = {}
 
     @cached_property
@@ -125,7 +125,7 @@ class Reader:
         joined = values[0] if form == "single" else np.stack(values, -1)
         return self.numbers(joined, name, alone=True, cast=True)
 
-    def _choose(self, columns: Mapping[Any, Any], name: str) -> Arguments:
+    def _choose(self, columns: Mapping[Any, Any], name: str) -> ModelArguments:
         first = next(iter(self._chosen.values()), None)
         if first and first.form != "named":
             if missing := [key for key in first.names if key not in columns]:

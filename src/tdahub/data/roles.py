@@ -325,7 +325,7 @@ def _holding(holds: Mapping[str, Holds], *kinds: Holds) -> list[str]:
     return [name for name, kind in holds.items() if kind in kinds]
 
 
-class Arguments(NamedTuple):
+class ModelArguments(NamedTuple):
     """Columns of numbers, and how they reach a user's model: by name, alone, or as one vector."""
 
     names: list[Any]
@@ -345,17 +345,17 @@ def label_among(names: Collection[Any], origin: str) -> Any:
 
 def arguments_for(
     model: Signature, ranks: Mapping[Any, int], origin: str, whole: bool
-) -> Arguments:
+) -> ModelArguments:
     """Choose among columns by their cells' numbers of axes. A `whole` table has no ids."""
     named = [key for key in ranks if model.names is None or key in model.names]
     alone = named == model.positional[:1] != ["input_ids"]
     # Among the columns x, y and z, the first is not what forward(self, x) means.
     by_chance = alone and len(ranks) > 1 and not any(ranks.values()) and not model.takes_ids
     if named and set(model.required) <= set(named) and not by_chance:
-        return Arguments(named, "single" if alone else "named")
+        return ModelArguments(named, "single" if alone else "named")
     # A baseline's model may be an empty module, which names nothing.
     if model.takes_dict or ("input_ids" in ranks and not model.positional):
-        return Arguments(list(ranks), "named")
+        return ModelArguments(list(ranks), "named")
     if len(model.required) > 1:
         raise DataError(
             f"The model takes {', '.join(model.required)}, and {origin} has {list(ranks)!r:.200}. "
@@ -367,5 +367,5 @@ def arguments_for(
             "(table[column], table[label])."
         )
     if arrays:
-        return Arguments(arrays, "single")
-    return Arguments([key for key in ranks if whole or not is_id(str(key))], "stacked")
+        return ModelArguments(arrays, "single")
+    return ModelArguments([key for key in ranks if whole or not is_id(str(key))], "stacked")

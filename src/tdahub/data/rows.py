@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tdahub._progress import notice
-from tdahub.config.names import suggest
-from tdahub.errors import DataError
+from tdahub.errors import DataError, suggest
 
 MAX_WIDTH = 100_000
 _SHOWN = 5

@@ -15,7 +15,6 @@ from tdahub._randomness import permutation
 from tdahub.config import settings
 from tdahub.config.card import Kind
 from tdahub.config.dataset import BUILTIN_PREFIX, ROLES, SPELLING, DatasetSpec
-from tdahub.config.names import suggest
 from tdahub.data.coding import Coding, moments
 from tdahub.data.decoding import Decoder, run_of, shuffled_part
 from tdahub.data.examples import are_classes
@@ -24,7 +23,7 @@ from tdahub.data.roles import propose
 from tdahub.data.rows import Rows, as_column, notice_once
 from tdahub.data.survey import holds_messages
 from tdahub.data.table import Labels, Table
-from tdahub.errors import DataError
+from tdahub.errors import DataError, suggest
 
 _DIABETES_ROWS = 342
 _BUILTIN_KEYS = ("source", "split", "offset", "limit", "part", "transforms")
@@ -132,7 +131,7 @@ def _read_file(path: Path | str) -> Rows:
 def _from_hub(spec: DatasetSpec, token: str | None, *, chat: bool) -> _Opened:
     import datasets
 
-    from tdahub.hub.datasets import check_data_files, resolve_revision
+    from tdahub.hub.resources import check_data_files, resolve_revision
     from tdahub.hub.transport import call
 
     if Path(spec.source).exists():

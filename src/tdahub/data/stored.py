@@ -27,8 +27,8 @@ from tdahub.data.memory import MAX_BYTES, allocate
 from tdahub.data.sources import read_source
 from tdahub.data.table import DTYPES, MAX_TEXTS, Fields, Labels, Table, ragged
 from tdahub.errors import ConfigError, DataError, IntegrityError
-from tdahub.store.atomic import atomic_path
 from tdahub.store.bundle import DATA, Bundle
+from tdahub.store.disk import atomic_path
 
 FORMAT_VERSION = 2
 MAX_ROWS = 50_000_000

@@ -16,7 +16,7 @@ from tdahub.errors import ConfigError, EvaluatorError
 from tdahub.evaluators.api_config import ApiConfig
 from tdahub.evaluators.echo import NEEDS, Echo
 from tdahub.evaluators.generative_model import Continuation, GenerativeModel, Tokens
-from tdahub.store.atomic import write_text
+from tdahub.store.disk import write_text
 from tdahub.store.manifest import hash_json
 
 # Raise this with any change to what a reply is taken to mean: it empties the caches.

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from tdahub.explainers.ekfac import EKFAC as EKFAC
     from tdahub.explainers.grad_dot import GradCos as GradCos
     from tdahub.explainers.grad_dot import GradDot as GradDot
-    from tdahub.explainers.gradients.per_example import GradientBatch as GradientBatch
-    from tdahub.explainers.gradients.per_example import Gradients as Gradients
     from tdahub.explainers.influence import Influence as Influence
     from tdahub.explainers.kernel_trak import KernelTRAK as KernelTRAK
     from tdahub.explainers.leave_one_out import LeaveOneOut as LeaveOneOut
@@ -24,6 +22,8 @@ if TYPE_CHECKING:
     from tdahub.explainers.source import SOURCE as SOURCE
     from tdahub.explainers.tracin import TracIn as TracIn
     from tdahub.explainers.unrolled import Unrolled as Unrolled
+    from tdahub.gradients.per_example import GradientBatch as GradientBatch
+    from tdahub.gradients.per_example import Gradients as Gradients
 
 _EXPORTS = {
     "Explainer": ".base",

@@ -4,7 +4,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, wraps
-from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
@@ -14,14 +13,18 @@ from tdahub.data.batches import Inputs, batches
 from tdahub.data.containers import Collate, indexed
 from tdahub.data.given import Reader, given_batch, readable
 from tdahub.errors import ExplainerError
-from tdahub.explainers.budget import count
-from tdahub.explainers.last_checkpoint import trained_model
-from tdahub.explainers.showing import MAX_SHOWN, Gallery, Viewer
+from tdahub.explainers.gallery import MAX_SHOWN, Gallery, Viewer
+from tdahub.gradients.budget import count
 from tdahub.metrics.blocks import as_float, check_shape
-from tdahub.training.checkpoint_files import checkpoint_paths, learning_rates, load_weights
+from tdahub.training.checkpoint_files import (
+    Checkpoints,
+    LoadCheckpoint,
+    checkpoint_paths,
+    learning_rates,
+    load_weights,
+    trained_model,
+)
 
-Checkpoints = Sequence[str | Path] | str | Path | None
-LoadCheckpoint = Callable[[nn.Module, Any], float]
 _Explain = TypeVar("_Explain", bound=Callable[..., Tensor])
 
 

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed
-from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, batches, take
 from tdahub.data.containers import Collate
-from tdahub.errors import ExplainerError
+from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.explainers.text_rows import is_text, unpadded
+from tdahub.gradients.text_rows import is_text, unpadded
 from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.store.tensors import hash_tensors
 

@@ -14,8 +14,8 @@ from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.baselines import SameLabel, within
-from tdahub.explainers.budget import positive
-from tdahub.explainers.text_rows import Form, is_text, unpadded
+from tdahub.gradients.budget import positive
+from tdahub.gradients.text_rows import Form, is_text, unpadded
 
 # Chinese and Japanese put no spaces between words, so there each character is a term.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from tdahub.config.names import suggest
-from tdahub.errors import ExplainerError
+from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 
 _FIXED = ("model", "train_dataset")

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
 from tdahub.explainers.base import Explainer, reads_queries
-from tdahub.explainers.budget import positive
-from tdahub.explainers.gradients.per_example import GradientBatch, Gradients
+from tdahub.gradients.budget import positive
+from tdahub.gradients.per_example import GradientBatch, Gradients
 
 
 class DataInf(Explainer):

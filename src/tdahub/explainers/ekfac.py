@@ -8,14 +8,18 @@ from torch import Tensor, nn
 
 from tdahub.data.containers import Collate
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.explainers.gradients.blocks import Blocks
-from tdahub.explainers.gradients.engine import FEWER_LAYERS
-from tdahub.explainers.gradients.kronecker import KroneckerCurvature
-from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit, check_curvature
-from tdahub.explainers.gradients.training import Queries
-from tdahub.explainers.network import Layers
+from tdahub.gradients.blocks import Blocks
+from tdahub.gradients.budget import count, positive
+from tdahub.gradients.curvature.kronecker import (
+    EIGENBASES,
+    KroneckerCurvature,
+    KroneckerFit,
+    check_curvature,
+)
+from tdahub.gradients.engine import FEWER_LAYERS
+from tdahub.gradients.network import Layers
+from tdahub.gradients.training_set import Preconditioned
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 
@@ -87,7 +91,7 @@ class EKFAC(GradientExplainer):
         self._reserve(fit.held, fit.per_query, EIGENBASES, FEWER_LAYERS)
         self._expect_several_passes()
 
-    def _precondition(self, gradients: Blocks) -> Queries:
+    def _precondition(self, gradients: Blocks) -> Preconditioned:
         return _Preconditioned(self._layers, gradients)
 
     def _self_products(self, gradients: Blocks) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tdahub.data.batches import Inputs
 from tdahub.explainers.gradient_explainer import GradientExplainer
-from tdahub.explainers.gradients.blocks import Blocks
-from tdahub.explainers.gradients.closed_forms import LogProb
+from tdahub.gradients.blocks import Blocks
+from tdahub.gradients.closed_forms import LogProb
 
 
 class GradDot(GradientExplainer):

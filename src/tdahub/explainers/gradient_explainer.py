@@ -11,13 +11,13 @@ from tdahub.data.batches import Inputs, take
 from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.explainers.budget import Budget, query_block_size
-from tdahub.explainers.gradients.blocks import Blocks
-from tdahub.explainers.gradients.choosing import engine_for
-from tdahub.explainers.gradients.closed_forms import LogProb
-from tdahub.explainers.gradients.training import Queries, TrainingGradients
-from tdahub.explainers.network import Layers, rows_of
-from tdahub.explainers.plain_run import full_precision
+from tdahub.gradients.blocks import Blocks
+from tdahub.gradients.budget import Budget, query_block_size
+from tdahub.gradients.closed_forms import LogProb
+from tdahub.gradients.factory import engine_for
+from tdahub.gradients.network import Layers, rows_of
+from tdahub.gradients.plain_run import full_precision
+from tdahub.gradients.training_set import Preconditioned, TrainingGradients
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 
@@ -103,7 +103,7 @@ class GradientExplainer(Explainer):
     def _spare(self) -> float:
         return self._budget.bytes / 2 - self._held - self._training.kept_bytes
 
-    def _precondition(self, gradients: Blocks) -> Queries:
+    def _precondition(self, gradients: Blocks) -> Preconditioned:
         """Apply ``M``."""
         return gradients
 

@@ -7,26 +7,24 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
 from tdahub.data.containers import Collate
-from tdahub.errors import ExplainerError
+from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, diagonal
-from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.explainers.gradients.blocks import Blocks, is_rank_one
-from tdahub.explainers.gradients.conjugate import GaussNewton, conjugate_gradients
-from tdahub.explainers.gradients.engine import FEWER_LAYERS
-from tdahub.explainers.gradients.kronecker import KroneckerCurvature
-from tdahub.explainers.gradients.kronecker_fit import EIGENBASES, KroneckerFit
-from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
-from tdahub.explainers.gradients.training import training_passes
-from tdahub.explainers.network import Layers
+from tdahub.gradients.blocks import Blocks, is_rank_one
+from tdahub.gradients.budget import count, positive
+from tdahub.gradients.curvature.conjugate import GaussNewton, conjugate_gradients
+from tdahub.gradients.curvature.kronecker import EIGENBASES, KroneckerCurvature, KroneckerFit
+from tdahub.gradients.curvature.ridge import Ridge, add_outer_products, kernel
+from tdahub.gradients.engine import FEWER_LAYERS
+from tdahub.gradients.network import Layers
+from tdahub.gradients.training_set import training_passes
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 
 # Backward passes a batch. A real vocabulary would need millions.
-_MOST_ROOTS = 10_000
+_MOST_FACTORS = 10_000
 _MOST_TRACED = 1_000  # up to which conjugate gradients take the trace exactly
 _SOLVERS = ("exact", "cg")
 _VECTORS = 8  # that conjugate gradients hold for each query
@@ -96,13 +94,13 @@ class Influence(GradientExplainer):
             collate_fn=collate_fn,
         )
         self._damping = positive("damping", damping)
-        engine, roots = self._engine, self._derivatives.n_roots
+        engine, factors = self._engine, self._derivatives.n_hessian_factors
         self._stop = positive("tolerance", tolerance), count("max_iterations", max_iterations)
         if solver not in _SOLVERS:
             raise ExplainerError(f"Unknown solver {solver!r}. {suggest(solver, _SOLVERS)}")
         self._iterates, self._in_kernel = solver == "cg", False
         if self._iterates:
-            curvature = "exact" if roots <= _MOST_TRACED else "sampled"
+            curvature = "exact" if factors <= _MOST_TRACED else "sampled"
             self._fit = KroneckerFit(engine, curvature, seed, None, self._budget)
             vectors = _VECTORS * engine.n_parameters
             self._budget.require(
@@ -112,13 +110,13 @@ class Influence(GradientExplainer):
             self._expect_several_passes()
             self._matrix = GaussNewton(engine)
             return
-        if engine.network.generates and roots > _MOST_ROOTS:
+        if engine.network.generates and factors > _MOST_FACTORS:
             raise ExplainerError(
                 f"Influence does not apply to generation at this size: its exact curvature takes "
-                f"{roots:,} backward passes a batch, one for each token of the vocabulary and of "
-                f"the longest answer, and the limit is {_MOST_ROOTS:,}. Use EKFAC or solver='cg'."
+                f"{factors:,} backward passes a batch, one for each token of the vocabulary and of "
+                f"the longest answer, and the limit is {_MOST_FACTORS:,}. Use EKFAC or solver='cg'."
             )
-        rows, columns = len(self.train_dataset) * roots, engine.n_parameters
+        rows, columns = len(self.train_dataset) * factors, engine.n_parameters
         in_kernel = rows * (rows * engine.itemsize + engine.row_bytes)
         in_parameters = columns**2 * engine.itemsize
         self._in_kernel = in_kernel < in_parameters and not engine.network.by_token
@@ -175,20 +173,20 @@ class Influence(GradientExplainer):
         # A rotation keeps the trace, so EK-FAC's λ is that of H itself.
         return self._fit.inverted(self._damping)
 
-    def _roots(self) -> Iterator[tuple[list[Blocks], list[Tensor]]]:
+    def _hessian_factors(self) -> Iterator[tuple[list[Blocks], list[Tensor]]]:
         """Yield each batch's rows of ``J``, and ``−∇loss`` as multiples ``[B]`` of the first."""
         engine, derivatives = self._engine, self._derivatives
-        size = engine.rows_within(1 / 8, derivatives.n_roots * engine.row_bytes, 256)
+        size = engine.rows_within(1 / 8, derivatives.n_hessian_factors * engine.row_bytes, 256)
         for _, run, targets in training_passes(engine, "Curvature", size):
-            roots = list(derivatives.roots(run.logits, targets))
-            shares = [share for _, share in roots if share is not None]
-            yield [run.gradients(root, engine.layers) for root, _ in roots], shares
+            factors = list(derivatives.hessian_factors(run.logits, targets))
+            shares = [share for _, share in factors if share is not None]
+            yield [run.gradients(factor, engine.layers) for factor, _ in factors], shares
         derivatives.require_curvature()
 
     @cached_property
     def _kernel(self) -> tuple[list[Blocks], Ridge, Tensor]:
-        roots, shares = zip(*self._roots(), strict=True)
-        chunks = [chunk for direction in zip(*roots, strict=True) for chunk in direction]
+        factors, shares = zip(*self._hessian_factors(), strict=True)
+        chunks = [chunk for direction in zip(*factors, strict=True) for chunk in direction]
         ridge = Ridge(kernel(chunks), self._damping, self._engine.n_parameters)
         return chunks, ridge, torch.cat([torch.stack(batch) for batch in shares], 1)
 
@@ -196,23 +194,23 @@ class Influence(GradientExplainer):
     def _ridge(self) -> Ridge:
         network, size = self._engine.network, self._engine.n_parameters
         matrix = torch.zeros(size, size, dtype=network.dtype, device=network.device)
-        for roots, _ in self._roots():
-            if roots and all(is_rank_one(block) for block in roots[0].blocks):
-                _add_rank_one_curvature(matrix, [root.blocks for root in roots])
+        for factors, _ in self._hessian_factors():
+            if factors and all(is_rank_one(block) for block in factors[0].blocks):
+                _add_rank_one_curvature(matrix, [factor.blocks for factor in factors])
             else:
-                for root in roots:
-                    add_outer_products(matrix, root.flat())
+                for factor in factors:
+                    add_outer_products(matrix, factor.flat())
         return Ridge(matrix, self._damping, size)
 
 
-def _add_rank_one_curvature(matrix: Tensor, roots: Sequence[Sequence[Any]]) -> None:
+def _add_rank_one_curvature(matrix: Tensor, factors: Sequence[Sequence[Any]]) -> None:
     """Add ``Σ (Σ_c g gᵀ) ⊗ a aᵀ``.
 
     A layer's input ``a`` is the same for all directions, so summing over them first
     makes the large product that many times smaller.
     """
-    inputs = [block.right[:, 0] for block in roots[0]]
-    grads = [torch.cat([block.left for block in layer], 1) for layer in zip(*roots, strict=True)]
+    inputs = [block.right[:, 0] for block in factors[0]]
+    grads = [torch.cat([block.left for block in layer], 1) for layer in zip(*factors, strict=True)]
     top = 0
     for layer, ours in enumerate(inputs):
         for output in range(grads[layer].shape[2]):

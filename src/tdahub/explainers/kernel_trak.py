@@ -11,14 +11,14 @@ from tdahub._randomness import derive_seed
 from tdahub.data.batches import Inputs
 from tdahub.data.containers import Collate
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.budget import count, positive
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.explainers.gradients.blocks import Blocks
-from tdahub.explainers.gradients.closed_forms import LogProb
-from tdahub.explainers.gradients.ridge import Ridge, add_outer_products, kernel
-from tdahub.explainers.gradients.sketch import Sketch
-from tdahub.explainers.gradients.training import TrainingGradients
-from tdahub.explainers.network import Layers
+from tdahub.gradients.blocks import Blocks
+from tdahub.gradients.budget import count, positive
+from tdahub.gradients.closed_forms import LogProb
+from tdahub.gradients.curvature.ridge import Ridge, add_outer_products, kernel
+from tdahub.gradients.network import Layers
+from tdahub.gradients.sketch import Sketch
+from tdahub.gradients.training_set import TrainingGradients
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths

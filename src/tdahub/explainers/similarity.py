@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, batches
 from tdahub.data.containers import Collate
-from tdahub.errors import ExplainerError
+from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.baselines import SameLabel, within
-from tdahub.explainers.budget import Budget, count
-from tdahub.explainers.gradients.training import sweep
-from tdahub.explainers.network import Layers, count_rows, rows_of
-from tdahub.explainers.plain_run import full_precision
-from tdahub.explainers.text_network import network_for
-from tdahub.explainers.text_rows import is_text
+from tdahub.gradients.budget import Budget, count
+from tdahub.gradients.network import Layers, count_rows, rows_of
+from tdahub.gradients.plain_run import full_precision
+from tdahub.gradients.text_network import network_for
+from tdahub.gradients.text_rows import is_text
+from tdahub.gradients.training_set import sweep
 
 _METRICS = ("cosine", "dot")
 

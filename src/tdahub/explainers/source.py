@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs, take
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.budget import count
 from tdahub.explainers.gradient_explainer import GradientExplainer
-from tdahub.explainers.gradients.backward import matrix_shape
-from tdahub.explainers.gradients.blocks import Blocks, dense
-from tdahub.explainers.gradients.engine import FEWER_LAYERS
-from tdahub.explainers.gradients.kronecker_fit import KroneckerFit, check_curvature
-from tdahub.explainers.network import Layers
-from tdahub.explainers.unrolling.queries import check_replay_gap, replay_gap
-from tdahub.explainers.unrolling.segments import Flow, Segment, segments_of
+from tdahub.gradients.blocks import Blocks, dense
+from tdahub.gradients.budget import count
+from tdahub.gradients.curvature.kronecker import KroneckerFit, check_curvature
+from tdahub.gradients.engine import FEWER_LAYERS
+from tdahub.gradients.network import Layers
+from tdahub.gradients.passes import matrix_shape
+from tdahub.gradients.unrolling.queries import check_replay_gap, replay_gap
+from tdahub.gradients.unrolling.segments import Flow, Segment, segments_of
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.trainer import Trainer, required
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.explainers.gradient_explainer import GradientExplainer
-from tdahub.explainers.gradients.training import TrainingGradients
+from tdahub.gradients.training_set import TrainingGradients
 
 
 class TracIn(GradientExplainer):

@@ -16,17 +16,17 @@ from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.explainers.budget import Budget, count, positive, query_block_size
-from tdahub.explainers.caveats import caveat
-from tdahub.explainers.gradients.choosing import derivatives_for
-from tdahub.explainers.gradients.derivatives import as_explainer_error
-from tdahub.explainers.network import even_spans, rows_of
-from tdahub.explainers.plain_run import full_precision, plain_run, twice_differentiable
-from tdahub.explainers.text_network import network_for
-from tdahub.explainers.unrolling.links import Weights
-from tdahub.explainers.unrolling.optimizer import dots
-from tdahub.explainers.unrolling.queries import Queries, check_replay_gap, replay_gap
-from tdahub.explainers.unrolling.reverse_pass import ReversePass
+from tdahub.gradients.budget import Budget, count, positive, query_block_size
+from tdahub.gradients.caveats import caveat
+from tdahub.gradients.derivatives import as_explainer_error
+from tdahub.gradients.factory import derivatives_for
+from tdahub.gradients.network import even_spans, rows_of
+from tdahub.gradients.plain_run import full_precision, plain_run, twice_differentiable
+from tdahub.gradients.text_network import network_for
+from tdahub.gradients.unrolling.chain import Weights
+from tdahub.gradients.unrolling.optimizer import dots
+from tdahub.gradients.unrolling.queries import FinalGradients, check_replay_gap, replay_gap
+from tdahub.gradients.unrolling.reverse_pass import ReversePass
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.trainer import Trainer, required
@@ -192,7 +192,7 @@ class Unrolled(Explainer):
         """Return the scores, the slopes, and how much `nudged` weights change each query."""
         scores, slopes, changes = [], [], [torch.empty(0)]
 
-        def gradients(queries: Queries, final: Weights, chunk: slice) -> Weights:
+        def gradients(queries: FinalGradients, final: Weights, chunk: slice) -> Weights:
             if not chunk.start:
                 if not self._members:
                     check_replay_gap("Unrolled", replay_gap(self.model, run, final))
@@ -205,7 +205,7 @@ class Unrolled(Explainer):
             return found
 
         for block in even_spans(len(asked), self._pass.block_size):
-            queries = Queries(self._derivatives, asked[block])
+            queries = FinalGradients(self._derivatives, asked[block])
             scores.append(self._pass.scores(run, len(queries), partial(gradients, queries)))
             self._trainer.models_trained += 1
         return torch.cat(scores), torch.cat(slopes), torch.cat(changes)

@@ -28,7 +28,7 @@ from tdahub._version import __version__
 from tdahub.config.documents import JSON_BYTES
 from tdahub.errors import HubError
 from tdahub.hub.transport import LOG_IN, Conflict, NotFound, call
-from tdahub.store import room
+from tdahub.store import disk
 
 BY_HAND = "If you trust it, get it with `hf download` and give that folder."
 accounts: dict[tuple[str, object], dict[str, Any]] = {}  # by Hub and token
@@ -91,10 +91,10 @@ def holds_all(listing: Mapping[str, RemoteFile], files: Mapping[str, Content]) -
 
 
 def check_download(what: str, size: int, advice: str) -> None:
-    if size > room.MAX_BYTES:
+    if size > disk.MAX_BYTES:
         raise HubError(
             f"{what} asks for a download of {size:,} bytes, over the limit of "
-            f"{room.MAX_BYTES >> 30} GiB. {advice}"
+            f"{disk.MAX_BYTES >> 30} GiB. {advice}"
         )
 
 

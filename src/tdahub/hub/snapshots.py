@@ -13,9 +13,8 @@ from tdahub.config import settings
 from tdahub.errors import ConfigError, HubError
 from tdahub.hub.repo import BY_HAND, RemoteFile, Repo, check_download, is_commit
 from tdahub.hub.transport import Unreachable, host, is_offline
-from tdahub.store import room
-from tdahub.store.atomic import write_text
-from tdahub.store.locks import scratch_folder
+from tdahub.store import disk
+from tdahub.store.disk import scratch_folder, write_text
 
 
 @dataclass
@@ -41,7 +40,7 @@ class Snapshot:
         check_download(str(self), sum(self.listing[name].size for name in names), BY_HAND)
         with scratch_folder(self.folder.parent, self.commit, f"downloading {self}") as scratch:
             lacking = {name: self.listing[name] for name in names if not self._has(name)}
-            room.check_room(scratch, sum(listed.size for listed in lacking.values()))
+            disk.check_room(scratch, sum(listed.size for listed in lacking.values()))
             for name, listed in lacking.items():
                 self.repo.download(self.commit, name, listed, scratch / "file")
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)

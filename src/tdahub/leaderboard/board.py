@@ -13,13 +13,13 @@ from tdahub.leaderboard.folder import FolderPlace
 from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.place import PathLike, Place, names_a_repo, read_state
 from tdahub.leaderboard.views import board_document
-from tdahub.store.atomic import write_text
+from tdahub.store.disk import write_text
 
 if TYPE_CHECKING:
     import torch
 
     from tdahub.benchmarks.benchmark import Benchmark
-    from tdahub.benchmarks.core.queries import Queries
+    from tdahub.benchmarks.core.rows import Queries
     from tdahub.leaderboard.review import Decision
     from tdahub.leaderboard.submission import Receipt
 
@@ -55,7 +55,7 @@ class Leaderboard:
         The page tells visitors to ``pip install`` `install`, and to submit to `location`, such as
         a folder's path on a shared disk. Calling this again changes these and the `title`.
         """
-        from tdahub.benchmarks.core.queries import Draw
+        from tdahub.benchmarks.core.rows import Draw
         from tdahub.leaderboard.pins import create
 
         made = cls(board, token=token)

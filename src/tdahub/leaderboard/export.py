@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.passes import RandomizedPass
-from tdahub.benchmarks.core.queries import Draw, Queries
-from tdahub.benchmarks.load.loading import load
-from tdahub.benchmarks.load.locating import locate
+from tdahub.benchmarks.core.rows import Draw, Queries
+from tdahub.benchmarks.loader import load
+from tdahub.benchmarks.location import locate
 from tdahub.config.builtin import builtin_cards
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
@@ -20,8 +20,8 @@ from tdahub.leaderboard.formats import BOARD, Pin
 from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.pins import pin_of
 from tdahub.leaderboard.place import names_a_repo
-from tdahub.store.atomic import atomic_path, write_text
 from tdahub.store.bundle import MODEL, write_json
+from tdahub.store.disk import atomic_path, write_text
 from tdahub.store.manifest import FROZEN, MANIFEST
 
 FORMAT_VERSION = 1

@@ -20,7 +20,7 @@ from tdahub.hub.repo import Content
 from tdahub.hub.transport import Conflict
 from tdahub.leaderboard.formats import BOARD, SCORES, Rejection
 from tdahub.leaderboard.place import Place, Proposal, Tree
-from tdahub.store.atomic import atomic_path, write_text
+from tdahub.store.disk import atomic_path, write_text
 from tdahub.store.manifest import hash_file, hash_json
 
 _INBOX, _ANSWERS, _REQUEST = "inbox", "answers", "request.txt"

@@ -9,14 +9,13 @@ import torch
 from tdahub._progress import notice
 from tdahub.benchmarks.benchmark import Benchmark, loaded_of
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
-from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import task_for
+from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.core.verdict import verdict_of
-from tdahub.benchmarks.load.loading import load
-from tdahub.benchmarks.load.locating import Located, locate
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, IntegrityError
+from tdahub.benchmarks.loader import load
+from tdahub.benchmarks.location import Located, locate
+from tdahub.errors import ConfigError, IntegrityError, suggest
 from tdahub.hub.repo import Content
 from tdahub.leaderboard.formats import BOARD, MAX_BENCHMARKS, AuditVerdict, Board, Kind, Pin
 from tdahub.leaderboard.instructions import board_readme

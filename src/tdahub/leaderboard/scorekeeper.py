@@ -20,7 +20,7 @@ from scipy.special import stdtrit
 
 from tdahub._progress import notice
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
-from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.evaluate import baselines, evaluation
 from tdahub.benchmarks.evaluate.evaluation import Options
 from tdahub.errors import ConfigError, IntegrityError, MetricError
@@ -48,8 +48,8 @@ from tdahub.results.result import BenchmarkResult
 from tdahub.results.standings import Standings
 from tdahub.results.stored import write_json
 from tdahub.store.code_hash import hash_code
+from tdahub.store.code_pickler import hash_package
 from tdahub.store.manifest import hash_file, hash_json
-from tdahub.store.packages import hash_package
 from tdahub.training.workers import Workers
 
 # A flag accuses someone, and a board may hold hundreds of honest entries.

@@ -11,12 +11,12 @@ from tdahub.errors import ConfigError, HubError, IntegrityError
 from tdahub.leaderboard.formats import Pin
 from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.place import PathLike, names_a_repo
-from tdahub.store.atomic import write_text
+from tdahub.store.disk import write_text
 from tdahub.store.manifest import hash_file
 
 if TYPE_CHECKING:
     from tdahub.benchmarks.core.loaded import LoadedBenchmark
-    from tdahub.benchmarks.core.queries import Queries
+    from tdahub.benchmarks.core.rows import Queries
     from tdahub.metrics.truth import SubsetTruth
 
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tdahub.config.names import suggest
-from tdahub.errors import MetricError
+from tdahub.errors import MetricError, suggest
 from tdahub.metrics.intervals import UNLIMITED, Interval
 
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, overload
 
-from tdahub.config.names import suggest
 from tdahub.config.registry import Registry, origin
-from tdahub.errors import MetricError
+from tdahub.errors import MetricError, suggest
 from tdahub.metrics.base import IsolatedMetric, Metric, QueryMetric, StatefulMetric
 
 KINDS = {QueryMetric: "query", StatefulMetric: "stateful", IsolatedMetric: "isolated"}

@@ -8,8 +8,7 @@ import numpy as np
 import scipy
 import torch
 
-from tdahub.config.names import suggest
-from tdahub.errors import MetricError
+from tdahub.errors import MetricError, suggest
 from tdahub.metrics.intervals import mean_interval
 from tdahub.metrics.noise import Noise
 from tdahub.metrics.outputs import CEILING, SCORE, SHARE, Output, add, numbers

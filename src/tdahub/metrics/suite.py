@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tdahub._progress import notice
-from tdahub.config.names import suggest
-from tdahub.errors import MetricError
+from tdahub.errors import MetricError, suggest
 from tdahub.metrics import registry
 from tdahub.metrics.base import (
     IsolatedMetric,

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 
 
 class _Reached(Exception):

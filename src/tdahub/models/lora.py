@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, ExplainerError
+from tdahub.errors import ConfigError, ExplainerError, suggest
 from tdahub.models.layers import is_new
 from tdahub.models.transformer_args import Lora
 from tdahub.store.tensors import load_tensors

@@ -122,7 +122,7 @@ class ModelFiles:
 
 
 def _downloaded(name: str, revision: str | None, offline: bool, key: str) -> Path:
-    from tdahub.hub.models import download_model
+    from tdahub.hub.resources import download_model
 
     folder = download_model(name, revision, offline=offline)
     if revision != folder.name:

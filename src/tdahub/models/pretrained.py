@@ -27,7 +27,7 @@ _TEXT_KEYS = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class PretrainedSource:
     """A card's model: its files, and what they describe."""
 
     files: ModelFiles
@@ -36,7 +36,7 @@ class Source:
     @staticmethod
     def of(
         spec: ModelSpec, *, offline: bool = False, pins: dict[str, str] | None = None
-    ) -> "Source":
+    ) -> "PretrainedSource":
         args = TransformerArgs.parse(spec.args, "model.args")
         with _reading(args):
             files = ModelFiles.of(spec, args, offline, pins or {})
@@ -50,9 +50,9 @@ class Source:
                     f"The adapter {args.pretrained} is merged into its model, whose own weights "
                     "are then trained. To train a new adapter instead, add model.args.lora."
                 )
-            return Source(files, _described(files, args))
+            return PretrainedSource(files, _described(files, args))
 
-    def for_data(self, classes: int, *, chat: bool = False) -> "Source":
+    def for_data(self, classes: int, *, chat: bool = False) -> "PretrainedSource":
         """Size a classifier's head: by ``num_outputs`` if the card has it, else by the data."""
         transformer = self.transformer
         args, settings, reader = transformer.args, dict(transformer.settings), transformer.reader
@@ -116,7 +116,7 @@ class Pretrained:
 
 @register_model(TRANSFORMERS)
 def pretrained_model(**args: Any) -> nn.Module:
-    return Source.of(ModelSpec(name=TRANSFORMERS, args=args)).for_data(2).start()()
+    return PretrainedSource.of(ModelSpec(name=TRANSFORMERS, args=args)).for_data(2).start()()
 
 
 def _described(files: ModelFiles, args: TransformerArgs) -> Transformer:

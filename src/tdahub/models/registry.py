@@ -18,7 +18,7 @@ MAX_PARAMETERS = 2**30
 # Tables that a model computes and no checkpoint holds, such as positions and masks.
 MAX_BUFFER_VALUES = 2**28
 
-_MODELS = Registry("model")
+_MODELS = Registry[Callable[..., nn.Module]]("model")
 
 
 def register_model(name: str) -> Callable[[Factory], Factory]:

@@ -17,8 +17,8 @@ from tdahub.models.layers import freeze
 from tdahub.models.lora import add_adapters
 from tdahub.models.readers import ImageReader, TextReader
 from tdahub.models.transformer_args import MAX_CLASSES, Head, TransformerArgs
-from tdahub.store.atomic import write_text
 from tdahub.store.bundle import MODEL, Bundle
+from tdahub.store.disk import write_text
 
 CONFIG = "config.json"
 MAX_BLOCKS = 256

@@ -5,11 +5,9 @@ from tdahub.objectives import (  # noqa: F401
     binary,
     classification,
     generation,
-    multi_label,
     regression,
     tagging,
 )
-from tdahub.objectives.base import Objective
-from tdahub.objectives.registry import register_objective
+from tdahub.objectives.base import Objective, register_objective
 
 __all__ = ["Objective", "register_objective"]

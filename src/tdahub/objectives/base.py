@@ -1,18 +1,20 @@
 """The two methods that a user writes, and all that the rest of tdahub asks of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from tdahub.config.names import suggest
+from tdahub.config.registry import Factory, Registry
 from tdahub.data.batches import Inputs
 from tdahub.data.examples import are_classes
 from tdahub.data.table import Labels
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 from tdahub.models.calling import logits_of
+
+OBJECTIVES = Registry[Callable[..., Any]]("objective")
 
 
 class Objective(ABC):
@@ -152,3 +154,8 @@ class FullObjective(Objective):
 def widened(outputs: Tensor) -> Tensor:
     """Return `outputs` in float32 at least."""
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+def register_objective(name: str) -> Callable[[Factory], Factory]:
+    """Register an `Objective` class for cards to name. It is called with ``objective.args``."""
+    return OBJECTIVES.decorator(name)

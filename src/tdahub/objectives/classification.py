@@ -10,11 +10,10 @@ from torch.nn import functional as F
 from tdahub.config.strict import Strict
 from tdahub.data.examples import are_classes
 from tdahub.errors import ConfigError
-from tdahub.objectives.base import FullObjective, widened
-from tdahub.objectives.registry import register_objective
+from tdahub.objectives.base import FullObjective, register_objective, widened
 
 
-class _Args(Strict):
+class _ClassificationArgs(Strict):
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     class_weights: list[NonNegativeFloat] | None = None
 
@@ -28,7 +27,7 @@ class Classification(FullObjective):
     measurements = ("margin", "log_prob")
 
     def __init__(self, **args: Any) -> None:
-        self._args = _Args.parse(args, "objective.args")
+        self._args = _ClassificationArgs.parse(args, "objective.args")
         self.args = self._args.model_dump(exclude_defaults=True)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:

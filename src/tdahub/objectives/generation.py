@@ -13,8 +13,7 @@ from tdahub.models.generation import (
     answer_tokens,
     summed_log_probs,
 )
-from tdahub.objectives.base import FullObjective
-from tdahub.objectives.registry import register_objective
+from tdahub.objectives.base import FullObjective, register_objective
 
 
 @register_objective("generation")

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from tdahub.errors import ConfigError
-from tdahub.objectives.base import FullObjective, widened
-from tdahub.objectives.registry import register_objective
+from tdahub.objectives.base import FullObjective, register_objective, widened
 
 
 @register_objective("regression")

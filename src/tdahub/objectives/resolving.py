@@ -7,12 +7,11 @@ from torch import Tensor
 
 from tdahub.config.card import Card, ObjectiveSpec
 from tdahub.errors import ConfigError
-from tdahub.objectives.base import FullObjective, Objective
+from tdahub.objectives.base import OBJECTIVES, FullObjective, Objective
 from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
 from tdahub.objectives.own import Own
-from tdahub.objectives.registry import OBJECTIVES
 from tdahub.objectives.tagging import Tagging
 
 ObjectiveLike = Objective | ObjectiveSpec | Mapping[str, Any] | str

@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from tdahub.data.batches import Inputs
 from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ConfigError
-from tdahub.objectives.base import FullObjective
+from tdahub.objectives.base import FullObjective, register_objective
 from tdahub.objectives.classification import margins, refuse_softmax
-from tdahub.objectives.registry import register_objective
 
 
 @register_objective("tagging")

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, MetricError
+from tdahub.errors import ConfigError, MetricError, suggest
 from tdahub.metrics.outputs import SCORE
 from tdahub.results import report, stored, tables
 from tdahub.results.result import BenchmarkResult, result_from

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 from tdahub.results import gallery, glossary, layout, tables
 from tdahub.results.gallery import Sample, Strip
 from tdahub.results.pages import environment

@@ -12,8 +12,7 @@ import torch
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 
 from tdahub._version import __version__
-from tdahub.config.names import suggest
-from tdahub.errors import MetricError
+from tdahub.errors import MetricError, suggest
 from tdahub.metrics import TaskType
 from tdahub.metrics.intervals import Interval, mean_interval
 from tdahub.metrics.outputs import SCORE, Output

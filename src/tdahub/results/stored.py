@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tdahub.config import documents
 from tdahub.errors import ConfigError, IntegrityError
-from tdahub.store.atomic import write_text
+from tdahub.store.disk import write_text
 from tdahub.store.manifest import format_version
 
 FORMAT_VERSION = 2

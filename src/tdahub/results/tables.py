@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 from tdahub.metrics.outputs import SCORE
 from tdahub.results import escaping, glossary, layout, pages
 from tdahub.results.layout import Cell, Layout

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from tdahub.benchmarks.core.registry import task_class, task_names
+from tdahub.benchmarks.core.registry import TASK_CLASSES
 from tdahub.config.card import TRANSFORMERS, Card
 from tdahub.config.training import CHOICES
 from tdahub.models.transformer_args import TransformerArgs
@@ -20,7 +20,7 @@ class _WithoutTitles(GenerateJsonSchema):
 
 def card_schema() -> Schema:
     """Return the schema, with the ``task_args`` of every task that is registered."""
-    tasks = {name: task_class(name).args_type for name in task_names()}
+    tasks = {name: TASK_CLASSES[name].args_type for name in sorted(TASK_CLASSES.names())}
     options = [kind for kinds in CHOICES.values() for kind in kinds.values()]
     models: list[type[BaseModel]] = [Card, TransformerArgs, *tasks.values(), *options]
     refs, shared = models_json_schema(

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tdahub.benchmarks.core.registry import task_class
+from tdahub.benchmarks.core.registry import TASK_CLASSES
 from tdahub.data.table import Table
 from tdahub.objectives.resolving import resolve_objective
 from tdahub.scaffold.starting_points import Recipe, tasks_for
@@ -78,7 +78,7 @@ def card_text(draft: Draft) -> str:
         "# A tdahub card: the recipe of a benchmark. `tdahub build` on this file builds it.",
         f"id: {_flow(draft.card_id)}",
         "",
-        *_comment(f"Score: {task_class(draft.task).summary}"),
+        *_comment(f"Score: {TASK_CLASSES[draft.task].summary}"),
         *_comment(f"`tdahub init --task` also takes {others}."),
         f"task: {draft.task}",
         f"task_args: {_flow(draft.recipe.task_args)}",

@@ -3,12 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-from tdahub.benchmarks.core.registry import task_class
+from tdahub.benchmarks.core.registry import TASK_CLASSES
 from tdahub.benchmarks.core.task import ClassifierTask
-from tdahub.config.names import suggest
 from tdahub.data.table import Table
 from tdahub.data.text.chat import Conversation
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 from tdahub.metrics import TaskType
 from tdahub.objectives.base import FullObjective
 
@@ -59,7 +58,7 @@ class Recipe(NamedTuple):
 
 def tasks_for(objective: FullObjective) -> list[str]:
     has_classes = objective.labels == "classes"
-    return [str(t) for t in TASKS if has_classes or not issubclass(task_class(t), ClassifierTask)]
+    return [str(t) for t in TASKS if has_classes or not issubclass(TASK_CLASSES[t], ClassifierTask)]
 
 
 def task_named(name: str | None, objective: FullObjective) -> str:

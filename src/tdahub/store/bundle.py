@@ -10,8 +10,7 @@ from typing import Any
 from tdahub.config.card import PLACEMENT_KEYS, Card
 from tdahub.config.documents import check_bytes, read_json, read_yaml
 from tdahub.errors import ConfigError, IntegrityError
-from tdahub.store.atomic import write_text
-from tdahub.store.locks import exclusive
+from tdahub.store.disk import exclusive, write_text
 from tdahub.store.manifest import (
     MANIFEST,
     FileEntry,

@@ -1,16 +1,29 @@
-"""Whether code is what it was: a hash of a function, class or object, and all that it reaches."""
+"""Whether code, or an explainer's arguments, are what they were: hashes of all that they reach."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+import torch
+
 from tdahub._progress import notice
-from tdahub.errors import ConfigError
-from tdahub.store.code_pickler import PIN, CodePickler, is_library_name, pinned_version
-from tdahub.store.manifest import hash_json
-from tdahub.store.packages import hash_package, is_library
+from tdahub.config.strict import Strict
+from tdahub.errors import CacheError, ConfigError
+from tdahub.store.code_pickler import (
+    PIN,
+    CodePickler,
+    hash_package,
+    is_library,
+    is_library_name,
+    named_path,
+    pinned_version,
+)
+from tdahub.store.manifest import hash_file, hash_json
+from tdahub.store.tensors import hash_tensors
 
 PIN_ADVICE = "@tdahub.pin_code(version=...) lets you say when code has changed."
 _Code = TypeVar("_Code")
@@ -20,6 +33,7 @@ _ABSENT = ("", None)
 _own_changes: dict[Any, dict[str, tuple[str, Any, str]]] = {}
 _running: dict[tuple[int, bool], _Reading] = {}
 _notice_once = cache(notice)
+_LITERALS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
 
 
 class CodeHash(NamedTuple):
@@ -114,3 +128,58 @@ def _as_given(code: Any, files: bool) -> _Reading:
         )
     present = {part: digest for part, digest in hashes.items() if digest}
     return present, " and ".join(sorted(pickled.unread)), bool(names)
+
+
+class Arguments:
+    """Their `digest`, and the `objects` among them that are not plain data."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.objects: list[Any] = []
+        self.carried = False  # see CodeHash
+        described = {}
+        for name, value in arguments.items():
+            described[str(name)] = self._describe(name, value)
+        self.digest = hash_json(described)
+
+    def _describe(self, name: str, value: Any, depth: int = 32) -> Any:
+        def inner(*parts: Any) -> list[Any]:
+            return [self._describe(name, part, depth - 1) for part in parts]
+
+        value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+        kind = type(value) if depth else None
+        if (path := named_path(value)) and not path.is_dir():
+            return ["file", hash_file(path)] if path.is_file() else ["path", str(path)]
+        if kind in _LITERALS and not path:
+            return repr(value)
+        if kind in (torch.Tensor, torch.nn.Parameter) and not (value.is_meta or value.is_quantized):
+            dense = value.to_dense().resolve_conj()
+            return ["tensor", str(value.layout), value.requires_grad, hash_tensors({"": dense})]
+        if kind is np.ndarray and not value.dtype.hasobject:
+            raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            return ["array", str(value.dtype), value.shape, hash_tensors({"": raw})]
+        if kind in (dict, OrderedDict):
+            pairs = [inner(*pair) for pair in value.items()]
+            # The order of a plain dict is an accident of typing; that of an OrderedDict is meant.
+            return ["dict", sorted(pairs, key=hash_json) if kind is dict else pairs]
+        if kind in (list, tuple, torch.Size):
+            return ["list", inner(*value)]
+        if kind in (set, frozenset):
+            return ["set", sorted(inner(*value), key=hash_json)]
+        if is_library_name(value):
+            return ["library", f"{value.__module__}.{value.__qualname__}"]
+        if kind and isinstance(value, Strict):
+            return ["object", f"{kind.__module__}.{kind.__qualname__}", inner(dict(value))]
+        digest, unread, carried = read_code(value, files=True)
+        if unread:
+            raise CacheError(
+                f"expl_kwargs[{name!r}] cannot be part of a cache key: it is or uses "
+                f"{unread}. Pass files and what can be pickled, or run without the cache. "
+                f"{PIN_ADVICE}"
+            )
+        self.objects.append(value)
+        self.carried |= carried
+        return ["code", digest]
+
+
+def hash_arguments(arguments: Mapping[str, Any]) -> str:
+    return Arguments(arguments).digest

@@ -21,9 +21,8 @@ from torch import Tensor
 from tdahub.config import settings
 from tdahub.config.documents import read_yaml, to_yaml
 from tdahub.errors import CacheError, ConfigError, IntegrityError
-from tdahub.store.atomic import leftovers, write_text
+from tdahub.store.disk import exclusive, leftovers, write_text
 from tdahub.store.explanation_key import FORMAT_VERSION, Record
-from tdahub.store.locks import exclusive
 from tdahub.store.manifest import NewerFormat, format_version
 from tdahub.store.tensors import hash_tensors, load_tensors, save_tensors
 

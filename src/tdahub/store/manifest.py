@@ -11,7 +11,7 @@ from typing import Any
 from tdahub.config import documents
 from tdahub.config.documents import check_bytes, read_json
 from tdahub.errors import ConfigError, IntegrityError
-from tdahub.store.atomic import write_bytes
+from tdahub.store.disk import write_bytes
 
 MANIFEST = "manifest.json"
 # The weights that a bundle's checkpoints share. Only a bundle with this file needs format 2.

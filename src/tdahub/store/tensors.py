@@ -1,25 +1,40 @@
-"""Tensors and checkpoints as safetensors files, and hashes of their content."""
+"""Tensors and checkpoints as safetensors files, hashes of them, and other programs' arrays."""
 
 import hashlib
 import json
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
+from zipfile import BadZipFile, is_zipfile
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from tdahub.errors import IntegrityError
-from tdahub.store.atomic import atomic_path
+from tdahub.store.disk import atomic_path
 from tdahub.store.manifest import FROZEN
 
 # The metadata of a checkpoint that leaves out the frozen weights: its rate, and their hash.
 _TRAINED_ONLY = "trained_only"
+# What reading a missing, damaged or foreign file raises.
+UNREADABLE = (OSError, ValueError, EOFError, SafetensorError, BadZipFile, zlib.error)
+
+_RECONSTRUCT = np.empty(0).__reduce__()[0]
+# NumPy 1 and 2 pickle that function under different names. Arrays of objects stay refused.
+_NUMPY: list[Any] = [
+    *((_RECONSTRUCT, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    np.ndarray,
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?efd" + np.typecodes["AllInteger"]},
+]
 
 
 def save_tensors(
@@ -146,3 +161,30 @@ def hash_tensors(tensors: Mapping[str, Any]) -> str:
                 flat = chunk.detach().cpu().contiguous().reshape(-1)
                 digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def load_pt(path: Path) -> Any:
+    """Return what ``torch.save`` wrote, if that is only tensors, arrays and plain containers."""
+    try:
+        with torch.serialization.safe_globals(_NUMPY):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    except (RuntimeError, UnpicklingError, LookupError, EOFError):
+        raise ValueError(
+            "it is not a whole file of torch.save that holds only tensors or NumPy arrays of "
+            "numbers. Other objects are not loaded, as that can run code"
+        ) from None
+
+
+def load_whole(path: Path) -> Any:
+    """Return a file's array, or its arrays by name. It raises one of `UNREADABLE`."""
+    match path.suffix.lower():
+        case ".npy":
+            return np.array(np.lib.format.open_memmap(path, "r"))
+        case ".npz":
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+                return dict(arrays)
+        case ".safetensors":
+            return load_file(path)
+        case ".pt" | ".pth":
+            return load_pt(path)
+    raise ValueError("it must be a .npy, .npz, .safetensors or .pt file")

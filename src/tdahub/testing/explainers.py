@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._randomness import seeded
-from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs, take
 from tdahub.data.text.padding import IGNORE, collate
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 from tdahub.explainers.construct import keywords, make_explainer
-from tdahub.explainers.text_network import network_for
-from tdahub.explainers.text_rows import are_answers, real_tokens
+from tdahub.gradients.text_network import network_for
+from tdahub.gradients.text_rows import are_answers, real_tokens
 from tdahub.models.isolation import isolated
 from tdahub.objectives.base import Objective
 from tdahub.objectives.resolving import default_objective, resolve_objective

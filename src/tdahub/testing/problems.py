@@ -15,9 +15,9 @@ from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table
 from tdahub.data.tokenizing import tokenize
+from tdahub.models.architectures import MLP
 from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_log_probs
-from tdahub.models.mlp import MLP
 from tdahub.objectives.base import FullObjective
 from tdahub.training.retraining import Retraining
 from tdahub.training.trainer import Trainer

@@ -15,7 +15,7 @@ from tdahub.errors import ConfigError
 from tdahub.training.predict import text_batches
 
 
-class Part(NamedTuple):
+class BatchPart(NamedTuple):
     """The `rows` of a batch that run together. The whole batch has `batch_size` rows."""
 
     rows: Tensor
@@ -45,14 +45,14 @@ def parts_of(
     recipe: Training,
     changes: torch.Generator,
     device: torch.device,
-) -> Iterator[Part]:
+) -> Iterator[BatchPart]:
     """Yield a batch on `device`. Text comes in parts of like length, so as to pad little."""
     groups = text_batches(model, data, rows, device) if isinstance(data, TextExamples) else [rows]
     for group in groups:
         inputs, targets = data.take(group)
         if recipe.augmentation:
             inputs = augment(inputs, recipe.augmentation, changes)
-        yield Part(group.to(device), to_device(inputs, device), targets.to(device), len(rows))
+        yield BatchPart(group.to(device), to_device(inputs, device), targets.to(device), len(rows))
 
 
 def noise_seed(seed: int) -> int:

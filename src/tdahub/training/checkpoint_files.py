@@ -6,9 +6,10 @@ No file runs code: `torch.save` files are read with ``weights_only``.
 import filecmp
 import json
 import re
+import warnings
 import zipfile
 from argparse import Namespace
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from os import PathLike
@@ -21,11 +22,14 @@ from torch import Tensor, nn
 
 from tdahub._progress import notice
 from tdahub.errors import ConfigError, IntegrityError
+from tdahub.models.isolation import isolated
 from tdahub.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_merged
 from tdahub.models.model_files import require_own_base
 from tdahub.store.tensors import load_checkpoint, load_tensors, stored_rate
 
 File = str | PathLike[str]
+Checkpoints = Sequence[str | Path] | str | Path | None
+LoadCheckpoint = Callable[[nn.Module, Any], float]
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "net", "module", "weights")
 _OPTIMIZERS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
@@ -273,3 +277,26 @@ def _rate(file: Path) -> float | None:
                 first = optimizer[0] if isinstance(optimizer, list) else optimizer
                 found.append(first["param_groups"][0]["lr"])
     return next((float(rate) for rate in found if isinstance(rate, Real)), None)
+
+
+def trained_model(
+    model: nn.Module, checkpoints: list[Any], load: Callable[[nn.Module, Any], Any] | None
+) -> nn.Module:
+    """Return `model` or, if the last checkpoint has other weights, a copy that has those."""
+    if not checkpoints:
+        return model
+    with torch.inference_mode(False):
+        last = isolated(model)
+        (load or load_weights)(last, checkpoints[-1])
+    if all(map(torch.equal, _tensors(last), _tensors(model))):
+        return model
+    warnings.warn(
+        f"The model's weights are not those of the last checkpoint, {checkpoints[-1]!s:.200}, so "
+        "that checkpoint is explained. To explain the model as it is, leave out checkpoints.",
+        stacklevel=2,
+    )
+    return last
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [x.to_dense() for x in model.state_dict().values() if isinstance(x, Tensor)]

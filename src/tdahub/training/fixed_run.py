@@ -22,12 +22,12 @@ from tdahub.config.training import Training
 from tdahub.data.batches import Inputs
 from tdahub.data.examples import Examples
 from tdahub.objectives.base import FullObjective
-from tdahub.training.batches import Part, epoch_batches, noise_seed, parts_of, resident
+from tdahub.training.batches import BatchPart, epoch_batches, noise_seed, parts_of, resident
+from tdahub.training.devices import repeatable
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.optimization import schedule
-from tdahub.training.repeatable import repeatable
 from tdahub.training.single import converged
-from tdahub.training.stacked.models import Stack
+from tdahub.training.stack import Stack
 from tdahub.training.updates import UPDATES, Moments, Settings
 
 _T = TypeVar("_T")
@@ -50,7 +50,7 @@ class Batch:
     """The training `rows` ``[B]`` of one step. Text comes in `parts` of like length."""
 
     rows: Tensor
-    parts: Sequence[Part]
+    parts: Sequence[BatchPart]
     settings: Settings
     number: int  # from 0
     changes: Tensor | None  # the generator that augmentation draws from, after this batch

@@ -13,7 +13,7 @@ from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.models.layers import blocks_of, embedding_layers
-from tdahub.training.repeatable import repeatable
+from tdahub.training.devices import repeatable
 
 # The input that holds, for each token, what the frozen layers made of it.
 _OUTPUT = "frozen_output"

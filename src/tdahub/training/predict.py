@@ -20,8 +20,8 @@ from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
 from tdahub.objectives.resolving import default_objective, require_suited
+from tdahub.training.devices import repeatable
 from tdahub.training.frozen import FrozenLayers
-from tdahub.training.repeatable import repeatable
 
 _BATCH_SIZE = 256
 # Tokens that a text model takes at once. Few, so that little is padding and a vocabulary fits.

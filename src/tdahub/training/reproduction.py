@@ -12,7 +12,7 @@ from tdahub._randomness import derive_seed, generator, permutation
 from tdahub.data.batches import Inputs
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
-from tdahub.training.batches import Part
+from tdahub.training.batches import BatchPart
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining, Run
@@ -176,7 +176,7 @@ def _impurity(retraining: Retraining) -> str:
     kept = max(len(rows) // 2, 1)
 
     def gradient(order: Tensor) -> Tensor:
-        part = Part(places, _rows_of(inputs, order), targets.to(device)[order], len(rows))
+        part = BatchPart(places, _rows_of(inputs, order), targets.to(device)[order], len(rows))
         with run.drawing_from(state):
             grads = run.gradients(weights, replace(batch, parts=[part]), (places < kept).float())
         return torch.cat([grad.flatten() for grad in grads.values()])

@@ -19,13 +19,12 @@ from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
+from tdahub.training.devices import repeatable
 from tdahub.training.fixed_run import processor, train_fixed
 from tdahub.training.frozen import FrozenLayers, own_state
 from tdahub.training.predict import predict
-from tdahub.training.repeatable import repeatable
 from tdahub.training.single import DivergenceError, train_model
-from tdahub.training.stacked.models import stack_size
-from tdahub.training.stacked.training import predict_each, train_stack
+from tdahub.training.stack import predict_each, stack_size, train_stack
 from tdahub.training.train_fn import TrainFn, train_by
 
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.

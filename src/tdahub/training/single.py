@@ -1,11 +1,17 @@
-"""Training of one model."""
+"""Training of one model, which can go on after an interruption."""
 
+import io
 import math
+import pickle
+import random
 import statistics
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,18 +20,79 @@ from tdahub._randomness import generator, seeded
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
-from tdahub.models.lenet import LeNet
-from tdahub.models.resnet9 import ResNet9
+from tdahub.models.architectures import LeNet, ResNet9
 from tdahub.objectives.base import FullObjective
-from tdahub.training.batches import Part, epoch_batches, noise_seed, parts_of, resident
+from tdahub.store.disk import write_bytes
+from tdahub.training.batches import BatchPart, epoch_batches, noise_seed, parts_of, resident
+from tdahub.training.devices import repeatable
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.optimization import Optimization
 from tdahub.training.predict import check_fit, quality
-from tdahub.training.repeatable import repeatable
-from tdahub.training.snapshot import Snapshot
 
+# Epochs quicker than this are kept in runs, so that keeping them takes a small share of the time.
+MIN_SECONDS = 1.0
+_PATIENCE = 20
 # A last epoch whose loss is this many times the untrained model's has blown up, finite or not.
 _BLOWN_UP = 10
+
+
+class ResumePoint:
+    """All that the next epoch depends on, in the file `path`. With no path, nothing is kept."""
+
+    def __init__(
+        self,
+        path: Path | None,
+        model: nn.Module,
+        optimization: Optimization,
+        changes: torch.Generator,
+    ) -> None:
+        self._path, self._model = path, model
+        self._optimization, self._changes = optimization, changes
+        self._device = next(model.parameters()).device
+        self._due = time.monotonic() + MIN_SECONDS
+
+    def keep(self, progress: dict[str, Any]) -> None:
+        if not self._path or (started := time.monotonic()) < self._due:
+            return
+        frozen = {
+            name
+            for name, parameter in self._model.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad
+        }
+        kind, keys, *rest = np.random.get_state()
+        state = {
+            "progress": progress,
+            "model": {k: v for k, v in self._model.state_dict().items() if k not in frozen},
+            "optimization": self._optimization.state(),
+            "changes": self._changes.get_state(),
+            "random": [random.getstate(), (kind, np.asarray(keys).tolist(), *rest)],
+            "torch": [module.get_rng_state(*where) for module, where in self._generators()],
+        }
+        torch.save(state, buffer := io.BytesIO())
+        write_bytes(self._path, buffer.getvalue())
+        self._due = time.monotonic() + max(MIN_SECONDS, _PATIENCE * (time.monotonic() - started))
+
+    def restore(self) -> dict[str, Any] | None:
+        """Put everything back as it was kept, and return that `progress`; None if nothing was."""
+        state = None
+        if self._path:
+            with suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+                state = torch.load(self._path, "cpu", weights_only=True)
+        if not state:
+            return None
+        self._model.load_state_dict(state["model"], strict=False)
+        self._optimization.restore(state["optimization"])
+        self._changes.set_state(state["changes"])
+        random.setstate(state["random"][0])
+        np.random.set_state(state["random"][1])
+        for (module, where), kept in zip(self._generators(), state["torch"], strict=True):
+            module.set_rng_state(kept, *where)
+        return state["progress"]
+
+    def _generators(self) -> list[tuple[Any, tuple[torch.device, ...]]]:
+        if self._device.type == "cpu":
+            return [(torch, ())]
+        return [(torch, ()), (torch.get_device_module(self._device), (self._device,))]
 
 
 class DivergenceError(ConfigError):
@@ -68,7 +135,7 @@ def train_model(
     ):
         optimization = Optimization(model.parameters(), recipe, len(data))
         changes = generator(seed, "augmentation")
-        kept = Snapshot(snapshot, model, optimization, changes)
+        kept = ResumePoint(snapshot, model, optimization, changes)
         done = kept.restore() or {"history": [], "untrained": math.inf}
         history, untrained = done["history"], done["untrained"]
         if history:
@@ -111,7 +178,9 @@ def train_model(
     return history
 
 
-def _loss(objective: FullObjective, model: nn.Module, frozen: FrozenLayers, part: Part) -> Tensor:
+def _loss(
+    objective: FullObjective, model: nn.Module, frozen: FrozenLayers, part: BatchPart
+) -> Tensor:
     try:
         with frozen.skipped(part.inputs) as inputs:
             outputs = objective.run(model, inputs, part.targets)

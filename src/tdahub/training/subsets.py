@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from tdahub._randomness import derive_seed, permutation
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, suggest
 from tdahub.training.retraining import Run
 
 RUNS = ("fresh", "fixed")

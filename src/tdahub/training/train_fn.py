@@ -17,8 +17,8 @@ from tdahub.errors import ConfigError
 from tdahub.models.lora import is_merged
 from tdahub.objectives.base import FullObjective
 from tdahub.store.tensors import hash_tensors
+from tdahub.training.devices import repeatable
 from tdahub.training.predict import check_fit
-from tdahub.training.repeatable import repeatable
 from tdahub.training.single import DivergenceError, converged
 
 TrainFn = Callable[[nn.Module, Any, int], object]

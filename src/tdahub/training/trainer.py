@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tdahub._randomness import derive_seed
 from tdahub.config.training import Training
 from tdahub.errors import ConfigError, ExplainerError
+from tdahub.training.devices import repeatable
 from tdahub.training.fixed_run import Batch, FixedRun, State
-from tdahub.training.repeatable import repeatable
 from tdahub.training.reproduction import require_replayable
 from tdahub.training.retraining import Retraining, Run
 from tdahub.training.scheduler import Scheduler

@@ -8,7 +8,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from tdahub import Benchmark, Comparison
-from tdahub.benchmarks.build.retraining_jobs import build_shard
+from tdahub.benchmarks.build.builder import build_shard
 from tdahub.benchmarks.core.stages import BuildOptions
 from tdahub.benchmarks.ground_truth import (
     CounterfactualRemoval,

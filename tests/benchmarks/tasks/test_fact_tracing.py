@@ -9,8 +9,8 @@ from tdahub import Benchmark, BenchmarkResult
 from tdahub.benchmarks import Comparison
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.benchmarks.downstream_eval import MRR, RecallAtK, TailPatch
-from tdahub.benchmarks.tasks.facts import steps as tail_patch_steps
-from tdahub.benchmarks.tasks.facts.steps import Steps
+from tdahub.benchmarks.tasks import tail_patch as tail_patch_steps
+from tdahub.benchmarks.tasks.tail_patch import Steps
 from tdahub.config.builtin import builtin_cards
 from tdahub.config.card import load_card
 from tdahub.data.text import facts

@@ -12,7 +12,7 @@ from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
 from tdahub import Benchmark
-from tdahub.benchmarks.build import building
+from tdahub.benchmarks.build import builder
 from tdahub.benchmarks.core.registry import task_for
 from tdahub.config.card import Card, load_card
 from tdahub.errors import ConfigError
@@ -156,7 +156,7 @@ def test_every_format_gives_the_same_truth(card, tmp_path):
     ],
 )
 def test_truth_that_does_not_fit_is_refused_before_any_training(card, monkeypatch, given, message):
-    monkeypatch.setattr(building, "train_main", lambda _: pytest.fail("a model was trained"))
+    monkeypatch.setattr(builder, "train_main", lambda _: pytest.fail("a model was trained"))
     with pytest.raises(ConfigError, match=message):
         Benchmark.train(card(**given))
 

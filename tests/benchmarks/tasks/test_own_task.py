@@ -23,7 +23,7 @@ SOURCE = BLOCK.search((ROOT / "docs/reference/extending.md").read_text())[2]
 def forget():
     """Be a process that has not imported the package."""
     sys.modules.pop(TASK, None)
-    registry.TASKS.items.pop(TASK, None)
+    registry.TASK_CLASSES.items.pop(TASK, None)
     for name in available_metrics(TASK):
         unregister_metric(TASK, name)
 

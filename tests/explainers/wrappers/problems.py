@@ -8,7 +8,7 @@ from torch import nn
 
 from tdahub._randomness import seeded
 from tdahub.data.examples import Examples
-from tdahub.models.mlp import MLP
+from tdahub.models.architectures import MLP
 
 
 def _trained(hidden):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tdahub.benchmarks.core.task import Task
 from tdahub.config.documents import to_yaml
-from tdahub.objectives.registry import OBJECTIVES
+from tdahub.objectives.base import OBJECTIVES
 from tdahub.results.verdict import Verdict
 
 _AUDIT = "\n## Audit\n\n"

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from tdahub._progress import notice
-from tdahub.benchmarks.build.adopting import adopt
+from tdahub.benchmarks.build.adopted_model import adopt
 from tdahub.benchmarks.core.stages import Build
 from tdahub.config import settings
 from tdahub.errors import IntegrityError
-from tdahub.store.atomic import atomic_path
 from tdahub.store.bundle import CHECKPOINTS, write_json
+from tdahub.store.disk import atomic_path
 from tdahub.store.manifest import FROZEN, hash_json, list_files
 from tdahub.store.tensors import load_checkpoint, save_checkpoint
 from tdahub.training.reproduction import require_learning_from_rows

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tdahub._randomness import seeded
-from tdahub.benchmarks.core.task_data import TaskData
+from tdahub.benchmarks.core.rows import TaskData
 from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, Kind, ModelSpec
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table
@@ -18,7 +18,7 @@ from tdahub.data.text.examples import TextExamples
 from tdahub.data.tokenizing import refuse_special_tokens, tokenize
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
 from tdahub.models.layers import initialise_anew
-from tdahub.models.pretrained import Pretrained, Source
+from tdahub.models.pretrained import Pretrained, PretrainedSource
 from tdahub.models.registry import make_model, model_factory, require_size
 from tdahub.models.transformer import Transformer
 from tdahub.models.transformer_args import TransformerArgs
@@ -134,7 +134,7 @@ class Architecture:
 class _FineTuned(Architecture):
     """A transformer while it is built, when its pretrained weights are at hand."""
 
-    source: Source
+    source: PretrainedSource
 
     @property
     def transformer(self) -> Transformer:
@@ -178,7 +178,9 @@ class _Stored(Architecture):
                 f"{self.bundle.card.id} cannot retrain, as it began with a local pretrained model. "
                 "Load it with Benchmark.from_config and the card that names that folder."
             )
-        source = Source.of(spec, offline=offline, pins=self.bundle.read_json(EVIDENCE)["origin"])
+        source = PretrainedSource.of(
+            spec, offline=offline, pins=self.bundle.read_json(EVIDENCE)["origin"]
+        )
         return _FineTuned(self.spec, source=replace(source, transformer=self.transformer))
 
     def blank(self, checkpoint: Path) -> nn.Module:
@@ -242,7 +244,7 @@ def architecture_for(
     if bundle is None:
         if own and (unused := spec.args.keys() & {"lora", "freeze", "dropout", "num_outputs"}):
             raise ConfigError(f"model= is used as it is. Remove model.args.{min(unused)}.")
-        named: Architecture = _FineTuned(spec, source=Source.of(spec))
+        named: Architecture = _FineTuned(spec, source=PretrainedSource.of(spec))
         return _OwnTransformer(spec, own, named=named) if own else named
     named = _Stored(spec, bundle=bundle)
     if "model" in bundle.read_json(EVIDENCE).get("origin", {}):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.stages import Built
 from tdahub.benchmarks.core.task import Task
 from tdahub.metrics.suite import Metrics, MetricSuite

@@ -11,7 +11,7 @@ from torch import Tensor
 from tdahub._progress import progress
 from tdahub._randomness import derive_seed, seeded
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries
 from tdahub.benchmarks.core.stages import Built
 from tdahub.errors import ExplainerError, MetricError
 from tdahub.metrics.blocks import as_vector, checked, row_blocks

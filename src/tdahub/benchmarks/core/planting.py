@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tdahub.benchmarks.core.architecture import Architecture
+from tdahub.benchmarks.core.rows import TaskData, Tensors
 from tdahub.benchmarks.core.task import TRUTH_SUMS, Task
-from tdahub.benchmarks.core.task_data import TaskData, Tensors
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table, joined_labels
 from tdahub.errors import ConfigError, DataError, IntegrityError

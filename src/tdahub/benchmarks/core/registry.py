@@ -23,27 +23,19 @@ def register_task(cls: _Class) -> _Class:
         raise ConfigError(f"{cls.__name__} needs a `name` in lower case, such as 'my_task'.")
     if not isinstance(getattr(cls, "summary", None), str):
         raise ConfigError(f"{cls.__name__} needs a `summary`: a sentence on what its score is.")
-    TASKS.add(str(name), cls)
+    TASK_CLASSES.add(str(name), cls)
     return cls
 
 
-TASKS = Registry[type[Task[Any]]](
+TASK_CLASSES = Registry[type[Task[Any]]](
     "task", "If another package defines it, install or import that.", on_load=register_task
 )
 
 
 def task_for(card: Card) -> Task[Any]:
-    return TASKS[card.task](card)
+    return TASK_CLASSES[card.task](card)
 
 
 def recipe_differences(first: Card, second: Card) -> list[str]:
     """Return the keys in which two cards differ, once their tasks' defaults are filled in."""
     return task_for(first).card.stored().differences(task_for(second).card.stored())
-
-
-def task_names() -> list[str]:
-    return sorted(TASKS.names())
-
-
-def task_class(name: str) -> type[Task[Any]]:
-    return TASKS[name]

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed
 from tdahub.benchmarks.core.architecture import Architecture
-from tdahub.benchmarks.core.objective_choice import check_objective
-from tdahub.benchmarks.core.sanity_checks import check_model, freeze_as_built
-from tdahub.benchmarks.core.task_data import TaskData, Tensors
+from tdahub.benchmarks.core.model_checks import check_model, check_objective, freeze_as_built
+from tdahub.benchmarks.core.rows import TaskData, Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
 from tdahub.data.examples import Examples

@@ -12,12 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from tdahub._randomness import permutation
 from tdahub.benchmarks.core.architecture import Architecture, architecture_for
-from tdahub.benchmarks.core.objective_choice import stored_objective
+from tdahub.benchmarks.core.model_checks import model_figures, stored_objective
 from tdahub.benchmarks.core.passes import Pass
-from tdahub.benchmarks.core.queries import Draw, Queries
-from tdahub.benchmarks.core.sanity_checks import model_figures
+from tdahub.benchmarks.core.rows import Draw, Queries, Tensors
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
-from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.core.user_objects import HASHED, UserObjects
 from tdahub.config.card import Card, Kind
 from tdahub.config.dataset import DatasetSpec
@@ -26,8 +24,7 @@ from tdahub.data.table import Table
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.metrics.truth import RelevanceTruth, SubsetTruth, Truth
 from tdahub.models.registry import is_registered
-from tdahub.objectives.base import FullObjective
-from tdahub.objectives.registry import OBJECTIVES
+from tdahub.objectives.base import OBJECTIVES, FullObjective
 from tdahub.objectives.resolving import card_objective
 from tdahub.store.bundle import EVIDENCE, MODEL, Bundle
 from tdahub.store.code_hash import hash_code

@@ -2,25 +2,27 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from tdahub._progress import notice
 from tdahub.benchmarks.core.architecture import ModelFactory
-from tdahub.benchmarks.core.card_defaults import defaults_for
 from tdahub.config.card import LOCAL_PREFIX, TRANSFORMERS, Card, CardLike, Kind, load_card
 from tdahub.data.containers import indexed
-from tdahub.data.given import NO_PIL, Reader
-from tdahub.data.given_table import table_of, text_table_of
+from tdahub.data.given import NO_PIL, Reader, given_rows
+from tdahub.data.given_table import table_of, text_table_of, token_targets
 from tdahub.data.table import Labels, Table
+from tdahub.data.text.examples import TAGS
 from tdahub.errors import ConfigError, DataError
 from tdahub.models.isolation import isolated
 from tdahub.models.registry import build_model, is_registered, make_model, model_factory
-from tdahub.objectives.registry import OBJECTIVES
+from tdahub.objectives.base import OBJECTIVES
 from tdahub.objectives.resolving import ObjectiveLike, card_objective, resolve_objective
 from tdahub.store.code_hash import hash_code
 from tdahub.store.manifest import hash_file, hash_json
@@ -29,6 +31,13 @@ from tdahub.training.train_fn import TrainFn
 
 # Sets these hashes apart from those of tdahub 0.1.0, which cannot be computed again.
 HASHED = "pickle:"
+# By the end of a transformers class's name, for those that do not generate.
+_HEADS = {
+    "SequenceClassification": "classification",
+    "ImageClassification": "image_classification",
+    "TokenClassification": "token_classification",
+    "MultipleChoice": "multiple_choice",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,3 +192,27 @@ def _check_factory(model: Any) -> None:
             f"model= gives the same module, or shares its weights, from call to call. {advice} "
             "To start from trained weights, return a copy.deepcopy of them."
         )
+
+
+def defaults_for(model: nn.Module, data: Any) -> dict[str, Any]:
+    """Return the card's `model` and, where the labels are tokens or their tags, its `objective`."""
+    defaults: dict[str, Any] = {"model": {"name": type(model).__name__}}
+    reader, inputs = Reader(model), None
+    if (transformer := reader.model.transformer) is None:
+        return defaults
+    with suppress(DataError, IndexError):  # What is wrong with the rows is said as they are read.
+        inputs, label = given_rows(data, reader, "train_dataset")[0]
+        if field := token_targets(inputs, label, transformer):
+            defaults["objective"] = "tagging" if field == TAGS else "generation"
+    raw = inputs is None or isinstance(inputs, str | Image)
+    if raw and transformer.name_or_path and (head := _head(transformer)):
+        # Text and images are read as the model's source reads them.
+        args = {"pretrained": transformer.name_or_path, "head": head}
+        defaults["model"] = {"name": TRANSFORMERS, "args": args}
+    return defaults
+
+
+def _head(transformer: Any) -> str | None:
+    if transformer.can_generate():
+        return "seq2seq_lm" if transformer.config.is_encoder_decoder else "causal_lm"
+    return _HEADS.get(type(transformer).__name__.rpartition("For")[2])

@@ -28,8 +28,8 @@ from tdahub.metrics.blocks import (
     is_labelled_column,
     split_ids,
 )
-from tdahub.store import room
-from tdahub.store.array_files import UNREADABLE, load_pt
+from tdahub.store import disk
+from tdahub.store.tensors import UNREADABLE, load_pt
 
 _SEPARATORS = "\t;, "  # of two in a line, the later is the more usual within a cell
 _MAX_ROWS = 10_000_000
@@ -161,12 +161,12 @@ def _unpacked(path: Path, folder: Path) -> dict[str, np.ndarray]:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         names = {key: f"{key}.npy" for key in (_matrix_key(path, keys), "query_ids") if key in keys}
         size = sum(archive.getinfo(name).file_size for name in names.values())
-        if size > room.MAX_BYTES:
+        if size > disk.MAX_BYTES:
             raise ValueError(
-                f"it unpacks to {size:,} bytes, over the limit of {room.MAX_BYTES >> 30} GiB. "
+                f"it unpacks to {size:,} bytes, over the limit of {disk.MAX_BYTES >> 30} GiB. "
                 "Save it as .safetensors, which is read in place"
             )
-        room.check_room(folder, size)
+        disk.check_room(folder, size)
         return {key: open_memmap(archive.extract(name, folder), "r") for key, name in names.items()}
 
 

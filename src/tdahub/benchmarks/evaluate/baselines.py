@@ -5,7 +5,7 @@ from itertools import product
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.core.queries import Draw
+from tdahub.benchmarks.core.rows import Draw
 from tdahub.benchmarks.evaluate.evaluation import Options
 from tdahub.benchmarks.evaluate.grid_search import Points, TunedMethod, choose
 from tdahub.errors import ExplainerError, MetricError

@@ -17,15 +17,14 @@ from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.passes import explaining
 from tdahub.benchmarks.core.provenance import described, qualified_name, recipe_of
-from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.verdict import verdict_of
 from tdahub.benchmarks.evaluate.attribution_file import given_blocks, stored_caveats
 from tdahub.benchmarks.evaluate.sample import FirstQueries
 from tdahub.benchmarks.explain.attribution import Attribution, in_step, passes_of
 from tdahub.benchmarks.explain.explanations import Caching
-from tdahub.config.names import suggest
 from tdahub.data.batches import Inputs
-from tdahub.errors import ConfigError, ExplainerError
+from tdahub.errors import ConfigError, ExplainerError, suggest
 from tdahub.metrics import IsolatedMetric
 from tdahub.metrics.base import UndefinedScore
 from tdahub.metrics.outputs import Output, whole_run

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
-from tdahub.benchmarks.core.queries import Draw, Queries
+from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.errors import ConfigError
 from tdahub.training.estimate import Estimate, estimate
 from tdahub.training.scheduler import Scheduler

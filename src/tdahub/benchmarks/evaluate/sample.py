@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries
 from tdahub.data.text.examples import TextExamples
 from tdahub.metrics import RelevanceTruth, SubsetTruth
 from tdahub.metrics.builtin.correlations import subset_sums

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.passes import Pass, explaining
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries
 from tdahub.benchmarks.core.stages import retrainer
 from tdahub.data.text.padding import collate
 from tdahub.errors import ConfigError, ExplainerError
-from tdahub.explainers.caveats import collecting_caveats
 from tdahub.explainers.construct import keywords, make_explainer
+from tdahub.gradients.caveats import collecting_caveats
 from tdahub.metrics.blocks import reblock
 from tdahub.store.explanations import storing
 from tdahub.store.tensors import load_checkpoint

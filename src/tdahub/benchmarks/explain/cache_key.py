@@ -13,15 +13,16 @@ from tdahub.evaluators.base import BatchEvaluator
 from tdahub.evaluators.generative_model import GenerativeModel
 from tdahub.explainers.construct import keywords
 from tdahub.explainers.registry import builtin_name
-from tdahub.store.argument_hash import Arguments, hash_arguments
-from tdahub.store.code_hash import read_code
+from tdahub.store.code_hash import Arguments, hash_arguments, read_code
 from tdahub.store.explanation_key import Key, Record
 from tdahub.store.explanations import Entry
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 
 # What explainers are made of, in tdahub.
-_PACKAGES = ("tdahub.explainers", "tdahub.objectives", "tdahub.models", "tdahub.training")
+_PACKAGES = [
+    f"tdahub.{name}" for name in ("explainers", "gradients", "training", "objectives", "models")
+]
 
 
 @dataclass(frozen=True)

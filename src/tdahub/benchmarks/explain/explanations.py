@@ -26,9 +26,9 @@ from tdahub.hub.repo import Content, Repo, holds_all, own_repo
 from tdahub.hub.snapshots import Snapshot, pinned
 from tdahub.hub.versions import Listing, check_version, publish
 from tdahub.metrics.blocks import reblock
-from tdahub.store.argument_hash import Arguments
 from tdahub.store.bundle import README
-from tdahub.store.code_hash import any_code_changes_itself, running
+from tdahub.store.code_hash import Arguments, any_code_changes_itself, running
+from tdahub.store.disk import scratch_folder
 from tdahub.store.explanations import (
     BLOCK,
     CONFIG,
@@ -38,7 +38,6 @@ from tdahub.store.explanations import (
     most_bytes,
     storing,
 )
-from tdahub.store.locks import scratch_folder
 
 _BLOCK_VALUES = 2**24
 _ENTRIES_TO_COMPARE = 20

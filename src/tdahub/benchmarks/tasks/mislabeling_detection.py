@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tdahub._randomness import permutation
 from tdahub.benchmarks.core.passes import SelfInfluencePass
-from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.rows import Draw, Queries, Tensors, share
 from tdahub.benchmarks.core.stages import Built, Prepared
 from tdahub.benchmarks.core.task import (
     TUNE_SHARE,
@@ -20,13 +20,12 @@ from tdahub.benchmarks.core.task import (
     planted_truth,
     random_share,
 )
-from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError, DataError
 from tdahub.metrics import RelevanceTruth, TaskType
 
 
-class _Args(TaskArgs):
+class _MislabelingArgs(TaskArgs):
     fraction: float = Field(0.1, gt=0, lt=1)
 
 
@@ -46,11 +45,11 @@ def flipped_labels(
 
 
 @register_task
-class MislabelingDetectionTask(ClassifierTask[_Args]):
+class MislabelingDetectionTask(ClassifierTask[_MislabelingArgs]):
     name = TaskType.MISLABELING_DETECTION
     label = "mislabel"
     summary = "The area under the curve of flipped labels found, in order of self-influence."
-    args_type = _Args
+    args_type = _MislabelingArgs
     passes = (SelfInfluencePass(),)
     relabels = True
     makes = ("tune_dataset",)

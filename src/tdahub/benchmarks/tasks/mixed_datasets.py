@@ -9,11 +9,10 @@ from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
 from tdahub._randomness import permutation
-from tdahub.benchmarks.core.queries import Queries
 from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.rows import Queries, Tensors
 from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, planted_truth
-from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.memory import allocate
 from tdahub.data.table import Table
@@ -22,7 +21,7 @@ from tdahub.metrics import RelevanceTruth, TaskType
 from tdahub.training.predict import accuracy
 
 
-class _Args(FilterArgs):
+class _MixedArgs(FilterArgs):
     dataset: DatasetSpec
     label: NonNegativeInt = 0
     fraction: Annotated[float, Field(gt=0, le=1)] | Literal["all"] = Field(
@@ -40,11 +39,11 @@ class _Args(FilterArgs):
 
 
 @register_task
-class MixedDatasetsTask(ClassifierTask[_Args]):
+class MixedDatasetsTask(ClassifierTask[_MixedArgs]):
     name = TaskType.MIXED_DATASETS
     label = "mixed"
     summary = "The mean average precision of the foreign training rows, for foreign queries."
-    args_type = _Args
+    args_type = _MixedArgs
     makes = ("tune_dataset",)
 
     def datasets(self) -> dict[str, DatasetSpec]:

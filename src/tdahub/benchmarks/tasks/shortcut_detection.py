@@ -11,11 +11,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from tdahub._randomness import permutation
-from tdahub.benchmarks.core.queries import Draw, Queries
 from tdahub.benchmarks.core.registry import register_task
+from tdahub.benchmarks.core.rows import Draw, Queries, Tensors, share
 from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import ClassifierTask, FilterArgs, random_share, tune_rows
-from tdahub.benchmarks.core.task_data import Tensors, share
 from tdahub.config.card import Card
 from tdahub.data.table import Table
 from tdahub.data.transforms import paint_box, quiet_places
@@ -34,7 +33,7 @@ _PATCH = ["size", "position", "color"]
 _SEVERAL = {"fraction": 0.15, "decoy_fraction": 0.5}  # the defaults with `triggers`
 
 
-class _Args(FilterArgs):
+class _ShortcutArgs(FilterArgs):
     label: NonNegativeInt = 0
     fraction: float = Field(0.5, gt=0, le=1)
     trigger: _Word | None = Field(None, description="for text: the word put before each row")
@@ -62,7 +61,7 @@ class _Args(FilterArgs):
 
 
 @register_task
-class ShortcutDetectionTask(ClassifierTask[_Args]):
+class ShortcutDetectionTask(ClassifierTask[_ShortcutArgs]):
     """A single trigger goes on rows of the label. Several go on other rows, which get the label.
 
     A mark is a trigger or a decoy, and the triggers count first. With several, the truth holds the
@@ -72,7 +71,7 @@ class ShortcutDetectionTask(ClassifierTask[_Args]):
     name = TaskType.SHORTCUT_DETECTION
     label = "shortcut"
     summary = "The mean average precision of the patched training rows, for queries they mislead."
-    args_type = _Args
+    args_type = _ShortcutArgs
     relabels = True
 
     def __init__(self, card: Card) -> None:

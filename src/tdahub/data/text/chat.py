@@ -9,8 +9,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from tdahub.config.names import suggest
-from tdahub.errors import DataError
+from tdahub.errors import DataError, suggest
 
 Message = dict[str, Any]
 

@@ -24,12 +24,12 @@ from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError, TdahubError
 from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.explainers.budget import Budget
-from tdahub.explainers.gradients.choosing import derivatives_for
-from tdahub.explainers.gradients.closed_forms import Softmax
-from tdahub.explainers.gradients.derivatives import Derivatives
-from tdahub.explainers.network import Layers, Network, agree
-from tdahub.explainers.plain_run import full_precision, plain_run
+from tdahub.gradients.budget import Budget
+from tdahub.gradients.closed_forms import Softmax
+from tdahub.gradients.derivatives import Derivatives
+from tdahub.gradients.factory import derivatives_for
+from tdahub.gradients.network import Layers, Network, agree
+from tdahub.gradients.plain_run import full_precision, plain_run
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 

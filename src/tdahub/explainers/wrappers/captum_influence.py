@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.budget import count, positive
-from tdahub.explainers.gradients.choosing import derivatives_for
-from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
+from tdahub.gradients.budget import count, positive
+from tdahub.gradients.factory import derivatives_for
+from tdahub.gradients.network import Layers
 from tdahub.models.isolation import isolated
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike

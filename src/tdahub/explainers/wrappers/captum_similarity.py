@@ -13,9 +13,9 @@ from torch.utils.data import Dataset
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
-from tdahub.explainers.budget import count
-from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
+from tdahub.gradients.budget import count
+from tdahub.gradients.network import Layers
 
 
 class CaptumSimilarity(LibraryExplainer):

@@ -11,10 +11,10 @@ from torch.utils.data import TensorDataset
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.budget import count
-from tdahub.explainers.gradients.closed_forms import Softmax
-from tdahub.explainers.network import Layers, agree
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
+from tdahub.gradients.budget import count
+from tdahub.gradients.closed_forms import Softmax
+from tdahub.gradients.network import Layers, agree
 from tdahub.objectives.resolving import ObjectiveLike
 
 _NAME = "tdahub"
@@ -121,7 +121,9 @@ class Kronfluence(LibraryExplainer):
                 elif sample:  # No targets can be drawn, but this has the same curvature.
                     flat = outputs.reshape(len(targets), -1)
                     signs = 2 * torch.randint_like(flat, 2) - 1
-                    return (flat * derivatives.random_root(flat.detach(), targets, signs)).sum()
+                    return (
+                        flat * derivatives.random_hessian_factor(flat.detach(), targets, signs)
+                    ).sum()
                 return objective.loss(outputs, targets).sum()
 
             def compute_measurement(self, batch: Batch, model: Any) -> Tensor:

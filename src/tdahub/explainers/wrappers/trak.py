@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._progress import progress
-from tdahub.config.names import suggest
-from tdahub.errors import ExplainerError
+from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.budget import count, positive
-from tdahub.explainers.network import Layers
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
+from tdahub.gradients.budget import count, positive
+from tdahub.gradients.network import Layers
 from tdahub.objectives.classification import margins
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths

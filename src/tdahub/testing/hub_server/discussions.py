@@ -2,15 +2,24 @@
 
 from typing import Any
 
-from tdahub.testing.hub_server.protocol import API, Refusal, Request, route
 from tdahub.testing.hub_server.reading import PAGE
-from tdahub.testing.hub_server.state import Blob, Commit, Discussion, Hub, Repo
+from tdahub.testing.hub_server.state import (
+    API,
+    Blob,
+    Commit,
+    Discussion,
+    Hub,
+    Refusal,
+    Request,
+    ServedRepo,
+    route,
+)
 
 ONE = API + r"/discussions/(?P<number>\d+)"
 
 
 @route("GET", API + "/discussions")
-def listing(hub: Hub, request: Request, repo: Repo) -> Any:
+def listing(hub: Hub, request: Request, repo: ServedRepo) -> Any:
     found = [
         _summary(repo, each)
         for each in reversed(repo.discussions)
@@ -23,7 +32,7 @@ def listing(hub: Hub, request: Request, repo: Repo) -> Any:
 
 
 @route("POST", API + "/discussions")
-def start(hub: Hub, request: Request, repo: Repo) -> Any:
+def start(hub: Hub, request: Request, repo: ServedRepo) -> Any:
     asked = request.json()
     pull = asked.get("pullRequest", False)
     discussion = repo.discuss(
@@ -35,7 +44,7 @@ def start(hub: Hub, request: Request, repo: Repo) -> Any:
 
 
 @route("GET", ONE)
-def details(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
+def details(hub: Hub, request: Request, repo: ServedRepo, number: str) -> Any:
     discussion = _find(repo, number)
     return _summary(repo, discussion) | {
         "events": discussion.events,
@@ -45,13 +54,13 @@ def details(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
 
 
 @route("POST", ONE + "/comment")
-def comment(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
+def comment(hub: Hub, request: Request, repo: ServedRepo, number: str) -> Any:
     text = request.json()["comment"]
     return {"newMessage": _find(repo, number).comment(hub.discussant(request), text)}
 
 
 @route("POST", ONE + "/status")
-def status(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
+def status(hub: Hub, request: Request, repo: ServedRepo, number: str) -> Any:
     discussion = _find(repo, number)
     user = hub.discussant(
         request, None if hub.user(request) == discussion.author else repo.namespace
@@ -63,7 +72,7 @@ def status(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
 
 
 @route("POST", ONE + "/merge")
-def merge(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
+def merge(hub: Hub, request: Request, repo: ServedRepo, number: str) -> Any:
     pull, user = _find(repo, number), hub.discussant(request, repo.namespace)
     if not pull.base or pull.status != "open":
         raise Refusal(400, "Only an open pull request can be merged")
@@ -76,7 +85,7 @@ def merge(hub: Hub, request: Request, repo: Repo, number: str) -> Any:
     return {}
 
 
-def _find(repo: Repo, number: str) -> Discussion:
+def _find(repo: ServedRepo, number: str) -> Discussion:
     if not 1 <= int(number) <= len(repo.discussions):
         raise Refusal(404, f"No discussion found matching num #{number}")
     return repo.discussions[int(number) - 1]
@@ -86,7 +95,7 @@ def _is_open(discussion: Discussion) -> bool:
     return discussion.status in ("open", "draft")
 
 
-def _summary(repo: Repo, discussion: Discussion) -> dict[str, Any]:
+def _summary(repo: ServedRepo, discussion: Discussion) -> dict[str, Any]:
     return {
         "num": discussion.number,
         "title": discussion.title,
@@ -105,7 +114,7 @@ def _conclude(request: Request, discussion: Discussion, user: str, status: str) 
     return discussion.record("status-change", user, status=status)
 
 
-def _merged(repo: Repo, pull: Discussion) -> tuple[dict[str, Blob], list[str]]:
+def _merged(repo: ServedRepo, pull: Discussion) -> tuple[dict[str, Blob], list[str]]:
     """Return main with the pull request's changes, and the files that both have changed."""
     files, conflicts = dict(repo.at("main").files), []
     base, theirs = (pull.base.files, repo.refs[pull.ref].files) if pull.base else ({}, {})

@@ -1,17 +1,79 @@
 """Users, repos and their history."""
 
 import hashlib
+import json
 import re
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from email.message import Message
 from functools import cached_property
 from typing import Any
 
-from tdahub.testing.hub_server.protocol import Refusal, Request
-
 NAME = r"\w[\w.-]*"
+
+
+@dataclass
+class Request:
+    method: str
+    path: str  # still percent-encoded: a revision may hold a slash
+    query: dict[str, list[str]]
+    headers: Message
+    body: bytes
+
+    @property
+    def origin(self) -> str:
+        return f"http://{self.headers['Host']}"
+
+    def json(self) -> Any:
+        return json.loads(self.body or "{}")
+
+    def option(self, name: str) -> str | None:
+        return self.query.get(name, [None])[0]
+
+    def flag(self, name: str) -> bool:
+        return self.option(name) in ("1", "true", "True")
+
+
+@dataclass
+class Response:
+    status: int = 200
+    body: bytes = b""
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def reply(content: Any, status: int = 200) -> Response:
+    return Response(status, json.dumps(content).encode(), {"Content-Type": "application/json"})
+
+
+class Refusal(Exception):
+    """An error as the Hub sends it. The client chooses its exception by `code`."""
+
+    def __init__(self, status: int, message: str, code: str | None = None, **fields: Any) -> None:
+        self.response = reply({"error": message, **fields}, status)
+        self.response.headers["X-Error-Message"] = message.encode("unicode_escape").decode()
+        if code:
+            self.response.headers["X-Error-Code"] = code
+
+
+Handler = Callable[..., Any]
+ROUTES: list[tuple[str, re.Pattern[str], Handler]] = []
+REPO = r"/(?:(?P<kind>dataset|space|model)s/)?(?P<repo_id>[^/]+/[^/]+?)"
+API = r"/api/(?P<kind>dataset|space|model)s/(?P<repo_id>[^/]+/[^/]+)"
+
+
+def route(method: str, pattern: str) -> Callable[[Handler], Handler]:
+    """Register ``handler(hub, request, **groups)``, which returns a `Response` or JSON content.
+
+    The groups of `REPO` and `API` arrive as one ``repo`` that the user may read.
+    """
+
+    def register(handler: Handler) -> Handler:
+        ROUTES.append((method, re.compile(pattern), handler))
+        return handler
+
+    return register
 
 
 def now() -> str:
@@ -84,7 +146,7 @@ class Discussion:
 
 
 @dataclass
-class Repo:
+class ServedRepo:
     kind: str
     id: str
     private: bool
@@ -129,8 +191,10 @@ class Repo:
 @dataclass
 class Hub:
     organizations: Mapping[str, Collection[str]]
-    repos: dict[tuple[str, str], Repo] = field(default_factory=dict)
-    uploads: dict[str, tuple[Repo, str]] = field(default_factory=dict)  # by their signed address
+    repos: dict[tuple[str, str], ServedRepo] = field(default_factory=dict)
+    uploads: dict[str, tuple[ServedRepo, str]] = field(
+        default_factory=dict
+    )  # by their signed address
 
     def visitor(self, request: Request) -> str | None:
         """Return the owner of the request's token, if it has one."""
@@ -164,10 +228,10 @@ class Hub:
             raise Refusal(403, "This token may not interact with discussions")
         return self.writer(request, namespace)
 
-    def shows(self, request: Request, repo: Repo) -> bool:
+    def shows(self, request: Request, repo: ServedRepo) -> bool:
         return self.belongs(self.visitor(request), repo.namespace) or not repo.private
 
-    def repo(self, request: Request, kind: str, repo_id: str) -> Repo:
+    def repo(self, request: Request, kind: str, repo_id: str) -> ServedRepo:
         """Return a repo. To a stranger, a private one is just like one that does not exist."""
         repo = self.repos.get((kind, repo_id))
         if repo and self.shows(request, repo):

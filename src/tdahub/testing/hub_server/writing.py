@@ -7,9 +7,19 @@ import re
 import uuid
 from typing import Any
 
-from tdahub.testing.hub_server.cards import check_card
-from tdahub.testing.hub_server.protocol import API, REPO, Refusal, Request, route
-from tdahub.testing.hub_server.state import NAME, Blob, Commit, Hub, Repo
+from tdahub.testing.hub_server.reading import check_card
+from tdahub.testing.hub_server.state import (
+    API,
+    NAME,
+    REPO,
+    Blob,
+    Commit,
+    Hub,
+    Refusal,
+    Request,
+    ServedRepo,
+    route,
+)
 
 LFS_SUFFIXES = (".safetensors", ".parquet", ".npz", ".npy", ".bin", ".pt", ".pkl", ".png", ".zip")
 LARGEST_IN_GIT = 10 * 2**20
@@ -27,7 +37,7 @@ def create(hub: Hub, request: Request) -> Any:
     if not re.fullmatch(NAME, asked["name"]):
         raise Refusal(400, "Invalid repo name")
     private = asked.get("visibility") == "private"
-    repo = Repo(
+    repo = ServedRepo(
         asked.get("type", "model"), f"{namespace}/{asked['name']}", private, asked.get("sdk")
     )
     if (repo.kind, repo.id) in hub.repos:
@@ -52,7 +62,7 @@ def delete(hub: Hub, request: Request) -> Any:
     return {}
 
 
-def _target(hub: Hub, request: Request, repo: Repo, revision: str) -> tuple[str, str]:
+def _target(hub: Hub, request: Request, repo: ServedRepo, revision: str) -> tuple[str, str]:
     """Return the user and the ref that they may commit to, or open a pull request against."""
     for pull in repo.discussions:
         if pull.base and revision == pull.ref:
@@ -68,7 +78,7 @@ def _target(hub: Hub, request: Request, repo: Repo, revision: str) -> tuple[str,
 
 
 @route("POST", API + "/preupload/(?P<revision>[^/]+)")
-def preupload(hub: Hub, request: Request, repo: Repo, revision: str) -> Any:
+def preupload(hub: Hub, request: Request, repo: ServedRepo, revision: str) -> Any:
     present = repo.refs[_target(hub, request, repo, revision)[1]].files
     answers = []
     for file in request.json()["files"]:
@@ -86,7 +96,7 @@ def preupload(hub: Hub, request: Request, repo: Repo, revision: str) -> Any:
 
 
 @route("POST", REPO + r"\.git/info/lfs/objects/batch")
-def lfs_batch(hub: Hub, request: Request, repo: Repo) -> Any:
+def lfs_batch(hub: Hub, request: Request, repo: ServedRepo) -> Any:
     asked = request.json()
     if "ref" in asked:
         _target(hub, request, repo, asked["ref"]["name"])
@@ -112,7 +122,7 @@ def lfs_upload(hub: Hub, request: Request, signature: str) -> Any:
 
 
 @route("POST", API + "/commit/(?P<revision>[^/]+)")
-def commit(hub: Hub, request: Request, repo: Repo, revision: str) -> Any:
+def commit(hub: Hub, request: Request, repo: ServedRepo, revision: str) -> Any:
     user, ref = _target(hub, request, repo, revision)
     first, *operations = map(json.loads, request.body.splitlines())
     header, parent = first["value"], repo.refs[ref]
@@ -135,7 +145,7 @@ def commit(hub: Hub, request: Request, repo: Repo, revision: str) -> Any:
     }
 
 
-def _apply(repo: Repo, files: dict[str, Blob], operation: str, value: dict[str, Any]) -> None:
+def _apply(repo: ServedRepo, files: dict[str, Blob], operation: str, value: dict[str, Any]) -> None:
     name = value["path"].rstrip("/")
     if {"", ".", "..", ".git"} & set(name.split("/")):
         raise Refusal(400, f"Invalid path: {name}")
@@ -163,7 +173,7 @@ def _apply(repo: Repo, files: dict[str, Blob], operation: str, value: dict[str, 
 
 
 @route("POST", API + "/tag/(?P<revision>[^/]+)")
-def create_tag(hub: Hub, request: Request, repo: Repo, revision: str) -> Any:
+def create_tag(hub: Hub, request: Request, repo: ServedRepo, revision: str) -> Any:
     hub.writer(request, repo.namespace)
     ref = f"refs/tags/{request.json()['tag']}"
     if ref in repo.refs:
@@ -173,7 +183,7 @@ def create_tag(hub: Hub, request: Request, repo: Repo, revision: str) -> Any:
 
 
 @route("DELETE", API + "/tag/(?P<tag>[^/]+)")
-def delete_tag(hub: Hub, request: Request, repo: Repo, tag: str) -> Any:
+def delete_tag(hub: Hub, request: Request, repo: ServedRepo, tag: str) -> Any:
     hub.writer(request, repo.namespace)
     if repo.refs.pop(f"refs/tags/{tag}", None) is None:
         raise Refusal(404, f"Invalid rev id: {tag}", "RevisionNotFound")

@@ -9,13 +9,11 @@ from pydantic import Field, WrapValidator, field_validator, model_validator
 from torch import Tensor, nn
 
 from tdahub._progress import notice
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries, Tensors
 from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared, retrainer
 from tdahub.benchmarks.core.task import Task, TaskArgs
-from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
-from tdahub.config.names import suggest
-from tdahub.errors import ConfigError, MetricError
+from tdahub.errors import ConfigError, MetricError, suggest
 from tdahub.metrics.truth import Retrained, RetrainingTruth
 from tdahub.objectives.base import FullObjective
 from tdahub.training.reproduction import replay_checks, require_replayable

@@ -16,7 +16,7 @@ from tdahub.training.subsets import LeftOut, Subsets
 _MAX_ROWS = 100_000
 
 
-class _Args(RunArgs):
+class _LeaveOneOutArgs(RunArgs):
     rows: int = Field(100, ge=3, le=_MAX_ROWS, description="a random sample of the training rows")
     sealed_rows: int = Field(0, ge=0, le=_MAX_ROWS, description="a secret sample of the others")
     run: Literal["fixed"] = "fixed"
@@ -29,14 +29,14 @@ class _Args(RunArgs):
 
 
 @register_task
-class LeaveOneOutTask(StoredSubsets[_Args]):
+class LeaveOneOutTask(StoredSubsets[_LeaveOneOutArgs]):
     name = TaskType.LEAVE_ONE_OUT
     label = "LOO"
     summary = (
         "The Pearson correlation, across training rows, of attribution and the measurement that "
         "the same run loses without the row."
     )
-    args_type = _Args
+    args_type = _LeaveOneOutArgs
     sealed_key = "sealed_rows"
 
     def families(self, rows: int) -> list[Subsets]:

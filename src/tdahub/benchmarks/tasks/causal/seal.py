@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from tdahub.benchmarks.core.task_data import Tensors
+from tdahub.benchmarks.core.rows import Tensors
 from tdahub.config.documents import read_json
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.bundle import Bundle, write_json

@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tdahub.benchmarks.core.queries import Queries
+from tdahub.benchmarks.core.rows import Queries, Tensors
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
-from tdahub.benchmarks.core.task_data import Tensors
 from tdahub.benchmarks.tasks.causal.base import RetrainingTask, RunArgs
 from tdahub.benchmarks.tasks.causal.seal import Vault, open_vault, read_seal, unseal
 from tdahub.data.table import Table

@@ -1,1 +1,0 @@
-"""From an id, a card or a bundle to a loaded benchmark."""

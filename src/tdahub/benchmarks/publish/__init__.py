@@ -1,1 +1,0 @@
-"""Bundles to the Hub."""

@@ -1,1 +1,0 @@
-"""Fact tracing: three tasks on the same invented facts."""

@@ -1,1 +1,0 @@
-"""Datamodeling of the examples in a prompt."""

@@ -1,1 +1,0 @@
-"""Linear datamodeling, with its sealed truth."""

@@ -1,0 +1,1 @@
+"""The Gauss-Newton matrix and its approximations, and solving with them."""

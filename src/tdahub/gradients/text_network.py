@@ -1,0 +1,307 @@
+"""An explainer's own copy of a model of text."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdahub.data.batches import Inputs
+from tdahub.data.text.examples import TextExamples
+from tdahub.data.text.padding import IGNORE, config_of, length_classes
+from tdahub.errors import ExplainerError
+from tdahub.gradients.network import (
+    Network,
+    as_explainer_error,
+    require_called,
+    require_finite,
+    rows_of,
+)
+from tdahub.gradients.plain_run import full_precision, plain_run
+from tdahub.gradients.text_rows import (
+    Form,
+    Text,
+    TextRows,
+    are_answers,
+    real_tokens,
+    sizes,
+    spans,
+    text_rows,
+    tidy,
+)
+from tdahub.models.calling import logits_of
+from tdahub.models.generation import answer_logits, with_decoder_inputs
+from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
+from tdahub.training.frozen import FrozenLayers
+
+_LACKING = {Form.ROW: "tokens", Form.ANSWERS: "answer after its first token"}
+
+
+class TextNetwork(Network):
+    """Gives each row what it would get alone and unpadded.
+
+    For generation and tagging, its inputs hold the targets too, as `Form.labels` has them, and its
+    logits are those of the ``A`` tokens that are predicted, ``[A, V]``.
+    """
+
+    rows: TextRows
+    broadcasts = True  # whether embeddings that all rows share may be given a copy a row
+    _pads_left = False
+
+    def __init__(self, model: nn.Module, rows: TextRows) -> None:
+        self.form, self._plain = rows.form, rows.source
+        self.by_token = rows.form is not Form.ROW
+        self.generates = rows.form in (Form.ANSWERS, Form.DECODED)
+        self._frozen_digest: list[int] = []
+        self._config = config_of(model)
+        super().__init__(model, rows)
+
+    @cached_property
+    def _frozen(self) -> FrozenLayers:
+        return FrozenLayers(self.model, self._plain)
+
+    def frozen_bytes(self) -> int:
+        """Return the size of what `run_frozen_layers` keeps, or 0 if it does not apply."""
+        usual = (
+            self.dtype == torch.float32 and self.form is not Form.DECODED and not self._pads_left
+        )
+        if not usual or not isinstance(self._plain, TextExamples):
+            return 0
+        few = self._plain.subset(self.rows.order[:2])
+        if (kept := self._frozen.run_once(few)) is few:
+            return 0
+        return max(x[0].nbytes for x in kept[0][0].values()) * int(self.rows.sizes[:, 0].sum())
+
+    def run_frozen_layers(self) -> None:
+        """Put the frozen layers' outputs in `rows`, anew if a checkpoint has changed them."""
+        fixed = (
+            x for x in chain(self.model.parameters(), self.model.buffers()) if not x.requires_grad
+        )
+        # A checksum is enough to notice a change, and far quicker than a hash.
+        digest = [zlib.crc32(x.cpu().contiguous().numpy().data) for x in fixed]
+        if digest != self._frozen_digest:
+            self.rows.source = self._plain  # frees the old outputs first
+            self.rows.source = self._frozen.run_once(self._plain, same_bits=False)
+            self._frozen_digest = digest
+
+    def _sample(self, dataset: TextRows) -> tuple[Inputs, Tensor]:
+        usable = dataset.sizes[:, int(self.by_token)].nonzero()[:, 0]
+        if not len(usable):
+            raise ExplainerError("Every training target is −100, so no example has a loss.")
+        # The longest row runs last, which would be late to find that it does not fit.
+        self.prepare(dataset.take(torch.tensor([len(dataset) - 1]))[0])
+        # Short rows keep the checks cheap, and the last is longer, so that some are padded.
+        classes = length_classes(dataset.sizes[usable, 0], self.model)
+        usable = usable[classes == classes[0]]
+        lengths = dataset.sizes[usable, 0]
+        first = len(usable) // 8
+        longer = min(int((lengths <= lengths[first]).sum()), len(usable) - 1)
+        inputs, targets = dataset.take(usable[[0, first, longer]])
+        return self.batch(inputs, targets), targets
+
+    def batch(self, inputs: Any, targets: Tensor | None) -> Text:
+        if self.by_token:
+            inputs, targets = tidy(inputs, targets, self.form)
+            return inputs | {"labels": self.form.labels(targets)}
+        inputs = tidy(inputs, targets)[0]
+        return _left_padded(inputs) if self._pads_left else inputs
+
+    def queries(self, inputs: Any, targets: Tensor | None) -> tuple[Text, Tensor, Tensor]:
+        inputs, targets = tidy(inputs, targets, self.form)
+        if are_answers(targets) and self.sample_targets.ndim == 1:
+            raise ExplainerError(f"Like the training set's, the targets must be {self.form.value}.")
+        found = sizes(inputs, targets, self.form)
+        if len(empty := (found[:, int(self.by_token)] == 0).nonzero()):
+            lacking = _LACKING.get(self.form, "tokens to predict")
+            raise ExplainerError(f"Query {int(empty[0])} has no {lacking}, so nothing to measure.")
+        order = found[:, 0].argsort(stable=True)
+        return {name: x[order] for name, x in inputs.items()}, targets[order], order.argsort()
+
+    def restored(self, scores: Tensor, places: Tensor | None = None) -> Tensor:
+        return (scores if places is None else scores[places])[..., self.rows.places]
+
+    def batches(self, most: int, inputs: Inputs | None = None) -> list[slice]:
+        found = self.rows.sizes if inputs is None else sizes(*tidy(inputs, None))
+        return self.passes(found, (0, 1, 0), self.pass_tokens, most)
+
+    def passes(
+        self, found: Tensor, costs: tuple[float, float, float], limit: float, most: int
+    ) -> list[slice]:
+        """Cut rows of the `sizes` `found` into `spans` that may share a forward pass."""
+        classes = length_classes(found[:, 0], self.model)
+        return spans(found, costs, limit, most, self.pass_padding, classes)
+
+    @property
+    def pass_tokens(self) -> int:
+        # On a CPU, larger passes are no quicker, and pad more.
+        return 2**10 if self.device.type == "cpu" else 2**14
+
+    @cached_property
+    def pass_padding(self) -> float:
+        """The tokens of padding that cost as much as one more pass would."""
+        size = sum(parameter.numel() for parameter in self.model.parameters())
+        # Reading the weights takes as long as about 24 tokens, and Python takes a fixed time.
+        return 24 + 2**28 / max(size, 1) if self.device.type == "cpu" else torch.inf
+
+    def row(self, inputs: Any, index: int) -> Inputs:
+        row: Any = rows_of(inputs, slice(index, index + 1))
+        return self.batch(row, self.form.targets(row["labels"]) if self.by_token else None)
+
+    def prepare(self, inputs: Inputs) -> Any:
+        prepared: Any = super().prepare(inputs)
+        ids, real = prepared["input_ids"], real_tokens(prepared)
+        # A decoder's classifier finds the last token by the padding's id, not by the mask.
+        pad = getattr(self._config, "pad_token_id", None)
+        ids.masked_fill_(~real, pad if isinstance(pad, int) and pad >= 0 else 0)
+        for name, known, what in (
+            ("vocab_size", int(ids.max()) + 1, "A token's id needs a vocabulary of"),
+            ("max_position_embeddings", ids.shape[-1], "A text has a length of"),
+        ):
+            if 0 < (getattr(self._config, name, None) or 0) < known:
+                raise ExplainerError(
+                    f"{what} {known:,} tokens, but the model's {name} is "
+                    f"{getattr(self._config, name):,}. Use its own tokenizer, with truncation."
+                )
+        return prepared
+
+    def _outputs(self, inputs: Inputs) -> Tensor:
+        if not self._frozen_digest:
+            return self._own_outputs(inputs)
+        with self._frozen.skipped(self.prepare(inputs)) as own:
+            return self._own_outputs(own)
+
+    @plain_run()
+    def _own_outputs(self, inputs: Inputs) -> Tensor:
+        if self.by_token:
+            prepared = self.prepare(inputs)
+            labels = prepared.pop("labels")
+            if self.generates:
+                return answer_logits(self.model, prepared, labels)
+            # Counted from the end, since prompt tuning puts tokens of its own first.
+            return logits_of(self.model, prepared)[:, 1 - labels.shape[1] :][
+                labels[:, 1:] != IGNORE
+            ]
+        outputs = super()._outputs(inputs)
+        if outputs.ndim > 2:
+            raise ExplainerError(
+                f"Expected logits [{len(outputs)}, C], but the model returned "
+                f"{list(outputs.shape)}. A causal language model needs integer targets [B, T]."
+            )
+        return outputs
+
+    def _try_sample(self, original: nn.Module) -> None:
+        try:
+            super()._try_sample(original)
+        except (ValueError, IndexError) as error:
+            raise ExplainerError(
+                f"The model fails on a batch of training examples: {error} A classifier needs "
+                "targets [B] and, if it is a decoder, config.pad_token_id; a causal language model "
+                "needs targets [B, T]."
+            ) from error
+
+    def _matches(self, alone: Tensor) -> bool:
+        if self.form is Form.ANSWERS and super()._matches(alone):
+            self._require_causal(alone)
+        if not (self.by_token or super()._matches(alone)):
+            # A model that reads the last position, as XLNet does, wants its padding on the left.
+            self._pads_left = True
+            self.sample = self.batch(self.sample, None)
+            self.sample_outputs = self._outputs(self.sample)
+        return super()._matches(alone)
+
+    def _require_causal(self, alone: Tensor) -> None:
+        row: Any = self.row(self.sample, 2)
+        before = alone[-int((row["labels"][:, 1:] != IGNORE).sum()) :]
+        row["input_ids"] = ids = row["input_ids"].clone()
+        ids[0, -1] = ids[0, -1] == 0
+        if (self.logits(row) - before).abs().max() > 1e-5 * before.abs().max():
+            raise ExplainerError(
+                "Targets [B, T] are for generation, but this model's predictions see the tokens "
+                "that follow. Use a causal language model or a classifier with targets [B], or "
+                "name the objective=, such as 'tagging'."
+            )
+
+    @full_precision()
+    def activations(
+        self, inputs: Any, modules: Sequence[nn.Module], *, entering: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        return _features(self.model, self.prepare(inputs), self.form, modules, entering)
+
+
+class _Enough(Exception):
+    """Ends a forward pass early."""
+
+
+@torch.no_grad()
+def _features(
+    model: nn.Module, inputs: Text, form: Form, modules: Sequence[nn.Module], entering: bool
+) -> tuple[Tensor, Tensor]:
+    """Return ``[B, D]``, each a mean over the row's tokens, and a classifier's logits.
+
+    What enters the head is taken only at the positions whose logits count.
+    """
+    seen: dict[nn.Module, Tensor] = {}
+    size, logits = len(inputs["input_ids"]), torch.empty(0)
+    real = real_tokens(inputs).flatten(0, -2)
+    masks = dict.fromkeys(modules, real)
+    called: Any = inputs
+    if form is not Form.ROW:
+        labels = inputs.pop("labels")
+        counted = labels[:, 1:] != IGNORE
+        if form is Form.ANSWERS:
+            counted = nn.functional.pad(counted, (0, 1))
+        if entering:
+            masks = dict.fromkeys(modules, counted)
+        elif form is Form.DECODED:
+            encoder = {m for n, m in model.named_modules() if "encoder" in n.split(".")}
+            masks |= dict.fromkeys(set(modules) - encoder, counted)
+        if form is Form.DECODED:
+            called = with_decoder_inputs(model, inputs, labels)
+
+    def record(module: nn.Module, args: Any, output: Any = None) -> None:
+        value = args if entering else output
+        value = value if isinstance(value, Tensor) else value[0]
+        # Prompt tuning puts tokens of its own first.
+        seen[module] = (value[:, -masks[module].shape[1] :] if value.ndim == 3 else value).clone()
+        if form is not Form.ROW and len(seen) == len(masks):
+            raise _Enough
+
+    with ExitStack() as hooks, plain_run(), suppress(_Enough):
+        for module in masks:
+            hook = module.register_forward_pre_hook if entering else module.register_forward_hook
+            hooks.enter_context(hook(record))
+        logits = logits_of(model, called)
+    require_called(model, seen, modules, len(real))
+    if entering and form is Form.ROW and seen[head := modules[0]].ndim == 3:
+        # A decoder's classifier runs on every token, and returns one token's logits.
+        returned = torch.isclose(head(seen[head]), logits[:, None]).all(2) & real
+        masks[head] = torch.where(returned.any(1, True), returned, real)
+    features = torch.cat([_pooled(seen[module], masks[module]) for module in modules], 1)
+    require_finite(features)
+    return features.unflatten(0, (size, -1)).mean(1), logits  # over the choices, if there are any
+
+
+def _pooled(values: Tensor, counted: Tensor) -> Tensor:
+    if values.ndim < 3 or values.shape[:2] != counted.shape:
+        return values[..., None].flatten(1)
+    total = values.flatten(2).masked_fill(~counted[..., None], 0).sum(1)
+    return total / counted.sum(1, keepdim=True).clamp_min(1)
+
+
+def _left_padded(inputs: Text) -> Text:
+    real = real_tokens(inputs)
+    order = real.byte().argsort(dim=-1, stable=True)
+    return {k: x.gather(-1, order) if x.shape == real.shape else x for k, x in inputs.items()}
+
+
+@as_explainer_error()
+def network_for(model: nn.Module, dataset: Any, objective: ObjectiveLike | None = None) -> Network:
+    """Return the network for this kind of data. Only `objective` tells some targets apart."""
+    rows = text_rows(
+        model, dataset, None if objective is None else resolve_objective(objective).name
+    )
+    return Network(model, dataset) if rows is None else TextNetwork(model, rows)

@@ -1,1 +1,0 @@
-"""Find registered metrics that no test runs. Code is read, never imported."""

@@ -1,0 +1,89 @@
+"""A device that works, and arithmetic on it that gives the same bits on every run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from tdahub.errors import ConfigError
+
+
+@contextmanager
+def repeatable(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
+    """Fix the settings that decide the order and precision of sums, and restore them on exit.
+
+    Training amplifies rounding, and rounding depends on the number of threads. So every model
+    gets one thread, and more cores are used by training more models at once. `tf32` lets a GPU
+    run convolutions at reduced precision, which is as repeatable.
+    """
+    with ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        if device.type == "cuda":
+            _fix_cuda(restore, tf32)
+        _leave_autocast(restore, device)
+        yield
+
+
+def _leave_autocast(restore: ExitStack, device: torch.device) -> None:
+    """Be outside every autocast block, which ``autocast(enabled=False)`` is not.
+
+    PyTorch keeps the weights that it has cast until the outermost block ends. Inside another one,
+    a loop that enters autocast at each step would compute with its first step's weights forever.
+    """
+    restore.callback(
+        torch.set_autocast_enabled, device.type, torch.is_autocast_enabled(device.type)
+    )
+    torch.set_autocast_enabled(device.type, False)
+    open_blocks = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    for _ in range(open_blocks):
+        torch.autocast_decrement_nesting()
+        restore.callback(torch.autocast_increment_nesting)
+    torch.clear_autocast_cache()
+
+
+def _fix_cuda(restore: ExitStack, tf32: bool) -> None:
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    for flag, value in {"enabled": True, "benchmark": False, "deterministic": True}.items():
+        restore.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+        setattr(cudnn, flag, value)
+    if not torch.are_deterministic_algorithms_enabled():
+        restore.callback(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+    # torch has two sets of precision flags. Setting the older changes the newer too, and reading
+    # the older raises once the newer have been set to something else.
+    newer = {}
+    if hasattr(backends, "fp32_precision"):
+        newer = dict.fromkeys([backends.cuda.matmul, backends.mkldnn.matmul], "ieee")
+        newer |= dict.fromkeys([cudnn.conv, cudnn.rnn], "tf32" if tf32 else "ieee")
+    for operation in newer:
+        restore.callback(_restore_precision, operation, operation.fp32_precision)
+    with suppress(RuntimeError):
+        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    with suppress(RuntimeError):
+        restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        cudnn.allow_tf32 = tf32
+    for operation, precision in newer.items():
+        operation.fp32_precision = precision
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    operation.fp32_precision = "none"  # A value that was inherited should be so again.
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    """Return the device, or say why it cannot be used before any work is done."""
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(f"The device {name!r} cannot be used: {reason}. Try 'cpu'.") from error
+    return device

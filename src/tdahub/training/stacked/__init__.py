@@ -1,1 +1,0 @@
-"""Training several models of one architecture as one."""
