@@ -32,7 +32,7 @@ class FinalGradients:
             self._weights[name].detach().copy_(weight)
 
     def gradients(self, chunk: slice) -> tuple[dict[str, Tensor], Tensor]:
-        """Return the gradients ``[Q, ...]`` along the output gradients, and the lengths of those."""
+        """Return the gradients ``[Q, ...]`` along the output gradients, and their lengths."""
         network, weights = self._derivatives.network, list(self._weights.values())
         found, lengths = [w.new_empty(chunk.stop - chunk.start, *w.shape) for w in weights], []
         for place, (inputs, targets) in enumerate(self._rows[chunk]):
