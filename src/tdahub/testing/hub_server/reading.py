@@ -170,11 +170,11 @@ def resolve(hub: Hub, request: Request, repo: ServedRepo, revision: str, name: s
     commit = repo.at(revision)
     if name not in commit.files:
         missing = Refusal(404, "Entry not found", "EntryNotFound").response
-        missing.headers["X-ServedRepo-Commit"] = commit.sha
+        missing.headers["X-Repo-Commit"] = commit.sha
         return missing
     blob = commit.files[name]
     size = len(blob.content)
-    headers = {"X-ServedRepo-Commit": commit.sha, "ETag": f'"{blob.oid}"', "Accept-Ranges": "bytes"}
+    headers = {"X-Repo-Commit": commit.sha, "ETag": f'"{blob.oid}"', "Accept-Ranges": "bytes"}
     if blob.in_lfs:
         headers |= {"X-Linked-Etag": f'"{blob.sha256}"', "X-Linked-Size": str(size)}
     if span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
