@@ -12,6 +12,19 @@ os.environ["HF_HOME"] = _hf_home.name
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TDAHUB_NAMESPACE"):
     os.environ.pop(_name, None)
 
+# Whole builds, servers, browsers and transformers, by how a test's path begins.
+SLOW = (
+    *("benchmarks/", "cli/", "hub/", "leaderboard/", "explainers/wrappers/", "testing/"),
+    *("test_docs", "test_tutorial", "test_pretrained", "results/test_pages"),
+    *("training/test_ray_workers", "training/test_scheduler", "explainers/test_gradients"),
+    *("explainers/test_unrolled", "explainers/test_model_kinds", "explainers/test_text_"),
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _home(tmp_path_factory):

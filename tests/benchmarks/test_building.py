@@ -152,8 +152,8 @@ def test_a_killed_build_does_not_load_and_resumes_without_training_again(make_ca
     killed_at_the_manifest = (
         "import json, os, sys\n"
         "from tdahub.benchmarks import Benchmark\n"
-        "from tdahub.benchmarks.build import building\n"
-        "building.finish_bundle = lambda *_: os.kill(os.getpid(), 9)\n"
+        "from tdahub.benchmarks.build import builder\n"
+        "builder.finish_bundle = lambda *_: os.kill(os.getpid(), 9)\n"
         "Benchmark.train(json.loads(sys.argv[1]))"
     )
     run = subprocess.run([sys.executable, "-c", killed_at_the_manifest, json.dumps(make_card())])
