@@ -272,3 +272,13 @@ def test_selection_can_flip_every_wrong_label_to_the_next_class(train):
     clean[noisy.transform_indices] += 1
     assert len(noisy.transform_indices) == round(0.2 * ROWS)
     assert torch.equal(noisy.labels, clean % 10)
+
+
+def test_results_on_a_run_that_rounding_changes_have_a_caveat(train):
+    assert train(LDS).evaluate(GradDot, max_eval_n=3).caveats == []
+    rough = {"optimizer": "adam", "lr": 0.03, "epochs": 20, "batch_size": 8}
+    wide = {"name": "mlp", "args": {"in_features": 64, "hidden": [64, 64], "num_outputs": 10}}
+    card = {"id": "rough", "task": "leave_one_out", "task_args": {"rows": 3}, "model": wide}
+    rows = TINY["train_dataset"] | {"limit": 300}
+    bench = train(card | {"training": rough, "train_dataset": rows})
+    assert "rounding alone moves" in bench.evaluate(GradDot, max_eval_n=3).caveats[0]

@@ -133,6 +133,15 @@ def to_recognise(objective: FullObjective, outputs: Tensor, data: TaskData) -> T
     return {} if objective.given is objective else {_VALUES: _values(objective, outputs, data)}
 
 
+def main_measurements(
+    objective: FullObjective, data: TaskData, truth: Tensors, name: str
+) -> Tensor:
+    """Return ``[P]``, of the main model. A user's objective is not needed, as they are stored."""
+    if _VALUES in truth:
+        return truth[_VALUES][2]
+    return objective.outcomes(truth["logits"][None, None].clone(), data.pool.labels, name)[0, 0]
+
+
 def check_objective(objective: FullObjective, card: Card, data: TaskData, truth: Tensors) -> None:
     if (stored := truth.get(_VALUES)) is None:
         return

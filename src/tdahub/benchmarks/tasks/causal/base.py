@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, WrapValidator, field_validator, model_validator
 from torch import Tensor, nn
 
-from tdahub._progress import notice
+from tdahub.benchmarks.core.model_checks import main_measurements
 from tdahub.benchmarks.core.rows import Queries, Tensors
 from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared, retrainer
 from tdahub.benchmarks.core.task import Task, TaskArgs
@@ -112,13 +112,20 @@ class RetrainingTask(Task[_Args]):
         objective, labels = build.objective, build.data.pool.labels
         outputs = torch.stack([build.truth["logits"], replayed])[None]
         ((main, again),) = objective.outcomes(outputs, labels, self.measurement(objective))
-        if (gap := (main - again).abs().max()) > _FAR * main.std():
-            notice(
-                f"Replaying {self.card.id} with all its rows moves a measurement by {gap:.3g}, so "
-                "rounding alone changes this run. Smooth layers (activation: gelu, pooling: "
-                "average), SGD, Adam's eps_root or a lower rate make it steadier."
+        return Additions({"replay": torch.tensor([(main - again).abs().max(), smoothness])})
+
+    def caveats(self, built: Built, queries: Queries) -> list[str]:
+        found, gap = super().caveats(built, queries), built.truth.get("replay", [0.0])[0]
+        name = self.measurement(built.objective)
+        if (
+            gap
+            and gap > _FAR * main_measurements(built.objective, built.data, built.truth, name).std()
+        ):
+            found.append(
+                f"rounding alone moves a measurement of {self.card.id} by {gap:.3g}, so its truth "
+                "is of another run than its model's"
             )
-        return Additions({"replay": torch.tensor([gap, smoothness])})
+        return found
 
     def sanity_check(self, built: Prepared, model: nn.Module) -> dict[str, float]:
         figures = built.truth.get("replay", torch.empty(0)).tolist()

@@ -12,6 +12,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from torch import Tensor
 
 from tdahub._progress import notice
+from tdahub.benchmarks.core.model_checks import main_measurements
 from tdahub.benchmarks.core.stages import Additions, Build
 from tdahub.benchmarks.tasks.causal.base import RunArgs
 from tdahub.benchmarks.tasks.causal.stored_subsets import SUBSETS
@@ -149,8 +150,7 @@ def _agreement(outcomes: Tensor, build: Build, measurement: str) -> float:
 
     A hard query is hard for most models, so a wrong sign or order of queries shows here.
     """
-    outputs = build.truth["logits"][None, None].clone()
-    ours = build.objective.outcomes(outputs, build.data.pool.labels, measurement).flatten()
+    ours = main_measurements(build.objective, build.data, build.truth, measurement)
     both = torch.stack([ours.double(), outcomes.mean((0, 1))])
     return float(torch.corrcoef(both)[0, 1].nan_to_num())
 
