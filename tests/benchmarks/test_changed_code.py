@@ -315,7 +315,8 @@ def test_a_boards_review_notices_an_edited_metric_task_or_tdahub(make_card, tmp_
     assert reviewed("VALUE = 2.0") == (2, 2 * files)
     monkeypatch.setattr(scorekeeper, "hash_package", lambda name: "a later commit")
     assert reviewed() == (2, 3 * files)
-    assert reviewed("OFFSET = 1.0") == (3, 4 * files)
+    with pytest.raises(IntegrityError, match="or metric_args"):
+        reviewed("OFFSET = 1.0")
 
 
 def test_subset_models_of_an_edited_registered_model_are_trained_again(make_card):
@@ -415,4 +416,30 @@ def test_a_task_whose_truth_has_changed_is_refused_at_load(make_card):
     assert Benchmark.load_pretrained(path).task == "own_class"
     define("+ 1 ==")
     with pytest.raises(IntegrityError, match="another ground_truth"):
+        Benchmark.load_pretrained(path)
+
+
+ARGUED = """
+import numpy as np
+from tdahub import benchmarks
+class Args(benchmarks.TaskArgs):
+    size: int = 1
+@benchmarks.register_task
+class Mine(benchmarks.Task):
+    name, summary, args_type = 'argued', 'Nothing.', Args
+    def metric_args(self): return {'k': @@}
+    def ground_truth(self, built, queries):
+        return [np.array(['a']), np.arange(3.)[::-1], torch.eye(2).to_sparse(), np.nan]
+"""
+
+
+def test_a_task_with_arguments_finds_its_bundle_until_its_metric_args_change(make_card):
+    def built():
+        run_cell(ARGUED.replace("@@", "1"))
+        return Benchmark.train(make_card(task="argued")).path
+
+    path = built()
+    assert built() == path
+    run_cell(ARGUED.replace("@@", "50"))
+    with pytest.raises(IntegrityError, match="or metric_args"):
         Benchmark.load_pretrained(path)

@@ -1,5 +1,6 @@
 """Code that reads its settings from a file changes under the same hash."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -41,14 +42,29 @@ def train(tmp_path, monkeypatch):
     return build
 
 
-def test_a_bundle_is_not_returned_for_a_function_that_now_trains_otherwise(train, monkeypatch):
-    first = train()
-    with monkeypatch.context() as patch:  # and while it trains the same, a short trial is enough
-        patch.setattr("tdahub.training.retrainer.require_reproduced", pytest.fail)
-        assert train().fingerprint == first.fingerprint
-    configure(lr=0.002)
-    with pytest.raises(ConfigError, match="train_fn does not reproduce the model"):
+def test_a_bundle_is_not_returned_for_a_function_that_now_trains_otherwise(train):
+    assert train().fingerprint == train().fingerprint
+    configure(lr=0.051)
+    with pytest.raises(ConfigError, match="train_fn does not reproduce .* own seed and arithmetic"):
         train()
+
+
+def test_nor_for_a_model_that_now_starts_from_other_weights(train):
+    own = {"model": configured_base, "train_fn": None}
+    card = {"training": {"epochs": 2}}
+    assert train(card, **own).fingerprint == train(card, **own).fingerprint
+    configure(base=1)
+    with pytest.raises(ConfigError, match="training does not reproduce"):
+        train(card, **own)
+
+
+def test_a_function_that_does_not_repeat_itself_retrains_nothing(train):
+    def unseeded(model, dataset, seed):
+        fit(model, dataset, seed, 0.05 + next(calls) / 1e4)
+
+    calls = itertools.count()
+    with pytest.raises(ConfigError, match="seed any generator of your own"):
+        train(LDS, train_fn=unseeded)
 
 
 def test_an_edit_while_the_benchmark_is_loaded_is_refused_before_it_reaches_the_cache(train):
@@ -61,8 +77,9 @@ def test_an_edit_while_the_benchmark_is_loaded_is_refused_before_it_reaches_the_
     assert torch.equal(bench.retrain(KEEP, bench.queries())[:, :1], first)
 
 
-def test_models_of_an_edit_within_the_spread_of_seeds_are_not_served_to_the_original(train):
+def test_elsewhere_a_small_edit_passes_but_shares_no_model_with_the_original(train, monkeypatch):
     path = train().path
+    monkeypatch.setattr("tdahub.training.reproduction.processor", lambda device: "arm 1")
 
     def retrained(lr):
         configure(lr=lr)
@@ -70,6 +87,8 @@ def test_models_of_an_edit_within_the_spread_of_seeds_are_not_served_to_the_orig
         return bench.retrain(KEEP, bench.queries())
 
     assert not torch.allclose(retrained(0.051), retrained(0.05), atol=1e-3)
+    with pytest.raises(ConfigError, match="outside the spread between six seeds"):
+        retrained(0.01)
 
 
 def test_subset_models_of_other_settings_are_trained_again(train):

@@ -84,7 +84,7 @@ def test_each_subset_model_is_what_train_fn_makes_of_that_subset(train):
         p = model(queries.inputs).double().softmax(1).gather(1, queries.targets[:, None])[:, 0]
         torch.testing.assert_close(outcomes, p.logit().float(), atol=1e-4, rtol=1e-4)
     assert train(LDS, train_fn=recording).fingerprint == bench.fingerprint
-    assert [len(rows) for rows, *_ in seen[calls:]] == [32]  # one short trial
+    assert [len(rows) for rows, *_ in seen[calls:]] == [32] * 4 + [len(TRAIN)]  # no subset
 
 
 def test_subsets_of_another_train_fn_are_not_taken_from_the_cache(train):

@@ -61,12 +61,13 @@ OTHER = net()
         lambda model, rows: fit(model, TensorDataset(X, Y)),
         lambda model, rows: (list(rows), fit(model, TensorDataset(X, Y))),
         lambda model, rows: fit(model, TensorDataset(X[: len(rows)], Y[: len(rows)])),
-        lambda model, rows: fit(model, [(x, 1 - y) for x, y in rows]),
+        lambda model, rows: [fit(model, [(x, 1 - y) for x, y in rows]) for _ in range(50)],
+        lambda model, rows: fit(model, [(x, y) for (x, _), y in zip(rows, Y, strict=False)]),
         keeping_its_first_rows(),
         lambda model, rows: model.load_state_dict(OTHER.state_dict()),
         lambda model, rows: net(),
     ],
-    ids=["global", "looks", "as many", "other labels", "cached", "loading", "returning"],
+    ids=["global", "looks", "as many", "flipped", "own labels", "cached", "loading", "returning"],
 )
 def test_a_function_that_does_not_learn_its_dataset_is_refused(train_fn):
     with pytest.raises(ConfigError, match=r"does not learn from its `dataset`.*checkpoints="):
@@ -85,17 +86,31 @@ def test_a_global_model_that_would_go_on_learning_is_refused(copies):
         tried(train_fn)
 
 
+def test_a_function_that_drops_a_last_batch_or_smooths_its_labels_passes():
+    def train_fn(model, rows):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for inputs, labels in DataLoader(rows, 64, drop_last=True):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), labels, label_smoothing=0.5).backward()
+            optimizer.step()
+        sizes.append(len(rows))
+
+    sizes = []
+    tried(train_fn, rows=100)
+    assert sizes == [32] + [100] * 4
+
+
 def test_the_trial_is_small_unless_the_function_needs_all_its_rows():
     sizes = []
     tried(lambda model, rows: (sizes.append(len(rows)), fit(model, rows)), rows=100)
-    assert sizes == [32] * 3
+    assert sizes == [32] * 4
 
     def splitting(model, rows):
         sizes.append(len(rows))
         fit(model, torch.utils.data.random_split(rows, [90, 10])[0])
 
     tried(splitting, rows=100)
-    assert sizes[3:] == [32, 100, 100, 100]
+    assert sizes[4:] == [32] + [100] * 4
 
 
 @pytest.mark.parametrize("caller", [nullcontext(), torch.autocast("cpu", torch.bfloat16)])

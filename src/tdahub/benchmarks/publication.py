@@ -19,7 +19,7 @@ from tdahub.store.bundle import CONFIG, EVIDENCE, README, Bundle, open_bundle
 from tdahub.store.manifest import MANIFEST, FileEntry, Manifest
 
 # What the evidence says of the run that built a bundle, as opposed to the bundle.
-_CIRCUMSTANCES = ("seconds", "device", "versions")
+_CIRCUMSTANCES = ("seconds", "device", "versions", "arithmetic", "untrained")
 
 
 def published_benchmarks(namespace: str | None = None, token: str | None = None) -> dict[str, bool]:

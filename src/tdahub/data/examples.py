@@ -75,6 +75,12 @@ class Examples(Dataset[tuple[Any, Any]]):
             return Examples(transformed(inputs.decoded[rows], inputs.spec), self._labels[rows])
         return Examples(*self.take(rows))
 
+    def with_labels(self, labels: Tensor) -> Self:
+        """Return the same inputs under other `labels`."""
+        other = copy.copy(self)
+        other._labels, other.known_hash = labels, None
+        return other
+
     def content_hash(self) -> str:
         if self.known_hash is None:
             inputs = self._inputs if isinstance(self._inputs, Mapping) else {"inputs": self._inputs}

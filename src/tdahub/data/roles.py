@@ -49,6 +49,8 @@ _LISTS = {
 # These are text even where their cells are short or alike.
 _TEXTS = {*_PROMPTS, *_CONTEXTS, *CHAT_EXTRAS["system"]}
 _USUAL = {*LIKELY_LABELS, *CHAT_NAMES, *_TEXTS, *_ANSWERS, "tokens"}
+# Categories that say where a row comes from, and not what it asks.
+_NOTES = ("category", "source", "split", "subset", "dataset")
 
 
 class Roles(NamedTuple):
@@ -224,7 +226,8 @@ def _only_text(rows: Rows, free: list[str], labels: list[str]) -> tuple[list[str
 
 def _refuse_unread_text(rows: Rows, roles: Roles, unread: list[str]) -> None:
     for name, holds in survey(rows, unread, next(iter(roles.labels), None)).items():
-        is_text = holds in (Holds.TEXT, Holds.RARE_VALUES, Holds.LISTS)
+        is_text = holds in (Holds.TEXT, Holds.NAMES, Holds.RARE_VALUES, Holds.LISTS)
+        is_text |= holds is Holds.CATEGORIES and plain_name(name) not in _NOTES
         is_text |= plain_name(name) in _TEXTS and holds is not Holds.NOTHING
         if is_text and not _repeats(sample(rows, name), name, roles.inputs + roles.labels):
             raise DataError(
@@ -235,11 +238,14 @@ def _refuse_unread_text(rows: Rows, roles: Roles, unread: list[str]) -> None:
 
 
 def _repeats(rows: Rows, name: str, read: list[str]) -> bool:
-    """Say whether a column's text is a part of what is read, or else is all of it in one."""
+    """Say whether a column's text is a copy of a column or a turn that is read, or of all."""
+    chats = [holds_messages(rows, each) for each in read]
     columns = [[json.dumps(cell).strip('"') for cell in rows.values(x)] for x in (name, *read)]
     return all(
         cell == "[]"
-        or any(cell in part for part in parts)
+        or any(
+            cell in part if chat else cell == part for part, chat in zip(parts, chats, strict=True)
+        )
         or (len(parts) > 1 and all(part in cell for part in parts))
         for cell, *parts in zip(*columns, strict=True)
     )

@@ -35,7 +35,7 @@ _NOTES = (
     *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "__annotat"),
     *("__classdict", "_abc_impl", "__signature__", "__pydantic_core", "__pydantic_parent"),
     *("__pydantic_validator", "__pydantic_serializer", "__pydantic_setattr"),
-    *("_original_object_hash", "_stop_words_id", "_torchdynamo_wrapper_id"),
+    *("_original_object_hash", "_stop_words_id", "_torchdynamo_wrapper_id", "cls_ref"),
 )
 # Code that uses one of these can read any value of a module, or any module, without naming it.
 _LISTING, _IMPORTING = {"vars", "dir", "__dict__"}, {"import_module", "__import__"}

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from importlib.metadata import version
 from itertools import combinations
 
 import torch
@@ -13,99 +14,112 @@ from tdahub.data.batches import Inputs
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.training.batches import BatchPart
-from tdahub.training.fixed_run import FixedRun
+from tdahub.training.fixed_run import FixedRun, processor
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining, Run
 from tdahub.training.scheduler import Scheduler, same_within_rounding
 from tdahub.training.workers import Workers
 
-_TRIAL_ROWS = 32
+_TRIAL_ROWS, _TRIAL_BATCH = 32, 512
 _BATCH_ROWS = 8
 # The recorded model may lie this many times as far from a retrained one as two of those lie apart.
 _SPREADS = 1.5
+# Its mean measurement may lie this many standard deviations from those of six seeds.
+_DEVIATIONS = 6
 # Where seeds change little, this share of what training changes is put down to rounding.
 _ROUNDING = 0.05
 _WEIGHT_STEP = 0.1
 
 
+def arithmetic(device: torch.device) -> str:
+    """Name what decides a training's rounding and its random draws, beside its own code."""
+    versions = [f"{name} {version(name)}" for name in ("torch", "numpy", "transformers")]
+    return ", ".join([processor(device), torch.backends.cpu.get_cpu_capability(), *versions])
+
+
 def require_reproduced(
-    retraining: Retraining, logits: Tensor, seed: int, workers: Workers
+    retraining: Retraining, logits: Tensor, seed: int, workers: Workers, recorded_with: str | None
 ) -> Tensor:
     """Refuse a training that does not give the main model, whose `logits` were recorded.
 
-    Under the main run's `seed` it should give that very model. One from another processor or from
-    checkpoints need only lie within the spread between seeds. Return the summary under `seed`.
+    If they were `recorded_with` the present `arithmetic`, the main run's `seed` must give that very
+    model. Any other need only lie within the spread between seeds. Return the summary under `seed`.
     """
-    scheduler, recorded = Scheduler(retraining, workers), retraining.summary(logits)
-    seeds = [seed, *(derive_seed(seed, "spread", repeat) for repeat in range(5))]
-    rows, found = torch.ones(len(retraining.train), dtype=torch.bool), []
-    for further in (seeds[:1], seeds[1:3], seeds[3:]):
-        runs = [Run(rows, each, place=place) for place, each in enumerate(further)]
-        found += [outcome.outputs for outcome in scheduler.outcomes(runs)]
-        if same_within_rounding(found[0], recorded):
-            return found[0]
-        gap = min(_distance(each, recorded) for each in found)
-        spread = max((_distance(*pair) for pair in combinations(found, 2)), default=0.0)
-        untrained = retraining.summary(_untrained_logits(retraining, seed))
-        if gap <= max(_SPREADS * spread, _ROUNDING * _distance(untrained, recorded)):
-            return found[0]
+    recorded, rows = retraining.summary(logits), torch.ones(len(retraining.train), dtype=torch.bool)
+
+    def trained(seeds: list[int]) -> list[Tensor]:
+        runs = [Run(rows, each, place=place) for place, each in enumerate(seeds)]
+        return [outcome.outputs for outcome in Scheduler(retraining, workers).outcomes(runs)]
+
+    (own,) = trained([seed])
+    if same_within_rounding(own, recorded):
+        return own
+    # A cluster's nodes may round otherwise, and some of a GPU's kernels never repeat themselves.
+    is_exact = recorded_with == arithmetic(retraining.device) and not workers.ray
+    if is_exact and (
+        retraining.device.type == "cpu" or same_within_rounding(own, *trained([seed]))
+    ):
+        found = "Under the build's own seed and arithmetic it ends elsewhere"
+    else:
+        models = [own, *trained([derive_seed(seed, "spread", repeat) for repeat in range(5)])]
+        if _is_among(recorded, models, retraining.summary(_untrained_logits(retraining, seed))):
+            return own
+        found = "That model lies outside the spread between six seeds"
     what = "train_fn" if retraining.train_fn else "The card's training"
     origin = "checkpoints=" if retraining.adopted else "the benchmark's build"
     raise ConfigError(
         f"{what} does not reproduce the model from {origin}, so retraining would measure another "
-        f"one. On all rows it ends {gap:.3g} away in the queries' "
-        f"{retraining.objective.measurement()}, and its own seeds end up to {spread:.3g} apart. "
-        "Give the recipe, the settings and the untrained model= that made that model."
+        f"one. {found}, by {_distance(own, recorded):.3g} in the queries' "
+        f"{retraining.objective.measurement()}. Give the recipe, the settings and the untrained "
+        "model= that made that model, and seed any generator of your own with `seed`."
     )
+
+
+def _is_among(recorded: Tensor, models: list[Tensor], untrained: Tensor) -> bool:
+    """Return whether a summary could be one more of `models`, query by query and on average."""
+    rounding = _ROUNDING * _distance(untrained, recorded)
+    gap = min(_distance(each, recorded) for each in models)
+    spread = max(_distance(*pair) for pair in combinations(models, 2))
+    # A longer or shorter training moves all queries one way, which seeds hardly do.
+    shifts = torch.stack([(each - recorded)[:, 0].mean() for each in models])
+    is_level = shifts.mean().abs() <= max(_DEVIATIONS * float(shifts.std()), rounding)
+    return bool(is_level) and gap <= max(_SPREADS * spread, rounding)
 
 
 def require_learning_from_rows(retraining: Retraining, seed: int) -> None:
     """Refuse a `train_fn` that does not repeat itself, or does not learn the rows that it is given.
 
-    It is tried on a few rows. If it cannot show both on so few, it gets as many as it will later.
+    It is tried on a few rows, whose effect is large. If it cannot pass on so few, they are repeated
+    to fill a large batch, and then to the length that it will get later.
     """
-    order = permutation(size := len(retraining.train), seed, "trial")
+    size = len(retraining.train)
     if not retraining.train_fn or size < 2:
         return
     notice("Trying train_fn on some of the rows")
-    with suppress(Exception):  # A function may need more rows, for any reason.
-        if not _fault_on(retraining, order[: min(size // 2, _TRIAL_ROWS) * 2].view(2, -1), seed):
-            return
-    halves = order[: size // 2 * 2].view(2, -1)
-    if fault := _fault_on(retraining, halves[:, torch.arange(size) % (size // 2)], seed):
+    few = min(size // 2, _TRIAL_ROWS)
+    sets = permutation(size, seed, "trial")[: 2 * few].view(2, few)
+    for length in sorted({few, min(size, _TRIAL_BATCH)} - {size}):
+        with suppress(Exception):  # A function may need more rows, for any reason.
+            if not _fault_on(retraining, sets, length, seed):
+                return
+    if fault := _fault_on(retraining, sets, size, seed):
         raise ConfigError(fault)
 
 
-def signature(retraining: Retraining, seed: int) -> list[float]:
-    """Return what a short training makes of a few queries, or nothing if it needs more rows."""
-    rows = permutation(len(retraining.train), seed, "trial")[:_TRIAL_ROWS]
-    queries = retraining.queries.subset(torch.arange(min(len(retraining.queries), _BATCH_ROWS)))
-    trial = replace(retraining.on(queries), train=retraining.train.subset(rows))
-    with suppress(Exception):
-        (outcome,) = trial.run((Run(torch.ones(len(rows), dtype=torch.bool), seed),))
-        return outcome.outputs[:, 0].tolist() if outcome.converged else []
-    return []
-
-
-def has_signature(retraining: Retraining, seed: int, recorded: list[float]) -> bool:
-    """Return whether the training surely still does what it did. A short one hardly drifts."""
-    then = torch.tensor(recorded)
-    now = torch.tensor(signature(retraining, seed) if recorded else [])
-    return len(now) == len(then) > 0 and bool((now - then).norm() <= 1e-3 * then.norm())
-
-
-def _fault_on(retraining: Retraining, sets: Tensor, seed: int) -> str | None:
+def _fault_on(retraining: Retraining, sets: Tensor, length: int, seed: int) -> str | None:
     """Train on each of two `sets` ``[2, n]`` of rows and on the first again. Say what is wrong."""
-    judged = sets[:, : 8 * _TRIAL_ROWS]
-    trial = retraining.on(retraining.train.subset(judged.flatten()))
-    run = Run(torch.ones(sets.shape[1], dtype=torch.bool), seed, keep_logits=True)
-    outcomes = [
-        replace(trial, train=retraining.train.subset(rows)).run((run,))[0]
-        for rows in sets[[0, 1, 0]]
-    ]
+    trial = retraining.on(retraining.train.subset(sets.flatten()))
+    run = Run(torch.ones(length, dtype=torch.bool), seed, keep_logits=True)
+    one, other = map(retraining.train.subset, sets[:, torch.arange(length) % sets.shape[1]])
+    given = [one, other, one]
+    # Tasks plant changes in classes, so a function must take those from its rows too.
+    if trial.objective.labels == "classes" and not one.labels.equal(other.labels):
+        given.append(one.with_labels(other.labels))
+    outcomes = [replace(trial, train=rows).run((run,))[0] for rows in given]
     if not all(outcome.converged for outcome in outcomes):
         return "train_fn left weights that are NaN or infinite. Lower its rate."
-    first, second, again = (trial.summary(outcome.outputs) for outcome in outcomes)
+    logits = [*(outcome.outputs for outcome in outcomes), _untrained_logits(trial, seed)]
+    first, second, again, *relabelled, untrained = map(trial.summary, logits)
     if 4 * _distance(first, again) > _distance(first, second):
         return (
             "train_fn gave two different models for the same rows and seed. It must train its "
@@ -113,20 +127,25 @@ def _fault_on(retraining: Retraining, sets: Tensor, seed: int) -> str | None:
             "generator of its own with `seed`."
         )
 
-    def loss(logits: Tensor, which: int) -> float:
-        rows = torch.arange(judged.numel()).view_as(judged)[which]
-        return float(trial.objective.mean_loss(logits[rows], trial.queries.take(rows)[1]))
+    def is_harmed(which: int) -> bool:
+        """Whether a model is worse on its own rows than the other, and far worse than at first."""
+        rows = torch.arange(sets.numel()).view_as(sets)[which]
+        targets = trial.queries.take(rows)[1]
+        own, crossed, unfitted = (
+            float(trial.objective.mean_loss(logits[model][rows], targets))
+            for model in (which, 1 - which, -1)
+        )
+        return own > max(crossed, unfitted + max(abs(unfitted) / 2, 0.5))
 
-    untrained = _untrained_logits(trial, seed)
-    own = [loss(outcomes[which].outputs, which) for which in (0, 1)]
-    crossed = [loss(outcomes[1 - which].outputs, which) for which in (0, 1)]
-    if sum(own) < sum(crossed) and all(own[which] < loss(untrained, which) for which in (0, 1)):
+    # Only plain faults count: smoothing or class weights may well raise the loss of some rows.
+    moved = min(_distance(first, each) for each in (second, *relabelled))
+    if moved > 1e-4 * _distance(first, untrained) and not (is_harmed(0) and is_harmed(1)):
         return None
     return (
-        "train_fn does not learn from its `dataset`: given other rows, its model does not fit "
-        "those better. A benchmark passes rows with planted changes, or a subset, so make the "
-        "DataLoader from that argument, and keep no rows from an earlier call. For a model that "
-        "is trained already, pass checkpoints= instead."
+        "train_fn does not learn from its `dataset`: other rows or labels there give the same "
+        "model, or one that does not fit them. A benchmark passes rows with planted changes, or a "
+        "subset, so make the DataLoader from that argument, and keep no rows from an earlier "
+        "call. For a model that is trained already, pass checkpoints= instead."
     )
 
 

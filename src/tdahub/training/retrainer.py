@@ -17,19 +17,29 @@ _PROBED_QUERIES = 16
 
 
 class Retrainer:
-    """Retrains a benchmark whose main run had `seed`, and gave `logits` for the queries.
+    """Retrains a benchmark whose main run had `seed`, and gave `logits` under that `arithmetic`.
 
     A training that tdahub did not record itself must first be seen to give that model.
     """
 
-    def __init__(self, retraining: Retraining, logits: Tensor, seed: int, workers: Workers) -> None:
+    def __init__(
+        self,
+        retraining: Retraining,
+        logits: Tensor,
+        seed: int,
+        workers: Workers,
+        arithmetic: str | None = None,
+    ) -> None:
         self.retraining, self._logits, self._seed = retraining, logits, seed
+        self._arithmetic = arithmetic
         self.scheduler = self._checked_scheduler(workers)
 
     def _checked_scheduler(self, workers: Workers) -> Scheduler:
         if not (self.retraining.is_users or self.retraining.adopted):
             return Scheduler(self.retraining, workers)
-        summary = require_reproduced(self.retraining, self._logits, self._seed, workers)
+        summary = require_reproduced(
+            self.retraining, self._logits, self._seed, workers, self._arithmetic
+        )
         # Cached models count only if the training that stored them behaved as this one does.
         return Scheduler(self.retraining, workers, probe=summary[:_PROBED_QUERIES].clone())
 

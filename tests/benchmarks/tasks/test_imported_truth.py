@@ -275,3 +275,10 @@ def test_masks_and_outcomes_that_do_not_fit_the_rows_are_refused_or_marked(make_
     assert "order of queries may be wrong" in caveats("queries", masks, outcomes.flip(2))
     with pytest.raises(ConfigError, match="invert them"):
         caveats("inverted", ~masks, outcomes)
+
+
+def test_masks_without_classes_to_check_them_by_are_marked(card):
+    numbers = card() | {"objective": "regression"}
+    numbers["model"]["args"]["num_outputs"] = 1
+    caveats = Benchmark.train(numbers).evaluate(Random).caveats
+    assert any("cannot be checked without classes" in each for each in caveats)

@@ -40,7 +40,7 @@ from tdahub.store.tensors import save_tensors
 from tdahub.training.devices import usable_device
 from tdahub.training.estimate import Estimate, estimate
 from tdahub.training.predict import predict
-from tdahub.training.reproduction import signature
+from tdahub.training.reproduction import arithmetic
 from tdahub.training.retraining import Run
 from tdahub.training.scheduler import Scheduler
 
@@ -119,8 +119,8 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
     if user.gives_weights(card):
         if architecture.is_users or isinstance(data.pool, TextExamples):
             require_fixed_outputs(architecture.fresh(0), prepared.objective, data.pool)
-        if build.trained_by_users_code:
-            notes["signature"] = signature(build.retraining(), card.seed)
+        if not build.adopted:
+            notes = {"arithmetic": arithmetic(build.device), "untrained": build.untrained_outputs()}
         flags = _trainable(model)
         history = train_main(build)
         logits = predict(model, data.pool, build.objective)

@@ -23,10 +23,10 @@ from tdahub.store.bundle import EVIDENCE, Bundle
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_checkpoint
 from tdahub.training.predict import predict
-from tdahub.training.reproduction import has_signature, require_learning_from_rows
+from tdahub.training.reproduction import arithmetic, require_learning_from_rows
 from tdahub.training.retrainer import Retrainer
 from tdahub.training.retraining import Retraining
-from tdahub.training.scheduler import Scheduler
+from tdahub.training.scheduler import Scheduler, same_within_rounding
 from tdahub.training.workers import Workers
 
 _T = TypeVar("_T")
@@ -63,11 +63,12 @@ class Prepared:
         """Whether the main model was given as checkpoints, and not trained by the build."""
         return bool(self.user.checkpoints)
 
-    @property
-    def trained_by_users_code(self) -> bool:
-        """Whether code from outside tdahub trains the main model. It may read any file."""
-        is_users = self.user.train_fn or (self.card.training and self.architecture.is_users)
-        return bool(is_users) and not self.adopted
+    def untrained_outputs(self) -> list[float]:
+        """Return a few, of a user's model that the card's recipe trains. It may read any file."""
+        if not (self.card.training and self.architecture.is_users) or self.adopted:
+            return []
+        rows = self.data.pool.subset(torch.tensor([0]))
+        return predict(self.architecture.fresh(0), rows, self.objective).flatten()[:16].tolist()
 
     def retraining(self) -> Retraining:
         return self._retraining(self.architecture)
@@ -101,7 +102,8 @@ class Build(Prepared):
             return Scheduler(retraining, workers)
         if self.adopted:  # Otherwise the function was tried before it trained the main model.
             require_learning_from_rows(retraining, self.card.seed)
-        return Retrainer(retraining, self.truth["logits"], self.card.seed, workers).scheduler
+        own = None if self.adopted else arithmetic(self.device)
+        return Retrainer(retraining, self.truth["logits"], self.card.seed, workers, own).scheduler
 
 
 @dataclass(frozen=True)
@@ -159,10 +161,10 @@ class Built(Prepared):
 
     def require_same_training(self) -> None:
         """Refuse a bundle that the user's code, though its hash is the same, no longer builds."""
-        if self.trained_by_users_code:
-            recorded = self.bundle.read_json(EVIDENCE).get("signature", [])
-            if not has_signature(self.retraining(), self.card.seed, recorded):
-                self.once(retrainer)  # which trains on all rows, and refuses another model
+        now, then = self.untrained_outputs(), self.bundle.read_json(EVIDENCE).get("untrained")
+        is_same_start = not then or same_within_rounding(torch.tensor(now), torch.tensor(then))
+        if (self.user.train_fn and not self.adopted) or not is_same_start:
+            self.once(retrainer)  # which trains on all rows, and refuses another model
 
     def retrained(
         self, keep: Tensor, rows: Tensor, seeds: int, fixed: bool, measurement: str
@@ -183,4 +185,5 @@ class Built(Prepared):
 @torch.inference_mode(False)
 def retrainer(built: Built) -> Retrainer:
     require_learning_from_rows(retraining := built.retraining(), built.card.seed)
-    return Retrainer(retraining, built.truth["logits"], built.card.seed, built.workers)
+    recorded = built.bundle.read_json(EVIDENCE).get("arithmetic")
+    return Retrainer(retraining, built.truth["logits"], built.card.seed, built.workers, recorded)

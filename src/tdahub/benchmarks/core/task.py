@@ -1,6 +1,7 @@
 """What a task decides. Building, storing, loading and scoring are the same for all."""
 
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -34,7 +35,6 @@ from tdahub.training.subsets import Subsets
 
 TUNE_SHARE = 5  # one row in five
 TRUTH_SUMS, _SUMMED_QUERIES = "truth_sums", 8
-_NUMBERS = Tensor | np.ndarray | int | float
 
 
 class TaskArgs(Strict):
@@ -222,10 +222,10 @@ class Task(Generic[_Args]):
         """Refuse a bundle that `Benchmark.train` found, unless it is what this call would build."""
 
     def truth_sums(self, built: Built) -> Tensor:
-        """Return checksums ``[K, 2]`` of the truth for a few queries."""
+        """Return checksums ``[K, 2]`` of the truth for a few queries, and of `metric_args`."""
         truth: Any = self.ground_truth(built, self.queries(built, Draw(_SUMMED_QUERIES)))
-        leaves = tree_leaves(getattr(truth, "__dict__", truth))
-        numbers = [torch.as_tensor(x).double().flatten() for x in leaves if isinstance(x, _NUMBERS)]
+        leaves = tree_leaves([getattr(truth, "__dict__", truth), self.metric_args()])
+        numbers = [x.flatten().nan_to_num(0, 0, 0) for x in map(_as_numbers, leaves)]
         # Weighted by place, so that moving a value counts too. The norm allows for rounding.
         sums = [[x @ torch.arange(1, len(x) + 1).double().cos(), x.norm()] for x in numbers]
         return torch.tensor(sums, dtype=torch.float64).view(-1, 2)
@@ -237,9 +237,9 @@ class Task(Generic[_Args]):
         now = self.truth_sums(built)
         if now.shape != then.shape or ((now - then).abs() > 1e-4 * then[:, 1:]).any():
             raise IntegrityError(
-                f"The code of the task {self.name} gives another ground_truth than {self.card.id} "
-                "was built with. Install the version that built it, or build under another id. "
-                "Its ground_truth must draw nothing at random."
+                f"The code of the task {self.name} gives another ground_truth or metric_args than "
+                f"{self.card.id} was built with. Install the version that built it, or build under "
+                "another id. Its ground_truth must draw nothing at random."
             )
 
     def caveats(self, built: Built, queries: Queries) -> list[str]:
@@ -249,7 +249,7 @@ class Task(Generic[_Args]):
         then = evidence.get("origin", {}).get("task")
         if then and TRUTH_SUMS not in built.truth and then != f"{HASHED}{hash_code(type(self))}":
             found.append(
-                f"the code of the task {self.name} has changed since {self.card.id} was built"
+                f"the code of the task {self.name} may have changed since {self.card.id} was built"
             )
         return found
 
@@ -319,6 +319,16 @@ class ClassifierTask(Task[_Args]):
                 'One of your own can say that its targets are classes: labels = "classes".'
             )
         return objective
+
+
+def _as_numbers(value: Any) -> Tensor:
+    """Return a tensor, an array, a number or a text as float64, and nothing for anything else."""
+    if isinstance(value, Tensor):
+        return value.detach().to_dense().cpu().double()
+    if isinstance(value, str):
+        value = np.array(list(value.encode()))
+    is_numeric = isinstance(value, np.ndarray | Real) and np.asarray(value).dtype.kind in "biuf"
+    return torch.from_numpy(np.array(value if is_numeric else [], np.float64))
 
 
 def tune_rows(built: Prepared) -> Tensor:

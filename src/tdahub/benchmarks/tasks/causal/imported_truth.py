@@ -19,6 +19,7 @@ from tdahub.benchmarks.tasks.causal.stored_subsets import SUBSETS
 from tdahub.config.dataset import LOCAL_PREFIX
 from tdahub.config.strict import Strict
 from tdahub.errors import ConfigError
+from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import EVIDENCE, Bundle
 from tdahub.store.tensors import UNREADABLE, load_tensors, load_whole, save_tensors
 
@@ -70,7 +71,7 @@ class TruthFiles(Strict):
                 f"task_args.truth.negate to {str(not self.negate).lower()}."
             )
         figures = {"correlation_with_main_model": agreement}
-        if build.objective.labels == "classes" and build.objective.given is build.objective:
+        if has_classes(build.objective):
             figures["class_effect"] = _class_effect(truth, build)
         if figures.get("class_effect", 0) < -_STANDARD_ERRORS:
             raise ConfigError(
@@ -81,13 +82,18 @@ class TruthFiles(Strict):
         save_tensors(build.folder / SUBSETS, truth)
         return Additions(notes={"imported_truth": figures})
 
-    def caveats(self, bundle: Bundle) -> list[str]:
+    def caveats(self, bundle: Bundle, objective: FullObjective) -> list[str]:
         """Say what the build has found that may mean a wrong sign, or rows in another order."""
         figures, found = bundle.read_json(EVIDENCE)["imported_truth"], []
         if (agreement := figures["correlation_with_main_model"]) < _LEAST_AGREEMENT:
             found.append(
                 f"the imported outcomes of {bundle.card.id} correlate at only {agreement:.2f} with "
                 "its model, so their sign, measurement or order of queries may be wrong"
+            )
+        if not has_classes(objective):
+            found.append(
+                f"the imported masks of {bundle.card.id} cannot be checked without classes, and "
+                "may be inverted or in another order than its training rows"
             )
         if figures.get("class_effect", math.inf) < 2:
             found.append(
@@ -153,6 +159,11 @@ def _agreement(outcomes: Tensor, build: Build, measurement: str) -> float:
     ours = main_measurements(build.objective, build.data, build.truth, measurement)
     both = torch.stack([ours.double(), outcomes.mean((0, 1))])
     return float(torch.corrcoef(both)[0, 1].nan_to_num())
+
+
+def has_classes(objective: FullObjective) -> bool:
+    """Return whether it is a built-in classifier's, whose measurements favour the right class."""
+    return getattr(objective, "labels", None) == "classes" and objective.given is objective
 
 
 def _class_effect(truth: Mapping[str, Tensor], build: Build) -> float:

@@ -83,7 +83,7 @@ class LinearDatamodelingTask(StoredSubsets[_DatamodelingArgs]):
         return self.args.truth.changed_since(bundle) if self.args.truth else []
 
     def caveats(self, built: Built, queries: Queries) -> list[str]:
-        imported = self.args.truth.caveats(built.bundle) if self.args.truth else []
+        imported = self.args.truth.caveats(built.bundle, built.objective) if self.args.truth else []
         return [*super().caveats(built, queries), *imported]
 
     def credit(self) -> str | None:
