@@ -118,3 +118,10 @@ def test_checkpoints_share_their_frozen_weights_and_lose_no_bit(tmp_path):
     save_checkpoint(paths[1], other, 0.1, frozen_once=True)
     with pytest.raises(IntegrityError, match="holds the trained weights only"):
         load_checkpoint(blank, paths[0])
+
+
+def test_a_tensor_hashes_by_its_values_however_they_lie_in_memory():
+    grid = torch.arange(12.0).view(3, 4)
+    for view in (grid[1:2, 2], grid[:, 1], grid.T, grid[2, 3], grid[1:, 1:2].T):
+        plain = torch.tensor(view.tolist())
+        assert hash_tensors({"x": view}) == hash_tensors({"x": plain})

@@ -158,7 +158,8 @@ def hash_tensors(tensors: Mapping[str, Any]) -> str:
         digest.update(f"{name}:{tensor.dtype}:{list(tensor.shape)};".encode())
         for chunk in [tensor] if isinstance(tensor, Tensor) else tensor:
             if chunk.numel():
-                flat = chunk.detach().cpu().contiguous().reshape(-1)
+                # One element counts as contiguous under any stride, but only 1 gives its bytes.
+                flat = chunk.detach().cpu().contiguous().as_strided([chunk.numel()], [1])
                 digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
