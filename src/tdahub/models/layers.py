@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,6 +74,14 @@ def freeze(model: nn.Module, which: int | Sequence[str]) -> None:
         modules = [known[name] for name in which]
     for module in modules:
         module.requires_grad_(False)
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """Replace GPT-2's GELU, which is written out in eight operations, by torch's one."""
+    for module in model.modules():
+        kind = type(module)
+        if kind.__name__ == "NewGELUActivation" and kind.__module__ == "transformers.activations":
+            module.forward = partial(nn.functional.gelu, approximate="tanh")
 
 
 def initialise_anew(module: Any) -> None:

@@ -21,7 +21,8 @@ def repeatable(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         if device.type == "cuda":
-            _fix_cuda(restore, tf32)
+            _fix_cuda(restore)
+            restore.enter_context(cuda_float32(tf32=tf32))
         _leave_autocast(restore, device)
         yield
 
@@ -44,9 +45,8 @@ def _leave_autocast(restore: ExitStack, device: torch.device) -> None:
     torch.clear_autocast_cache()
 
 
-def _fix_cuda(restore: ExitStack, tf32: bool) -> None:
-    backends: Any = torch.backends
-    cudnn = backends.cudnn
+def _fix_cuda(restore: ExitStack) -> None:
+    cudnn = torch.backends.cudnn
     for flag, value in {"enabled": True, "benchmark": False, "deterministic": True}.items():
         restore.callback(setattr, cudnn, flag, getattr(cudnn, flag))
         setattr(cudnn, flag, value)
@@ -54,6 +54,18 @@ def _fix_cuda(restore: ExitStack, tf32: bool) -> None:
         restore.callback(torch.use_deterministic_algorithms, False)
         torch.use_deterministic_algorithms(True, warn_only=True)
 
+
+@contextmanager
+def cuda_float32(*, tf32: bool = False) -> Iterator[None]:
+    """Keep a GPU from rounding float32 to TF32's three digits; with `tf32`, but in cuDNN."""
+    with ExitStack() as restore:
+        _set_float32(restore, tf32)
+        yield
+
+
+def _set_float32(restore: ExitStack, tf32: bool) -> None:
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
     # torch has two sets of precision flags. Setting the older changes the newer too, and reading
     # the older raises once the newer have been set to something else.
     newer = {}
@@ -76,6 +88,22 @@ def _restore_precision(operation: Any, precision: str) -> None:
     operation.fp32_precision = "none"  # A value that was inherited should be so again.
     if operation.fp32_precision != precision:
         operation.fp32_precision = precision
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, and in cuBLAS and cuDNN, that is a plain `RuntimeError`."""
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def attempt(*kinds: type[Exception]) -> Iterator[None]:
+    """Suppress errors of these `kinds`, but not a lack of memory, which may change no method."""
+    try:
+        yield
+    except kinds as error:
+        if is_out_of_memory(error):
+            raise
 
 
 def usable_device(name: str | torch.device) -> torch.device:
