@@ -24,10 +24,10 @@ from tdahub import Benchmark
 from tdahub.benchmarks.publication import published_benchmarks
 from tdahub.errors import HubError, TdahubError
 from tdahub.explainers import GradDot
-from tdahub.hub import pulls
 from tdahub.hub.repo import Repo, holds_all
 from tdahub.hub.resources import check_license
 from tdahub.hub.transport import Conflict, call
+from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.page import push
 
 
@@ -83,22 +83,19 @@ def publishing(repo: Repo, explanations: Repo, folder: Path) -> Iterator[tuple[s
 
 def pull_requests(repo: Repo) -> Iterator[tuple[str, bool]]:
     head, files = repo.resolve(), {"entries/a/a.safetensors": b"\0" * 8, "entries/a/a.json": b"{}"}
-    yield (
-        "the token may close pull requests",
-        not raises(HubError, lambda: pulls.check_may_close(repo)),
-    )
-    pull = pulls.propose(repo, files, "A check", "Of pull requests")
+    board = HubPlace(repo.id, None)
+    pull = board.propose(files, "A check", "Of pull requests")
     call(
         "open a pull request",
         lambda: repo.api.create_pull_request(repo.id, "A draft", repo_type="dataset"),
     )
-    listed = [(each.number, each.author) for each in pulls.open_pulls(repo)]
+    listed = [(each.number, each.author) for each in board.pulls()]
     yield "a pull request is listed, and a draft is not", listed == [(pull.number, repo.user())]
-    commit = repo.resolve(pull.ref)
+    commit = board.revision_of(pull)
     yield "it holds its files", holds_all(repo.files(commit), files)
-    yield "it grew from main", pulls.base(repo, commit) == head
-    pulls.close(repo, pull.number, "Checked")
-    yield "it closes, and main stays", (pulls.open_pulls(repo), repo.resolve()) == ([], head)
+    yield "it changes only those", set(board.proposal(pull, commit).changed) == set(files)
+    board.close(pull, "Checked")
+    yield "it closes, and main stays", (board.pulls(), repo.resolve()) == ([], head)
 
 
 def page(space: Repo) -> Iterator[tuple[str, bool]]:

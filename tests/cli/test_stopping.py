@@ -40,9 +40,10 @@ def stop(work, tidying="print('tidied')"):
         ("signal.raise_signal(signal.SIGINT)", 130, "Interrupted."),
         ("signal.raise_signal(signal.SIGTERM)", 143, "Interrupted."),
         ("os.write(os.open('/dev/full', os.O_WRONLY), b'x')", 1, "Error: Cannot write to the disk"),
+        ("open('/', 'w')", 1, "Error: Cannot use /: Is a directory."),
     ],
 )
-def test_a_signal_or_a_full_disk_is_one_message_after_tidying_up(work, status, start):
+def test_a_signal_a_bad_path_or_a_full_disk_is_one_message_after_tidying_up(work, status, start):
     run = stop(work)
     (message,) = run.stderr.splitlines()
     assert (run.returncode, run.stdout, message[: len(start)]) == (status, "tidied\n", start)

@@ -2,8 +2,8 @@ import huggingface_hub as hf
 import pytest
 
 from tdahub.errors import HubError
-from tdahub.hub import pulls
 from tdahub.hub.repo import Repo
+from tdahub.leaderboard.hub import HubPlace
 from tests.hub.faults import PASSING_FAULTS, comments, inject, push_to
 
 ENTRY = {"entries/bob/scores.safetensors": b"\0scores"}
@@ -11,7 +11,7 @@ ENTRY = {"entries/bob/scores.safetensors": b"\0scores"}
 
 @pytest.fixture
 def board(hub):
-    repo = Repo("alice/board", "alice")
+    repo = HubPlace("alice/board", "alice")
     repo.prepare()
     return repo
 
@@ -21,23 +21,23 @@ def merge(repo, pull):
 
 
 def test_a_pull_request_is_changed_by_its_author_and_merged_by_the_owner(board):
-    start, bob = board.resolve(), Repo(board.id, "bob")
-    pull = pulls.propose(bob, ENTRY, "Add bob", "My method")
+    start, bob = board.resolve(), HubPlace(board.id, "bob")
+    pull = bob.propose(ENTRY, "Add bob", "My method")
     with pytest.raises(hf.errors.HfHubHTTPError, match="403"):
-        push_to(Repo(board.id, "carol"), pull.number, {"x": b"x"})
+        push_to(HubPlace(board.id, "carol"), pull.number, {"x": b"x"})
     second = push_to(bob, pull.number, {"entries/bob/notes": b"n"})
     board.commit({"board.json": b"{}"}, "Meanwhile", parent=start)
-    assert pulls.open_pulls(board) == [pull]
-    assert pulls.base(board, second) == start
+    assert board.pulls() == [pull]
+    assert sorted(board.proposal(pull, second).changed) == ["entries/bob/notes", *ENTRY]
     with pytest.raises(hf.errors.HfHubHTTPError, match="403"):
         merge(bob, pull)
     merge(board, pull)
     assert {*ENTRY, "entries/bob/notes", "board.json"} < set(board.files(board.resolve()))
-    assert pulls.open_pulls(board) == []
+    assert board.pulls() == []
 
 
 def test_a_conflicting_pull_request_is_not_merged(board):
-    pull = pulls.propose(Repo(board.id, "bob"), {"a": b"bob"}, "Add a")
+    pull = HubPlace(board.id, "bob").propose({"a": b"bob"}, "Add a", "")
     board.commit({"a": b"alice"}, "Add a", parent=board.resolve())
     with pytest.raises(hf.errors.HfHubHTTPError, match="409"):
         merge(board, pull)
@@ -46,18 +46,18 @@ def test_a_conflicting_pull_request_is_not_merged(board):
 @pytest.mark.parametrize("fault", PASSING_FAULTS)
 def test_each_step_happens_once_whatever_became_of_its_answer(hub, board, fault):
     met = [inject(hub, f"POST .*/{step}", fault) for step in ("commit/", "status")]
-    pull = pulls.propose(Repo(board.id, "bob"), ENTRY, "Add bob", "Mine")
-    assert pulls.propose(Repo(board.id, "bob"), ENTRY, "Add bob", "Mine") == pull
-    pulls.close(board, pull.number, "No")
+    pull = HubPlace(board.id, "bob").propose(ENTRY, "Add bob", "Mine")
+    assert HubPlace(board.id, "bob").propose(ENTRY, "Add bob", "Mine") == pull
+    board.close(pull, "No")
     assert all(met)
     assert comments(board, 1) == [("bob", "Mine"), ("alice", "No")]
-    assert pulls.open_pulls(board) == []
+    assert board.pulls() == []
 
 
 @pytest.mark.parametrize("token", ["bob:read", "bob:files"])
 def test_a_token_that_may_not_open_pull_requests_is_told_so(board, token):
     with pytest.raises(HubError, match="403.*token that may open pull requests"):
-        pulls.propose(Repo(board.id, token), ENTRY, "Add bob")
+        HubPlace(board.id, token).propose(ENTRY, "Add bob", "")
 
 
 def test_the_hub_is_asked_once_whose_a_token_is(hub):

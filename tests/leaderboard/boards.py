@@ -97,11 +97,11 @@ class Site:
         if place.folder:
             folder_place._write(place.folder / "inbox" / str(number), files)
         else:
-            push_to(place._repo, number, files)
+            push_to(place, number, files)
 
     def edit(self, files, delete=()):
         """Change the board as its owner can, outside review."""
-        self.place().commit(files, "By hand", self.place().head(), delete)
+        self.place().commit(files, "By hand", parent=self.place().head().revision, delete=delete)
 
     def entry(self, name="mine", matrix=None, *, content=None, part=None, **fields):
         """The files of an entry for `classes`, written without the library."""

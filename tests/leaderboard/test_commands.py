@@ -177,7 +177,6 @@ def test_export_of_a_benchmark_has_the_rows_as_trained_on_and_no_truth(digits, t
         ("export {} --max-eval-n 5", "fixes its queries"),
         ("leaderboard show {}/inbox", "not a leaderboard"),
         ("leaderboard review {}/missing", "not a leaderboard"),
-        ("leaderboard render {0} --out {0}/inbox", "Cannot use"),
     ],
 )
 def test_a_wrong_command_says_what_to_do(in_folder, command, reason):

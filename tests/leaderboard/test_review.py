@@ -14,7 +14,6 @@ from scipy.stats import spearmanr
 
 from tdahub.errors import HubError, IntegrityError
 from tdahub.explainers import GradDot
-from tdahub.hub import pulls
 from tdahub.leaderboard import folder as folder_place
 from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.scorekeeper import Scorekeeper
@@ -161,7 +160,7 @@ def test_each_bad_pull_request_is_refused_with_its_reason_and_changes_nothing(si
 def test_a_pull_request_that_deletes_anothers_entry_is_refused(on_hub):
     on_hub.submit("theirs", user="carol")
     on_hub.review()
-    repo, number = on_hub.place("bob")._repo, on_hub.propose(on_hub.entry())
+    repo, number = on_hub.place("bob"), on_hub.propose(on_hub.entry())
     push_to(repo, number, {}, delete=["entries/theirs/classes.safetensors"])
     assert "only its own entry" in on_hub.review()[0].reason
     assert list(on_hub.rows()) == ["theirs"]
@@ -170,7 +169,7 @@ def test_a_pull_request_that_deletes_anothers_entry_is_refused(on_hub):
 def test_a_reason_reaches_the_submitter_as_text(on_hub):
     on_hub.propose({"[click](evil.example) @carol": b"x"})
     on_hub.review()
-    author, text = comments(on_hub.place()._repo, 1)[-1]
+    author, text = comments(on_hub.place(), 1)[-1]
     assert author == "alice"
     assert r"\[click\](evil.example) \@carol" in text
 
@@ -232,7 +231,7 @@ def test_attributions_that_a_merge_changed_have_no_score(on_hub, monkeypatch, ca
     on_hub.review()
     assert on_hub.rows()["mine"]["rank"] == 1
     for files in (on_hub.entry(), on_hub.entry("unreviewed")):
-        api = on_hub.place()._repo.api
+        api = on_hub.place().api
         api.merge_pull_request(on_hub.location, on_hub.propose(files), repo_type="dataset")
     assert list(on_hub.rows()) == ["other"]
     assert "entries/mine holds files that review did not put there" in capsys.readouterr().err
@@ -306,7 +305,7 @@ def test_a_backlog_lands_in_few_commits_and_each_author_hears_their_own_score(on
     first, second, third, *_ = on_hub.review()
     assert ("classes: 1" in first.reason, "classes: 0" in second.reason) == (True, True)
     assert "belongs to bob" in third.reason
-    assert list(on_hub.place()._repo.history().values())[:2] == ["Score #5", "Score #1, #2, #4"]
+    assert list(on_hub.place().history().values())[:2] == ["Score #5", "Score #1, #2, #4"]
     assert on_hub.rows()["a"]["score"] == 0
     assert on_hub.board().to_dict()["entries"]["a"]["attempts"] == 2
 
@@ -336,19 +335,21 @@ def test_an_entry_that_cannot_be_written_holds_up_no_other(in_folder):
 
 
 def test_a_draft_and_a_pull_request_withdrawn_during_review_are_left_alone(on_hub, monkeypatch):
-    repo = on_hub.place("bob")._repo
+    repo = on_hub.place("bob")
     draft = repo.api.create_pull_request(repo.id, "Not yet", repo_type="dataset").num
     push_to(repo, draft, on_hub.entry("draft"))
-    number = on_hub.propose(on_hub.entry())
-    once_scored(monkeypatch, lambda: pulls.close(repo, number, "Sorry"))
+    on_hub.propose(on_hub.entry())
+    once_scored(monkeypatch, lambda: repo.close(repo.pulls()[-1], "Sorry"))
     assert (on_hub.review(), on_hub.rows(), len(comments(repo, draft))) == ([], {}, 1)
 
 
-def test_a_token_that_may_not_close_pull_requests_reviews_nothing(on_hub):
+def test_a_token_that_may_not_close_pull_requests_is_told_so_and_loses_nothing(on_hub):
     on_hub.propose(on_hub.entry())
-    with pytest.raises(HubError, match="may not close its pull requests"):
-        on_hub.board("alice:files").review(on_hub.sealed)
-    assert on_hub.rows() == {}
+    (verdict,) = on_hub.board("alice:files").review(on_hub.sealed)
+    assert verdict.status == "postponed"
+    assert "token that may interact with the repo's discussions" in verdict.reason
+    assert [verdict.status for verdict in on_hub.review()] == ["accepted"]
+    assert on_hub.board().to_dict()["entries"]["mine"]["attempts"] == 1
 
 
 def _interrupt():
@@ -362,7 +363,7 @@ def test_a_failing_hub_makes_one_entry_and_one_answer(hub, on_hub, fault):
     assert [verdict.status for verdict in on_hub.review()] == ["accepted"]
     assert all(met)
     assert on_hub.board().to_dict()["entries"]["mine"]["attempts"] == 1
-    assert len(comments(on_hub.place()._repo, 1)) == 2
+    assert len(comments(on_hub.place(), 1)) == 2
 
 
 def test_a_newer_format_waits_and_holds_up_nobody(in_folder):

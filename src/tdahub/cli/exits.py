@@ -15,12 +15,13 @@ from tdahub.errors import TdahubError
 # An upload in another thread cannot be cancelled. Every write is atomic, so leaving is safe.
 _SECONDS_TO_TIDY_UP = 5.0
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BAD_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 _AGAIN = "What was stored is kept, and the same command goes on from there."
 
 
 @contextmanager
 def stopping_cleanly() -> Iterator[None]:
-    """Report our errors, a full disk, Ctrl-C and SIGTERM. Any other fault keeps its traceback."""
+    """Report our errors, a bad path, a full disk and signals. Other faults keep their traceback."""
     try:
         with _signals():
             yield
@@ -29,9 +30,14 @@ def stopping_cleanly() -> Iterator[None]:
         sys.exit(1)
     except OSError as error:
         # The second is how tempfile reports that it could write nowhere.
-        if error.errno not in _DISK_IS_FULL and "No usable temporary directory" not in str(error):
+        if error.errno in _DISK_IS_FULL or "No usable temporary directory" in str(error):
+            notice(f"Error: Cannot write to the disk: {error}. Make room. {_AGAIN}")
+        elif error.errno in _BAD_PATH and (path := error.filename2 or error.filename):
+            notice(
+                f"Error: Cannot use {path}: {error.strerror}. Check the path and its permissions."
+            )
+        else:
             raise
-        notice(f"Error: Cannot write to the disk: {error}. Make room. {_AGAIN}")
         sys.exit(1)
 
 

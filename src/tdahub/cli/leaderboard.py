@@ -97,7 +97,6 @@ def show(
 ) -> None:
     """Print the table of each benchmark, and of the suite."""
     from tdahub.leaderboard import Leaderboard
-    from tdahub.leaderboard.board import file_errors
     from tdahub.leaderboard.views import text_table, views
     from tdahub.results.layout import to_text
 
@@ -107,9 +106,8 @@ def show(
     else:
         width = terminal_width()
         print("\n".join(to_text(text_table(v), width) for v in views(opened.to_dict())), end="")
-    with file_errors():
-        if waiting := len(opened._place.pulls()):
-            notice(f"Submissions that await `tdahub leaderboard review`: {waiting:,}.")
+    if waiting := len(opened._place.pulls()):
+        notice(f"Submissions that await `tdahub leaderboard review`: {waiting:,}.")
 
 
 @app.command()
@@ -150,14 +148,13 @@ def export(
 ) -> None:
     """Write queries, training rows and weights, to compute attributions in any framework."""
     from tdahub.benchmarks.core.rows import Draw
-    from tdahub.leaderboard.board import Leaderboard, file_errors
+    from tdahub.leaderboard.board import Leaderboard
     from tdahub.leaderboard.export import export_benchmark, is_board
 
     options = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if not is_board(source):
-        with file_errors():
-            print(export_benchmark(source, Draw(**given), out))
+        print(export_benchmark(source, Draw(**given), out))
     elif given:
         raise ConfigError(f"{source} fixes its queries. Leave out --max-eval-n and --eval-seed.")
     else:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from json import JSONDecodeError
 from pathlib import Path
@@ -31,7 +31,7 @@ from tdahub.hub.transport import LOG_IN, Conflict, NotFound, call
 from tdahub.store import disk
 
 BY_HAND = "If you trust it, get it with `hf download` and give that folder."
-accounts: dict[tuple[str, object], dict[str, Any]] = {}  # by Hub and token
+accounts: dict[tuple[str, object], str] = {}  # the owner's name, by Hub and token
 
 
 @dataclass(frozen=True)
@@ -114,26 +114,27 @@ class Repo:
             )
         self.id, self.kind, self.api = repo_id, kind, client(token)
 
+    def ask(self, action: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """`call` a `method` of the client on this repo. A listing is read to its last page."""
+
+        def request() -> Any:
+            answer = method(self.id, *args, repo_type=self.kind, **kwargs)
+            return list(answer) if isinstance(answer, Iterator) else answer
+
+        return call(action, request)
+
     def resolve(self, revision: str | None = None) -> str:
         """Return the sha of a tag, a branch or ``refs/pr/N``; by default of ``main``."""
-        info = call(
-            f"read {self.id}@{revision}" if revision else f"read {self.id}",
-            lambda: self.api.repo_info(self.id, revision=revision, repo_type=self.kind),
-        )
+        action = f"read {self.id}@{revision}" if revision else f"read {self.id}"
+        info = self.ask(action, self.api.repo_info, revision=revision)
         if not is_commit(info.sha or ""):
             raise HubError(f"The Hub names no commit for {self.id}. Check HF_ENDPOINT.")
         return str(info.sha)
 
     def files(self, commit: str) -> dict[str, RemoteFile]:
         """Return every file of a commit, by its path."""
-        tree = call(
-            f"list the files of {self.id}@{commit}",
-            lambda: list(
-                self.api.list_repo_tree(
-                    self.id, recursive=True, revision=commit, repo_type=self.kind
-                )
-            ),
-        )
+        action = f"list the files of {self.id}@{commit}"
+        tree = self.ask(action, self.api.list_repo_tree, recursive=True, revision=commit)
         return {
             file.path: RemoteFile(file.size, file.lfs.sha256 if file.lfs else file.blob_id)
             for file in tree
@@ -160,12 +161,8 @@ class Repo:
 
     def _fetch(self, action: str, commit: str, name: str, scratch: str) -> Path | None:
         try:
-            path = call(
-                action,
-                lambda: self.api.hf_hub_download(
-                    self.id, name, repo_type=self.kind, revision=commit, cache_dir=scratch
-                ),
-            )
+            download = self.api.hf_hub_download
+            path = self.ask(action, download, name, revision=commit, cache_dir=scratch)
         except (OSError, ValueError) as error:
             if "Consistency check failed" in str(error):  # the client's word for a wrong size
                 return None
@@ -183,26 +180,20 @@ class Repo:
 
     def history(self, revision: str = "main") -> dict[str, str]:
         """Return the title of each commit by its sha, the newest first."""
-        commits = call(
-            f"read the history of {self.id}",
-            lambda: self.api.list_repo_commits(self.id, repo_type=self.kind, revision=revision),
-        )
+        action = f"read the history of {self.id}"
+        commits = self.ask(action, self.api.list_repo_commits, revision=revision)
         return {commit.commit_id: commit.title for commit in commits}
 
     def tags(self) -> list[str]:
-        refs = call(
-            f"list the versions of {self.id}",
-            lambda: self.api.list_repo_refs(self.id, repo_type=self.kind),
-        )
+        refs = self.ask(f"list the versions of {self.id}", self.api.list_repo_refs)
         return [tag.name for tag in refs.tags]
 
     def user(self) -> str:
         """Return the name of the token's owner."""
-        return str(account(self.api, self.id)["name"])
+        return _user(self.api, self.id)
 
     def is_private(self) -> bool:
-        info = call(f"read {self.id}", lambda: self.api.repo_info(self.id, repo_type=self.kind))
-        return bool(info.private)
+        return bool(self.ask(f"read {self.id}", self.api.repo_info).private)
 
     def prepare(self, private: bool | None = None) -> None:
         """Create the repo if it is missing, and make sure that the token may write to it."""
@@ -211,17 +202,10 @@ class Repo:
             hidden = self.is_private()
         except NotFound:
             sdk = "static" if self.kind == "space" else None
-            call(
-                f"create {self.id}",
-                lambda: self.api.create_repo(
-                    self.id, private=private, repo_type=self.kind, space_sdk=sdk, exist_ok=True
-                ),
-            )
+            settings = {"private": private, "space_sdk": sdk, "exist_ok": True}
+            self.ask(f"create {self.id}", self.api.create_repo, **settings)
             hidden = self.is_private()
-        call(
-            f"write to {self.id}",
-            lambda: self.api.auth_check(self.id, repo_type=self.kind, write=True),
-        )
+        self.ask(f"write to {self.id}", self.api.auth_check, write=True)
         if private and not hidden:
             raise HubError(
                 f"{self.id} exists and is public, but a private repo was asked for. Make it "
@@ -247,10 +231,9 @@ class Repo:
             later = commits[: commits.index(parent)] if parent in commits else []
             return later[-1] if later and done_in(later[-1]) else None
 
+        action = f"commit to {self.id}"
         commit = call(
-            f"commit to {self.id}",
-            lambda: self.send(add, delete, message, parent=parent).oid,
-            landed,
+            action, lambda: self.send(add, delete, message, parent_commit=parent).oid, landed
         )
         if not done_in(commit):
             raise HubError(
@@ -259,28 +242,15 @@ class Repo:
         return commit
 
     def send(
-        self,
-        add: Mapping[str, Content],
-        delete: Collection[str],
-        message: str,
-        *,
-        parent: str | None = None,
-        pull_description: str | None = None,
+        self, add: Mapping[str, Content], delete: Collection[str], message: str, **options: Any
     ) -> CommitInfo:
-        """Send a commit once, inside a `call`; as a pull request if that has a description."""
+        """Send a commit once, inside a `call`. `options` are those of the client's commits."""
         plain = {name: c.path if isinstance(c, Hashed) else c for name, c in add.items()}
         try:
+            changes: list[Any] = [CommitOperationAdd(name, c) for name, c in plain.items()]
+            changes += [CommitOperationDelete(name, is_folder=False) for name in delete]
             return self.api.create_commit(
-                self.id,
-                [
-                    *(CommitOperationAdd(name, content) for name, content in plain.items()),
-                    *(CommitOperationDelete(name, is_folder=False) for name in delete),
-                ],
-                commit_message=message,
-                commit_description=pull_description,
-                repo_type=self.kind,
-                parent_commit=parent,
-                create_pr=pull_description is not None,
+                self.id, changes, commit_message=message, repo_type=self.kind, **options
             )
         except JSONDecodeError:
             raise
@@ -289,12 +259,8 @@ class Repo:
 
     def tag(self, name: str, commit: str) -> None:
         """Give `commit` a tag. A tag is never moved: `Conflict` if another commit has it."""
-        call(
-            f"tag {self.id} as {name}",
-            lambda: self.api.create_tag(
-                self.id, tag=name, revision=commit, repo_type=self.kind, exist_ok=True
-            ),
-        )
+        action = f"tag {self.id} as {name}"
+        self.ask(action, self.api.create_tag, tag=name, revision=commit, exist_ok=True)
         if self.resolve(name) != commit:
             raise Conflict(f"{self.id}@{name} already names other content. Choose another version.")
 
@@ -304,14 +270,14 @@ def own_repo(repo_id: str, token: str | None = None) -> Repo:
     if "@" in str(repo_id):
         raise HubError(f"Give the repo without '@', and the version apart from it: {repo_id!r}.")
     if isinstance(repo_id, str) and repo_id and "/" not in repo_id:
-        repo_id = f"{account(client(token), repo_id)['name']}/{repo_id}"
+        repo_id = f"{_user(client(token), repo_id)}/{repo_id}"
     return Repo(repo_id, token)
 
 
-def account(api: HfApi, repo_id: str) -> dict[str, Any]:
-    """Return what the Hub knows of the token. Its rate limit is strict, so it is asked once."""
+def _user(api: HfApi, repo_id: str) -> str:
+    """Return the token's owner. The Hub's rate limit on this is strict, so it is asked once."""
     if not (token := api.token or get_token()):
         raise HubError(f"Cannot write to {repo_id}: you have no Hub token. {LOG_IN}")
     if (key := (api.endpoint, token)) not in accounts:
-        accounts[key] = call(f"write to {repo_id}", api.whoami)
+        accounts[key] = call(f"write to {repo_id}", api.whoami)["name"]
     return accounts[key]

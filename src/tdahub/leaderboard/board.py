@@ -1,17 +1,14 @@
 """The public front of a leaderboard. Showing one imports no torch; the other methods do."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from tdahub.config.builtin import expand_suites
 from tdahub.errors import ConfigError
 from tdahub.leaderboard import page
-from tdahub.leaderboard.folder import FolderPlace
-from tdahub.leaderboard.hub import HubPlace
-from tdahub.leaderboard.place import PathLike, Place, names_a_repo, read_state
+from tdahub.leaderboard.place import PathLike, open_place, read_state
 from tdahub.leaderboard.views import board_document
 from tdahub.store.disk import write_text
 
@@ -28,10 +25,7 @@ class Leaderboard:
     """A board in a Hub dataset repo (``org/name``) or in a folder (any other path)."""
 
     def __init__(self, board: PathLike, *, token: str | None = None) -> None:
-        self._token = token
-        self._place: Place = (
-            HubPlace(str(board), token) if names_a_repo(board) else FolderPlace(Path(board))
-        )
+        self._place = open_place(board, token)
 
     def __repr__(self) -> str:
         return f"Leaderboard({self._place.name!r})"
@@ -61,11 +55,7 @@ class Leaderboard:
         made = cls(board, token=token)
         given = {"title": title, "location": location, "install": install}
         said = {key: os.fspath(value) for key, value in given.items() if value}
-        with file_errors():
-            create(
-                made._place, _with_suites(benchmarks), said=said,
-                draw=Draw(max_eval_n, eval_seed), private=private, token=token,
-            )  # fmt: skip
+        create(made._place, _with_suites(benchmarks), said, Draw(max_eval_n, eval_seed), private)
         return made
 
     def benchmark(
@@ -82,10 +72,9 @@ class Leaderboard:
         from tdahub.benchmarks.core.user_objects import UserObjects
         from tdahub.leaderboard.pins import find_pin, load_pinned
 
-        with file_errors():
-            pin = find_pin(read_state(self._place).board, bench_id, self._token)
-            user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
-            loaded, queries = load_pinned(self._place, pin, self._token, device, user)
+        pin = find_pin(read_state(self._place).board, bench_id)
+        user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
+        loaded, queries = load_pinned(self._place, pin, device, user)
         return front_of(loaded), queries
 
     def export(self, out: PathLike) -> list[Path]:
@@ -93,11 +82,8 @@ class Leaderboard:
         from tdahub.leaderboard.export import export
         from tdahub.leaderboard.pins import load_pinned
 
-        with file_errors():
-            return [
-                export(pin, *load_pinned(self._place, pin, self._token), Path(out))
-                for pin in read_state(self._place).board.benchmarks
-            ]
+        pins = read_state(self._place).board.benchmarks
+        return [export(pin, *load_pinned(self._place, pin), Path(out)) for pin in pins]
 
     def submit(
         self,
@@ -105,14 +91,9 @@ class Leaderboard:
         explainer_cls: type | None = None,
         expl_kwargs: Mapping[str, Any] | None = None,
         *,
-        attributions: Mapping[Any, Any] | None = None,
-        benchmarks: Sequence[PathLike] | None = None,
-        method: str | None = None,
-        hyperparameters: Mapping[str, Any] | None = None,
-        code_url: str | None = None,
-        versions: Mapping[str, str] | None = None,
-        hardware: str | None = None,
-        seconds: float | Mapping[Any, float] | None = None,
+        attributions: Mapping[str, Any] | None = None,
+        benchmarks: Sequence[str] | None = None,
+        seconds: float | Mapping[str, float] | None = None,
         models_trained: int | None = None,
         batch_size: int | None = None,
         seed: int = 0,
@@ -122,6 +103,7 @@ class Leaderboard:
         objective: Any = None,
         workers: int | None = None,
         ray: str | None = None,
+        **description: Any,
     ) -> "Receipt":
         """Check an entry and open a pull request. Your own entry of that name will be replaced.
 
@@ -135,8 +117,9 @@ class Leaderboard:
             Who retrains, as in `Benchmark.load_pretrained`.
         attributions
             Or else, for each benchmark id, a file or a pair ``(attributions, query_ids)``.
-        method, hyperparameters, code_url, versions, hardware, seconds, models_trained
-            Shown as self-reported. With an explainer, most are measured if left out.
+        seconds, models_trained, **description
+            Shown as self-reported. With an explainer, most are measured if left out. The
+            description's keys are method, hyperparameters, code_url, versions and hardware.
             `seconds` is for each benchmark: one number, or a mapping by id.
         """
         from tdahub.benchmarks.core.method import Method
@@ -152,16 +135,11 @@ class Leaderboard:
                 "arguments nor a list of benchmarks. Describe them with hyperparameters."
             )
         run = None if explainer_cls is None else Method(explainer_cls, expl_kwargs, batch_size)
-        said = {
-            "name": name, "method": method, "hyperparameters": hyperparameters,
-            "code_url": code_url, "versions": versions, "hardware": hardware,
-            "models_trained": models_trained,
-        }  # fmt: skip
+        said = {"name": name, "models_trained": models_trained, **description}
         user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
         team = Workers(workers, ray)
         source = Contribution(run, _with_suites(benchmarks), attributions, seed, device, user, team)
-        with file_errors():
-            return submit(self._place, source, said, seconds, self._token)
+        return submit(self._place, source, said, seconds)
 
     def review(
         self,
@@ -179,8 +157,7 @@ class Leaderboard:
         from tdahub.leaderboard.review import review
         from tdahub.training.workers import Workers
 
-        with file_errors():
-            return review(self._place, _listed(sealed), self._token, Workers(workers, ray))
+        return review(self._place, _listed(sealed), Workers(workers, ray))
 
     def show(self, *, baselines: bool = False) -> dict[str, list[dict[str, Any]]]:
         """Return each benchmark's entries, best first, with ``name``, ``score`` and ``flagged``."""
@@ -191,8 +168,7 @@ class Leaderboard:
 
     def to_dict(self) -> dict[str, Any]:
         """Return all that the page shows: ``suites``, ``benchmarks`` and ``entries``."""
-        with file_errors():
-            return board_document(read_state(self._place), self._place)
+        return board_document(read_state(self._place), self._place)
 
     def render(self, path: PathLike | None = None, *, space: str | None = None) -> Path:
         """Write the page, push it to the static Space `space` if given, and return its path.
@@ -202,12 +178,11 @@ class Leaderboard:
         folder = self._place.folder
         default = folder / "index.html" if folder else Path("leaderboard.html")
         target, document = Path(path).expanduser() if path else default, self.to_dict()
-        with file_errors():
-            beside = folder is not None and target.parent.resolve() == folder.resolve()
-            write_text(target, page.render(document, beside_files=beside))
+        beside = folder is not None and target.parent.resolve() == folder.resolve()
+        write_text(target, page.render(document, beside_files=beside))
         if space:
-            html = page.render(document)
-            page.push(html, document["title"], space, self._place.is_private(), self._token)
+            html, place = page.render(document), self._place
+            page.push(html, document["title"], space, place.is_private(), place.token)
         return target
 
 
@@ -220,16 +195,3 @@ def _listed(given: Any) -> list[Any]:
 
 def _with_suites(given: Any) -> list[Any]:
     return expand_suites(_listed(given))
-
-
-@contextmanager
-def file_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not error.filename:
-            raise
-        raise ConfigError(
-            f"Cannot use {error.filename2 or error.filename}: {error.strerror}. "
-            "Check the path and its permissions."
-        ) from error

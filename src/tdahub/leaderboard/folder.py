@@ -1,6 +1,7 @@
 """A board in a folder. Pull requests are numbered folders in its inbox, owned by their authors."""
 
 import errno
+import math
 import os
 import re
 import shutil
@@ -15,11 +16,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from tdahub.errors import ConfigError
-from tdahub.hub.pulls import Pull
 from tdahub.hub.repo import Content
 from tdahub.hub.transport import Conflict
-from tdahub.leaderboard.formats import BOARD, SCORES, Rejection
-from tdahub.leaderboard.place import Place, Proposal, Tree
+from tdahub.leaderboard.formats import BOARD, SCORES, Pull, Rejection, Tree
 from tdahub.store.disk import atomic_path, write_text
 from tdahub.store.manifest import hash_file, hash_json
 
@@ -92,13 +91,14 @@ def _write(root: Path, files: Mapping[str, Content]) -> None:
                 shutil.copyfile(content, part)
 
 
-class FolderPlace(Place):
-    folder: Path
+class FolderPlace:
+    files_a_commit = math.inf  # at which a commit should take no more entries
 
-    def __init__(self, folder: Path) -> None:
-        self.name, self.folder = str(folder), folder.expanduser().absolute()
+    def __init__(self, folder: Path, token: str | None) -> None:
+        self.name, self.folder, self.token = str(folder), folder.expanduser().absolute(), token
 
     def prepare(self, private: bool | None = None) -> None:
+        """Make the place if it is missing, and check the right to write there."""
         if private:
             raise ConfigError(f"{self.name} is a folder, whose permissions say who may read it.")
         (self.folder / _INBOX).mkdir(parents=True, exist_ok=True)
@@ -109,6 +109,7 @@ class FolderPlace(Place):
         return False
 
     def user(self) -> str:
+        """Return who the author of a pull request from here would be."""
         with tempfile.TemporaryDirectory(prefix=".", dir=self.folder / _INBOX) as mine:
             return _owner(Path(mine))
 
@@ -132,11 +133,12 @@ class FolderPlace(Place):
         return hash_json([hash_file(path) for path in self._documents().values()])
 
     def commit(
-        self, add: Mapping[str, Content], message: str, parent: Tree, delete: Collection[str] = ()
+        self, add: Mapping[str, Content], message: str, *, parent: str, delete: Collection[str] = ()
     ) -> None:
+        """Change the board, or raise `Conflict` if its revision is no longer `parent`."""
         with FileLock(self.folder / ".lock"):
             self._finish_commit()
-            if self._revision() != parent.revision:
+            if self._revision() != parent:
                 raise Conflict(f"{self.name} has changed in the meantime. Try again.")
             for target in (self.folder / name for name in add):  # so that all can move in
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -184,9 +186,10 @@ class FolderPlace(Place):
         return self.folder / _ANSWERS / f"{number}.txt"
 
     def _pull(self, number: int) -> Pull:
-        return Pull(number, "", _owner(self._inbox(number)), str(self._inbox(number)))
+        return Pull(number, _owner(self._inbox(number)), str(self._inbox(number)))
 
     def pulls(self) -> list[Pull]:
+        """Return the open pull requests, the oldest first."""
         # A link would have the owner of whatever it points to.
         return [
             self._pull(number)
@@ -199,7 +202,7 @@ class FolderPlace(Place):
         root = self._inbox(pull.number)
         return hash_json({name: _identity(status) for name, status in _walk(root, root)})
 
-    def proposal(self, pull: Pull, revision: str) -> Proposal:
+    def proposal(self, pull: Pull, revision: str) -> Tree:
         root = self._inbox(pull.number)
         found = {name: status for name, status in _walk(root, root) if name != _REQUEST}
         if self._answer(pull.number).exists() or self.revision_of(pull) != revision:
@@ -207,11 +210,12 @@ class FolderPlace(Place):
         for name, status in found.items():
             if not stat.S_ISREG(status.st_mode):
                 raise Rejection(f"{name} is a link or a special file. Submit plain files.")
-        return Proposal(
-            FolderTree({name: root / name for name in found}, found, revision), list(found)
-        )
+        tree = FolderTree({name: root / name for name in found}, found, revision)
+        tree.changed = list(found)
+        return tree
 
     def close(self, pull: Pull, text: str) -> None:
+        """Answer a pull request. One that is already closed stays as it is."""
         if not self._answer(pull.number).exists():
             write_text(self._answer(pull.number), text + "\n")
         # The request stays, and keeps its number taken. Another user's files may have to as well.

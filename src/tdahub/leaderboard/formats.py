@@ -4,13 +4,18 @@ import hashlib
 import json
 import math
 import re
+import tempfile
 import unicodedata
-from typing import Annotated, Any, ClassVar, Literal, Self
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, Field, StringConstraints, field_validator
 
 from tdahub.config.dataset import Name
-from tdahub.config.documents import LARGE_JSON_BYTES, check_size, parse_json
+from tdahub.config.documents import LARGE_JSON_BYTES, check_bytes, check_size, parse_json
 from tdahub.config.strict import Strict
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.manifest import format_version, hash_json
@@ -48,15 +53,47 @@ class Document(Strict):
     def to_bytes(self) -> bytes:
         return json.dumps(self.model_dump(), indent=1, allow_nan=False).encode() + b"\n"
 
-    @classmethod
-    def from_bytes(cls, content: bytes, where: str) -> Self:
+
+_Document = TypeVar("_Document", bound=Document)
+
+
+class Pull(NamedTuple):
+    number: int
+    author: str
+    url: str
+
+
+class Tree(ABC):
+    """The files of the board at one `revision`, or of a pull request with those it `changed`."""
+
+    revision: str
+    sizes: dict[str, int]
+    changed: Collection[str] = ()  # added, edited or deleted
+
+    @abstractmethod
+    def sha256(self, name: str) -> str: ...
+
+    @abstractmethod
+    def fetch(self, name: str, target: Path) -> None:
+        """Copy a file to `target`, where nobody else can change it."""
+
+    def url(self, name: str) -> str | None:
+        """Return where a browser gets a file, if that is the same from everywhere."""
+        return None
+
+    @contextmanager
+    def copy_of(self, name: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="tdahub-") as scratch:
+            self.fetch(name, path := Path(scratch, Path(name).name))
+            yield path
+
+    def read(self, name: str, kind: type[_Document]) -> _Document:
         try:
-            data = parse_json(content, where, max_bytes=cls.MAX_BYTES)
-        except ConfigError as error:
-            raise IntegrityError(str(error)) from None
-        format_version(data, FORMAT_VERSION, where)
-        try:
-            return cls.parse(data | {"format_version": FORMAT_VERSION}, where)
+            check_bytes(self.sizes[name], name, kind.MAX_BYTES)
+            with self.copy_of(name) as path:
+                data = parse_json(path.read_bytes(), name, max_bytes=kind.MAX_BYTES)
+            format_version(data, FORMAT_VERSION, name)
+            return kind.parse(data | {"format_version": FORMAT_VERSION}, name)
         except ConfigError as error:
             raise IntegrityError(str(error)) from None
 

@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tdahub.config.documents import parse_yaml
@@ -32,14 +31,6 @@ scores = np.random.random({shape})  # yours go here
 np.savez("scores.npz", attributions=scores, query_ids=queries["query_ids"])"""
 
 
-@dataclass(frozen=True)
-class Instruction:
-    """A heading, and paragraphs that each lead to some code."""
-
-    title: str
-    parts: list[tuple[str, str]]
-
-
 def location_of(board: Board, place: Place) -> str | None:
     """A folder's path is shown only if its keeper gave it, as the page may be published."""
     return board.location or (None if place.folder else place.name)
@@ -47,12 +38,16 @@ def location_of(board: Board, place: Place) -> str | None:
 
 def steps(
     location: str | None, install: str | None, on_hub: bool, bench_id: str, shape: Sequence[int]
-) -> list[Instruction]:
-    """Return how to take part, with one benchmark and its attributions' shape as the example."""
+) -> dict[str, list[tuple[str, str]]]:
+    """Return how to take part: by heading, paragraphs that each lead to some code.
+
+    One benchmark and the shape of its attributions are the example.
+    """
     board = shlex.quote(one_line(location or _UNKNOWN))
     submit = f"tdahub submit {board} --name ENTRY"
     where = "" if install else ", in the folder of its source code"
-    setup = [(f"Install tdahub with Python 3.11 or newer{where}.", _pip(install))]
+    pip = f"pip install {shlex.quote(one_line(install or '.'))}"
+    setup = [(f"Install tdahub with Python 3.11 or newer{where}.", pip)]
     if on_hub:
         setup.append(("Log in with a token that may open pull requests.", "hf auth login"))
     naming = "Replace ENTRY with a name of your choice"
@@ -66,24 +61,17 @@ def steps(
         "its model, and the shape to submit."
     )
     own = [("Save this as mine.py.", _OWN_METHOD), ("Submit it.", f"{submit} -e mine:Mine")]
-    exported = [
-        (export, f"tdahub export {board}"),
-        (
-            "Compute and save the attributions.",
-            _FROM_EXPORT.format(id=bench_id, shape=tuple(shape)),
-        ),
-        ("Submit a file for each benchmark.", f"{submit} --attributions {bench_id}=scores.npz"),
-    ]
-    return [
-        Instruction("Install", setup),
-        Instruction("Submit a built-in method", [(built_in, f"{submit} -e grad_dot")]),
-        Instruction("Submit a method of your own", own),
-        Instruction("Submit from any other framework", exported),
-    ]
-
-
-def _pip(source: str | None) -> str:
-    return f"pip install {shlex.quote(one_line(source or '.'))}"
+    script = _FROM_EXPORT.format(id=bench_id, shape=tuple(shape))
+    return {
+        "Install": setup,
+        "Submit a built-in method": [(built_in, f"{submit} -e grad_dot")],
+        "Submit a method of your own": own,
+        "Submit from any other framework": [
+            (export, f"tdahub export {board}"),
+            ("Compute and save the attributions.", script),
+            ("Submit a file for each benchmark.", f"{submit} --attributions {bench_id}=scores.npz"),
+        ],
+    }
 
 
 def command_of(entry: Submission, board: Board, location: str | None) -> str | None:
@@ -138,7 +126,8 @@ def board_readme(board: Board, place: Place) -> bytes:
         *rows,
     ]
     location, first = location_of(board, place), board.benchmarks[0]
-    for step in steps(location, board.install, not place.folder, first.id, first.shape):
-        lines.append(f"\n## {step.title}")
-        lines += [f"\n{text}\n\n```\n{code}\n```" for text, code in step.parts]
+    how = steps(location, board.install, not place.folder, first.id, first.shape)
+    for title, parts in how.items():
+        lines.append(f"\n## {title}")
+        lines += [f"\n{text}\n\n```\n{code}\n```" for text, code in parts]
     return "\n".join([*lines, ""]).encode()

@@ -54,14 +54,11 @@ def push(html: str, title: str, space_id: str, private: bool, token: str | None)
     space.prepare(private or None)
     head = space.resolve()
     listing, files = space.files(head), {"index.html": html.encode()}
-    if "README.md" in listing:
-        if not re.search(
-            rb"(?m)^sdk: *static", space.read(head, "README.md", listing["README.md"])
-        ):
-            raise ConfigError(f"{space_id} is not a static Space. Name a new one for the page.")
-    else:
+    if "README.md" not in listing:
         metadata = to_yaml({"title": one_line(title), "sdk": "static"})
         files["README.md"] = f"---\n{metadata}---\n".encode()
+    elif not re.search(rb"(?m)^sdk: *static", space.read(head, "README.md", listing["README.md"])):
+        raise ConfigError(f"{space_id} is not a static Space. Name a new one for the page.")
     space.commit(files, "Render the leaderboard", parent=head)
 
 

@@ -1,7 +1,6 @@
 """A new board, and the very benchmarks that a board pins."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -55,11 +54,9 @@ def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
 def create(
     place: Place,
     benchmarks: Sequence[Benchmark | PathLike],
-    *,
     said: Mapping[str, str],
     draw: Draw,
     private: bool | None,
-    token: str | None,
 ) -> None:
     """Make a board, or renew what describes one. `said` has its title, location or install."""
     if not 1 <= len(benchmarks) <= MAX_BENCHMARKS:
@@ -71,13 +68,12 @@ def create(
         if isinstance(given, Benchmark):
             bench = loaded_of(given)
         else:
-            bench = load(locate(given, token=token, build_on="cpu"))
+            bench = load(locate(given, token=place.token, build_on="cpu"))
         pin = pin_of(bench, draw)
         _check_fit(pin, place, pins)
-        _check_direction(bench)
-        if bench.task.scoring_plan(bench, queries := bench.queries(draw)):
-            load(Located(bench.bundle, token=token)).retraining()  # Review has no user's objects.
-            _check_retraining(bench, queries)
+        _check_task(bench, queries := bench.queries(draw))
+        if bench.task.scoring_plan(bench, queries):  # Review has none of the user's objects.
+            load(Located(bench.bundle, token=place.token)).retraining()
         pins[pin.id] = pin
         remember_sealed(pin, bench.bundle.path)
         if bench.task.retrains and not (pin.seal or bench.task.credit()):
@@ -101,14 +97,14 @@ def create(
     if BOARD not in tree.sizes:
         _check_empty(place, list(tree.sizes))
         files |= {"README.md": board_readme(board, place), BOARD: board.to_bytes()}
-        place.commit(files, "Start the leaderboard", tree)
+        place.commit(files, "Start the leaderboard", parent=tree.revision)
     elif (held := tree.read(BOARD, Board)).key != board.key:
         raise ConfigError(
             f"{place.name} is already a board, of other benchmarks, versions or queries. Their "
             "scores would not compare, so give the new board another name."
         )
     elif (renewed := _renewed(held, board, said)) != held:
-        place.commit({BOARD: renewed.to_bytes()}, "Describe the leaderboard anew", tree)
+        place.commit({BOARD: renewed.to_bytes()}, "Describe the board anew", parent=tree.revision)
 
 
 def _renewed(held: Board, new: Board, said: Mapping[str, str]) -> Board:
@@ -140,16 +136,13 @@ def _check_fit(pin: Pin, place: Place, earlier: dict[str, Pin]) -> None:
         )
 
 
-def _check_direction(bench: LoadedBenchmark) -> None:
+def _check_task(bench: LoadedBenchmark, queries: Queries) -> None:
     official = bench.suite()._official
     if bench.task.ranked and official and official.higher_is_better is False:
         raise ConfigError(
             f"A board puts the highest score first, and on {bench.card.id} lower is better. Let "
             "the task's official metric return the negative, with higher_is_better = True."
         )
-
-
-def _check_retraining(bench: LoadedBenchmark, queries: Queries) -> None:
     models = sum(each.count * each.seeds for each in bench.task.scoring_plan(bench, queries))
     if models > MAX_RETRAININGS:
         raise ConfigError(
@@ -161,7 +154,6 @@ def _check_retraining(bench: LoadedBenchmark, queries: Queries) -> None:
 def load_pinned(
     place: Place,
     pin: Pin,
-    token: str | None,
     device: str | torch.device = "cpu",
     user: UserObjects | None = None,
     workers: Workers | None = None,
@@ -171,7 +163,7 @@ def load_pinned(
     A board may mix kinds, so the `user`'s objects go only to the benchmarks that need them.
     """
     if pin.repo_id and pin.commit:
-        located = locate(pin.repo_id, revision=pin.commit, token=token)
+        located = locate(pin.repo_id, revision=pin.commit, token=place.token)
     elif place.folder:
         located = locate(place.folder / "benchmarks" / pin.id)
     else:
@@ -185,29 +177,11 @@ def load_pinned(
                 f"{bench.bundle.path} is not the version of {pin.id} that {place.name} pins: "
                 f"they differ in {key}. Restore the bundle, or {BOARD}."
             )
-    _check_direction(bench)
-    _check_retraining(bench, queries := bench.queries(draw))
+    _check_task(bench, queries := bench.queries(draw))
     return bench, queries
 
 
-def find_pin(board: Board, name: PathLike, token: str | None) -> Pin:
-    """Return the pin of an id, or of a bundle folder or repo if that is the pinned version."""
-    pins = board.pins
-    if name in pins:
-        return pins[str(name)]
-    if "/" not in str(name) and not Path(name).is_dir():
-        raise ConfigError(f"{name} is not on this board. {suggest(name, pins)}")
-    bundle = locate(name, token=token).bundle
-    pin = pins.get(bundle.card.id)
-    if pin is None:
-        raise ConfigError(f"{name} is not on this board. {suggest(bundle.card.id, pins)}")
-    if pin.fingerprint != bundle.fingerprint:
-        raise ConfigError(other_version(pin, bundle.fingerprint, str(name)))
-    return pin
-
-
-def other_version(pin: Pin, fingerprint: str, what: str) -> str:
-    return (
-        f"{what} is for another version of {pin.id}: its fingerprint is {fingerprint[:12]}, and "
-        f"the board pins {pin.fingerprint[:12]}. `tdahub export BOARD` writes the pinned one."
-    )
+def find_pin(board: Board, bench_id: str) -> Pin:
+    if bench_id not in board.pins:
+        raise ConfigError(f"{bench_id} is not on this board. {suggest(bench_id, board.pins)}")
+    return board.pins[bench_id]

@@ -15,7 +15,6 @@ from typing import Literal, TypeVar
 
 from tdahub._progress import notice, progress
 from tdahub.errors import HubError, IntegrityError
-from tdahub.hub.pulls import Pull
 from tdahub.hub.repo import Content
 from tdahub.hub.transport import Conflict, Unreachable
 from tdahub.leaderboard.formats import (
@@ -24,11 +23,12 @@ from tdahub.leaderboard.formats import (
     Accepted,
     Board,
     Description,
+    Pull,
     Rejection,
     Submission,
+    Tree,
 )
-from tdahub.leaderboard.pins import other_version
-from tdahub.leaderboard.place import BoardState, PathLike, Place, Proposal, read_state
+from tdahub.leaderboard.place import BoardState, PathLike, Place, read_state
 from tdahub.leaderboard.scorekeeper import Scorekeeper
 from tdahub.leaderboard.views import report_withheld
 from tdahub.metrics.outputs import SCORE
@@ -57,13 +57,10 @@ class Decision:
     reason: str
 
 
-def review(
-    place: Place, sealed: Sequence[PathLike], token: str | None, workers: Workers
-) -> list[Decision]:
+def review(place: Place, sealed: Sequence[PathLike], workers: Workers) -> list[Decision]:
     board = read_state(place).board
     place.prepare()
-    place.check_may_close()
-    reviewer = _Reviewer(place, Scorekeeper(place, board, sealed, token, workers))
+    reviewer = _Reviewer(place, Scorekeeper(place, board, sealed, workers))
     waiting, verdicts, singly = place.pulls(), [], False
     while waiting:
         try:
@@ -115,10 +112,10 @@ class _NextCommit:
     def is_full(self) -> bool:
         return self._bytes >= _BYTES or self._count >= self._place.files_a_commit
 
-    def accept(self, pull: Pull, proposal: Proposal) -> str:
+    def accept(self, pull: Pull, proposal: Tree) -> str:
         """Score and add an entry, and return the answer to its author, or raise a `Rejection`."""
         submission = inspect(proposal, pull.author, self._state.board, self._entries)
-        folder, revision = submission.folder, proposal.tree.revision
+        folder, revision = submission.folder, proposal.revision
         held = self._entries.get(folder)
         if held and held.pull > pull.number:
             raise Rejection(f"The later pull request {held.pull} has replaced this one.")
@@ -128,9 +125,9 @@ class _NextCommit:
         root = self._scratch / str(pull.number)
         files: dict[str, Content] = {f"{folder}/{ENTRY}": submission.to_bytes()}
         for name in map(submission.file, submission.attributions):
-            self._bytes += proposal.tree.sizes[name]
+            self._bytes += proposal.sizes[name]
             files[name] = root / name
-            proposal.tree.fetch(name, root / name)
+            proposal.fetch(name, root / name)
         self._keeper.examine(submission, root)
         self._entries[folder] = Accepted(
             submission=submission,
@@ -157,7 +154,7 @@ class _NextCommit:
         others = tree.sizes.keys() - files.keys()
         old = [name for name in others if "/".join(name.split("/")[:2]) in self._files]
         title = "Score " + ", ".join(f"#{pull}" for pull in self.pulls)
-        self._place.commit(files, shorten(title, 100), tree, old)
+        self._place.commit(files, shorten(title, 100), parent=tree.revision, delete=old)
 
     def _answer(self, folder: str) -> str:
         submission = self._entries[folder].submission
@@ -244,7 +241,8 @@ class _Reviewer:
         report_withheld(state)
         ledger = self.keeper.ledger(state.entries, sorted(state.intact), state.tree)
         if ledger != state.ledger:
-            self.place.commit({SCORES: ledger.to_bytes()}, "Recompute the scores", state.tree)
+            files = {SCORES: ledger.to_bytes()}
+            self.place.commit(files, "Recompute the scores", parent=state.tree.revision)
             notice(f"{SCORES} was out of step with the entries or baselines, and is recomputed.")
 
     def _state(self) -> BoardState:
@@ -254,9 +252,9 @@ class _Reviewer:
         return state
 
 
-def inspect(proposal: Proposal, author: str, board: Board, entries: Entries) -> Submission:
+def inspect(tree: Tree, author: str, board: Board, entries: Entries) -> Submission:
     """Return what a pull request submits. Only its description is read, none of its tensors."""
-    folder, tree = _only_folder(proposal), proposal.tree
+    folder = _only_folder(tree)
     _check_owner(folder, author, entries)
     if f"{folder}/{ENTRY}" not in tree.sizes:
         raise Rejection(f"{folder} has no {ENTRY}. Make the pull request with `tdahub submit`.")
@@ -270,7 +268,7 @@ def inspect(proposal: Proposal, author: str, board: Board, entries: Entries) -> 
     if submission.folder != folder:
         raise Rejection(f"An entry named {submission.name!r} belongs in {submission.folder}.")
     check_name(submission, author, entries)
-    if strays := sorted((tree.sizes.keys() & proposal.changed) - set(submission.files)):
+    if strays := sorted((tree.sizes.keys() & tree.changed) - set(submission.files)):
         raise Rejection(
             f"{strays[0]} does not belong in an entry, which holds {ENTRY} and the .safetensors "
             f"files that it lists. Nothing else is ever loaded. {_NO_CLAIMS}"
@@ -280,7 +278,10 @@ def inspect(proposal: Proposal, author: str, board: Board, entries: Entries) -> 
         if pin is None:
             raise Rejection(f"{bench_id} is not on this board.")
         if part.fingerprint != pin.fingerprint:
-            raise Rejection(other_version(pin, part.fingerprint, name))
+            raise Rejection(
+                f"{name} is for another version of {pin.id} than the board's, "
+                f"{pin.fingerprint[:12]}. `tdahub export BOARD` writes that one."
+            )
         if name not in tree.sizes:
             raise Rejection(f"{ENTRY} lists {bench_id}, but {name} is missing.")
         if tree.sizes[name] > pin.max_bytes:
@@ -290,7 +291,7 @@ def inspect(proposal: Proposal, author: str, board: Board, entries: Entries) -> 
     return submission
 
 
-def _only_folder(proposal: Proposal) -> str:
+def _only_folder(proposal: Tree) -> str:
     folders = set()
     for name in sorted(proposal.changed):
         parts = PurePosixPath(name).parts

@@ -6,7 +6,6 @@ submitter climb the sealed truth, so they are never published, only cached by th
 
 import json
 import math
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -36,9 +35,10 @@ from tdahub.leaderboard.formats import (
     Ranking,
     Rejection,
     Submission,
+    Tree,
 )
 from tdahub.leaderboard.pins import load_pinned
-from tdahub.leaderboard.place import PathLike, Place, Tree
+from tdahub.leaderboard.place import PathLike, Place
 from tdahub.leaderboard.sealed import find_sealed, private_folder
 from tdahub.metrics.blocks import check_shape
 from tdahub.metrics.outputs import CEILING, SCORE
@@ -180,18 +180,14 @@ class Scorekeeper:
     """Scores each matrix once, and ranks the entries."""
 
     def __init__(
-        self,
-        place: Place,
-        board: Board,
-        sealed: Sequence[PathLike],
-        token: str | None,
-        workers: Workers,
+        self, place: Place, board: Board, sealed: Sequence[PathLike], workers: Workers
     ) -> None:
         self.board = board
         self._judges = {}
         for pin in board.benchmarks:
-            bench, queries = load_pinned(place, pin, token, workers=workers)
-            truth = find_sealed(pin, bench, queries, sealed, token) if pin.seal else None
+            bench, queries = load_pinned(place, pin, workers=workers)
+            read = partial(bench.task.sealed_truth, bench, queries)
+            truth = find_sealed(pin, read, sealed, place.token) if pin.seal else None
             self._judges[pin.id] = Judge(pin, bench, queries, truth)
         self._known: dict[str, Marks] = {}
 
@@ -211,8 +207,7 @@ class Scorekeeper:
         sha256 = submission.attributions[bench_id].sha256
 
         def score() -> Marks:
-            with tempfile.TemporaryDirectory(prefix="tdahub-") as scratch:
-                tree.fetch(name, path := Path(scratch, Path(name).name))
+            with tree.copy_of(name) as path:
                 if hash_file(path) != sha256:
                     raise Conflict(f"{name} changed while it was being read. Try again.")
                 return judge.score_file(path)

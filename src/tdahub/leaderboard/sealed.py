@@ -1,23 +1,19 @@
 """Sealed truth for a reviewer: in a folder, or in a private repo."""
 
 import re
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from tdahub.config import settings
 from tdahub.errors import ConfigError, HubError, IntegrityError
-from tdahub.leaderboard.formats import Pin
+from tdahub.leaderboard.formats import Pin, Tree
 from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.place import PathLike, names_a_repo
 from tdahub.store.disk import write_text
 from tdahub.store.manifest import hash_file
 
-if TYPE_CHECKING:
-    from tdahub.benchmarks.core.loaded import LoadedBenchmark
-    from tdahub.benchmarks.core.rows import Queries
-    from tdahub.metrics.truth import SubsetTruth
+_Truth = TypeVar("_Truth")
 
 
 def push_sealed(sealed_dir: PathLike, repo_id: str, *, token: str | None = None) -> list[str]:
@@ -37,7 +33,7 @@ def push_sealed(sealed_dir: PathLike, repo_id: str, *, token: str | None = None)
             raise IntegrityError(f"{path} does not match its hash. Restore it from a copy.")
     place = HubPlace(repo_id, token)
     place.prepare(private=True)
-    place.commit(files, "Add sealed truth", place.head())
+    place.commit(files, "Add sealed truth", parent=place.resolve())
     return sorted(path.stem for path in files.values())
 
 
@@ -59,13 +55,9 @@ def _note_of(pin: Pin) -> Path:
 
 
 def find_sealed(
-    pin: Pin,
-    bench: "LoadedBenchmark",
-    queries: "Queries",
-    sources: Sequence[PathLike],
-    token: str | None,
-) -> "SubsetTruth":
-    """Return the sealed truth of `pin` from the first of `sources` that has it."""
+    pin: Pin, read: Callable[[Path], _Truth], sources: Sequence[PathLike], token: str | None
+) -> _Truth:
+    """Return the sealed truth of `pin`, `read` from a folder: the first of `sources` with it."""
     if not sources and _note_of(pin).is_file():
         sources = [Path(_note_of(pin).read_text(encoding="utf-8"))]
     elif not sources and pin.copied_from:
@@ -75,12 +67,9 @@ def find_sealed(
         try:
             if not names_a_repo(source):
                 path = Path(source).expanduser()
-                return bench.task.sealed_truth(
-                    bench, queries, path.parent if path.is_file() else path
-                )
-            with tempfile.TemporaryDirectory(prefix="tdahub-") as scratch:
-                _download(HubPlace(str(source), token), name, Path(scratch))
-                return bench.task.sealed_truth(bench, queries, scratch)
+                return read(path.parent if path.is_file() else path)
+            with _holding(HubPlace(str(source), token), name).copy_of(name) as path:
+                return read(path.parent)
         except IntegrityError as error:
             faults.append(f"\n  {error}")
     raise IntegrityError(
@@ -89,7 +78,7 @@ def find_sealed(
     )
 
 
-def _download(place: HubPlace, name: str, folder: Path) -> None:
+def _holding(place: HubPlace, name: str) -> Tree:
     tree = place.head()
     if name not in tree.sizes:
         raise IntegrityError(f"{place.name} does not hold {name}.")
@@ -98,4 +87,4 @@ def _download(place: HubPlace, name: str, folder: Path) -> None:
             f"{place.name} is public, so anyone can fit the truth in it. Build the benchmark with "
             "new sealed subsets, and keep those private."
         )
-    tree.fetch(name, folder / name)
+    return tree

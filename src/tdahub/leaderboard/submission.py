@@ -1,7 +1,6 @@
 """A submission: an entry that is made, described, checked as review will, and proposed."""
 
 import inspect
-import json
 import os
 import platform
 import shlex
@@ -37,9 +36,9 @@ from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.explainers.construct import keywords
 from tdahub.explainers.registry import builtin_name
 from tdahub.hub.repo import Content
-from tdahub.leaderboard.formats import ENTRY, Board, Description, EntryFile, Pin, Submission
+from tdahub.leaderboard.formats import ENTRY, EntryFile, Pin, Submission
 from tdahub.leaderboard.pins import find_pin, load_pinned
-from tdahub.leaderboard.place import PathLike, Place, read_state
+from tdahub.leaderboard.place import Place, read_state
 from tdahub.leaderboard.review import check_name
 from tdahub.leaderboard.scorekeeper import Judge
 from tdahub.metrics.blocks import checked, row_blocks
@@ -49,6 +48,7 @@ from tdahub.store.tensors import save_tensors
 from tdahub.training.workers import Workers
 
 _UNKNOWN = "0" * 64
+_DO_NOT_MERGE = "Please do not merge: tdahub leaderboard review scores this entry and adds it."
 _Cost = Mapping[str, float | None]  # the fields of an EntryFile that are in seconds
 # A benchmark gives these to an explainer, so their defaults are not in force.
 _GIVEN = {
@@ -73,8 +73,8 @@ class Contribution:
     """An explainer and the benchmarks to run it on (None: all), or matrices by benchmark."""
 
     method: Method | None
-    benchmarks: Sequence[PathLike] | None
-    attributions: Mapping[PathLike, Any] | None
+    benchmarks: Sequence[str] | None
+    attributions: Mapping[str, Any] | None
     seed: int
     device: str | torch.device
     user: UserObjects
@@ -85,23 +85,18 @@ def submit(
     place: Place,
     source: Contribution,
     said: Mapping[str, Any],
-    seconds: float | Mapping[PathLike, float] | None,
-    token: str | None,
+    seconds: float | Mapping[str, float] | None,
 ) -> Receipt:
     """`said` is the description; what it leaves None is measured where that is possible."""
     state = read_state(place)
     board = state.board
-    wanted = source.attributions or dict.fromkeys(source.benchmarks or board.pins)
-    given = _by_id(board, wanted, token)
-    if isinstance(seconds, Mapping):
-        costs = _by_id(board, seconds, token)
-    else:
-        costs = dict.fromkeys(given, seconds)
+    given = source.attributions or dict.fromkeys(source.benchmarks or board.pins)
+    costs = seconds if isinstance(seconds, Mapping) else dict.fromkeys(given, seconds)
+    for bench_id in [*given, *costs]:
+        find_pin(board, bench_id)
     pins = [pin for pin in board.benchmarks if pin.id in given]
-    judges = [
-        Judge(pin, *load_pinned(place, pin, token, source.device, source.user, source.workers))
-        for pin in pins
-    ]
+    loading = source.device, source.user, source.workers
+    judges = [Judge(pin, *load_pinned(place, pin, *loading)) for pin in pins]
     benches = [judge.bench for judge in judges]
     fields = _measured(source.method, source.seed, benches) if source.method else {}
     fields |= {key: value for key, value in said.items() if value is not None}
@@ -116,9 +111,7 @@ def submit(
             pin, path = judge.pin, Path(scratch, draft.file(judge.pin.id))
             try:
                 took, trained = _write(path, judge, source, given[pin.id])
-                scores[pin.id] = evaluation.score(
-                    judge.bench, path, None, judge.queries.draw, None
-                )[SCORE]
+                result = evaluation.score(judge.bench, path, None, judge.queries.draw, None)
             except (*REFUSALS, MetricError) as error:
                 if not (source.method and isinstance(error, REFUSALS)):
                     raise MetricError(f"{pin.id}: {error}") from None
@@ -128,7 +121,7 @@ def submit(
                 fields["models_trained"] = max(trained, fields["models_trained"] or 0)
             cost = took if costs.get(pin.id) is None else {"seconds": costs[pin.id]}
             parts[pin.id] = _part(pin, hash_file(path), cost)
-            finished[pin.id] = path
+            finished[pin.id], scores[pin.id] = path, result[SCORE]
         if not parts:
             raise ExplainerError("There is nothing to submit. " + "\n".join(refusals))
         for refusal in refusals:
@@ -139,7 +132,7 @@ def submit(
             raise ConfigError(f"{entry.name!r} is already on the board, exactly as given.")
         paths = {draft.file(bench_id): path for bench_id, path in finished.items()}
         files: dict[str, Content] = {**paths, f"{entry.folder}/{ENTRY}": entry.to_bytes()}
-        pull = place.propose(files, f"Submit {entry.folder}", _pull_text(entry))
+        pull = place.propose(files, f"Submit {entry.folder}", _DO_NOT_MERGE)
         size = sum(path.stat().st_size for path in paths.values())
     return Receipt(pull.number, pull.url, scores, size)
 
@@ -160,13 +153,6 @@ def _scratch(finished: Mapping[str, Path]) -> Iterator[Path]:
     finally:
         if not keep:
             shutil.rmtree(folder)
-
-
-def _by_id(board: Board, values: Mapping[Any, Any], token: str | None) -> dict[str, Any]:
-    found = {find_pin(board, name, token).id: value for name, value in values.items()}
-    if len(found) < len(values):
-        raise ConfigError(f"Two of {', '.join(map(str, values))} are the same benchmark.")
-    return found
 
 
 def _write(path: Path, judge: Judge, source: Contribution, given: Any) -> tuple[_Cost, int]:
@@ -217,13 +203,6 @@ def _entry(fields: Mapping[str, Any], parts: Mapping[str, EntryFile]) -> Submiss
             "Shorten it, and give a link to the rest."
         )
     return entry
-
-
-def _pull_text(entry: Submission) -> str:
-    said = {key: getattr(entry, key) for key in Description.model_fields}
-    said["seconds"] = {bench_id: part.seconds for bench_id, part in entry.attributions.items()}
-    lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in said.items()]
-    return "\n".join([*lines, "Please do not merge: tdahub leaderboard review scores and adds it."])
 
 
 def _measured(method: Method, seed: int, benches: Sequence[LoadedBenchmark]) -> dict[str, Any]:
