@@ -116,3 +116,10 @@ def test_a_classifier_does_not_drop_a_second_text_by_itself(save, tables):
     source = save(f"title,text,label\n{LONG},b,0\n{LONG} too,d,1\n")
     with pytest.raises(DataError, match="not the text in 'title'"):
         tables("text", train=source)
+
+
+@pytest.mark.parametrize(("kind", "label"), [("text", "label"), ("generation", "completion")])
+def test_text_that_mirrors_the_label_is_asked_about(save, tables, kind, label):
+    rows = [f"{LONG} {k},{'yn'[k % 2]},{('food', 'staff')[k % 2]}\n" for k in range(10)]
+    with pytest.raises(DataError, match="not the text in 'aspect'"):
+        tables(kind, train=save("".join([f"prompt,{label},aspect\n", *rows])))

@@ -58,6 +58,14 @@ def test_labels_that_do_not_fit_the_objective_are_refused(save, tables, labels, 
         tables(labels=labels, train={"source": save(ROWS), "label": label})
 
 
+@pytest.mark.parametrize("foot", ["Total,9,1", "mean:,4.5,9", ",45,90"])
+def test_a_row_of_totals_is_refused_unless_it_is_moved_up(save, tables, foot):
+    body = "".join(f"a{k},{k},{2 * k}\n" for k in range(10))
+    with pytest.raises(DataError, match="ends with a row of totals, row 12"):
+        tables(labels="numbers", train=save(f"id,x,label\n{body}{foot}"))
+    assert len(tables(labels="numbers", train=save(f"id,x,label\n{foot}\n{body}"))[0]) == 11
+
+
 def test_diabetes_is_scikit_learns_data_scaled_by_its_training_rows(tables):
     held = {"source": "builtin:diabetes", "split": "test"}
     parts = tables(labels="numbers", train="builtin:diabetes", eval=held)

@@ -24,7 +24,7 @@ def test_the_example_scores_published_explanations_as_their_author_does(hub, cap
 def test_the_hub_check_passes_and_cleans_up(hub, monkeypatch, capsys):
     monkeypatch.setenv("HF_TOKEN", "alice")
     assert script("check_hub.py")(["lab"]) == 0
-    assert capsys.readouterr().out.count("\nok ") == 22
+    assert capsys.readouterr().out.count("\nok ") == 21
     assert hub.hub.repos == {}
 
 

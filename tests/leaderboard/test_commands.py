@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from tdahub.cli import app
-from tdahub.cli.evaluate import _parse_setting
+from tdahub.cli.evaluate import parse_methods
 from tdahub.errors import ConfigError
 from tdahub.explainers import EKFAC, GradDot
 from tdahub.hub.repo import Repo
@@ -112,6 +112,10 @@ def test_a_submitters_words_stay_arguments_of_the_command(in_folder):
     assert shlex.split(command)[3:7] == ["-e", "mine:Mine", "--set", setting]
 
 
+class Takes(GradDot):
+    def __init__(self, model, train_dataset, tag=None, rate=None, sizes=None): ...
+
+
 @pytest.mark.parametrize(
     ("arguments", "repeats"),
     [
@@ -129,7 +133,8 @@ def test_a_command_passes_the_entrys_own_arguments_or_is_not_given(in_folder, ar
     in_folder.review()
     command = in_folder.board().to_dict()["entries"]["a"]["command"]
     settings = [word for word in shlex.split(command or "") if word.startswith("mine:Mine.")]
-    assert dict(_parse_setting(text)[1:] for text in settings) == (arguments if repeats else {})
+    ((_, given),) = parse_methods([f"mine:Mine={__name__}:Takes"], settings).values()
+    assert given == (arguments if repeats else {})
     assert bool(command) == repeats
 
 

@@ -64,7 +64,7 @@ def test_init_refuses_a_used_folder_and_files_past_the_limit(tmp_path, monkeypat
     (tmp_path / "README.md").write_text("Mine")
     with pytest.raises(ConfigError, match="already holds README"):
         Leaderboard.init(tmp_path, built("classes"))
-    with pytest.raises(ConfigError, match="Cannot use"):
+    with pytest.raises(NotADirectoryError, match="README.md"):
         Leaderboard.init(tmp_path / "README.md", built("classes"))
     monkeypatch.setattr(pins, "MAX_FILE_BYTES", 1000)
     with pytest.raises(ConfigError, match="Lower max_eval_n"):

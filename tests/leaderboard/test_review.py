@@ -122,7 +122,7 @@ def test_each_bad_pull_request_is_refused_with_its_reason_and_changes_nothing(si
         (good | {"entries/mine/classes.pkl": payload}, "classes.pkl does not belong"),
         (good | {"entries/mine/deep/run.py": b"print()"}, "run.py does not belong"),
         (site.entry(content=bytes(9 * QUERIES * ROWS)), "over the limit of 52,416"),
-        (site.entry(method="x" * 40_000), "over the limit of 32,768"),
+        (site.entry(method="x" * 40_000), "larger than the limit of 32 KiB"),
         (site.entry(score=1.0), "never claimed"),
         (site.entry(part={"score": 1.0}), "never claimed"),
         (good | {"scores.json": b"{}"}, "never claimed"),

@@ -5,9 +5,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from rich.filesize import decimal
+from typer import Argument, Option
 
+from tdahub.cli.options import Device, RayAddress, WorkerCount
 from tdahub.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,28 +16,21 @@ if TYPE_CHECKING:
 
 
 def build(
-    card_or_id: Annotated[str, typer.Argument(help="A card's file, or a built-in name.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the bundle to DIR/<id>.")
-    ] = None,
-    device: Annotated[str, typer.Option(help="Where to train, such as cuda.")] = "cpu",
+    card_or_id: Annotated[str, Argument(help="A card's file, or a built-in name.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write the bundle to DIR/<id>.")] = None,
+    device: Device = "cpu",
     estimate: Annotated[
-        bool, typer.Option("--estimate", help="Print the time and disk needed, and stop.")
+        bool, Option("--estimate", help="Print the time and disk needed, and stop.")
     ] = False,
-    workers: Annotated[
-        int | None,
-        typer.Option(min=1, help="Processes that retrain. By default one a core, or one on a GPU."),
-    ] = None,
+    workers: WorkerCount = None,
     shard: Annotated[
         str | None,
-        typer.Option(metavar="I/N", help="Retrain share I of N, from 0. A plain build gathers."),
+        Option(metavar="I/N", help="Retrain share I of N, from 0. A plain build gathers."),
     ] = None,
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Retrain on this Ray cluster.")
-    ] = None,
+    ray: RayAddress = None,
     sealed_dir: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where sealed truth goes. By default <bundle>.sealed."),
+        Option(metavar="DIR", help="Where sealed truth goes. By default <bundle>.sealed."),
     ] = None,
 ) -> None:
     """Build a benchmark, or resume its build, and print the bundle's folder."""

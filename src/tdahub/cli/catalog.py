@@ -4,18 +4,21 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
-from tdahub.cli.checks import BenchId
+from tdahub.cli.options import BenchId
+from tdahub.config import settings
+from tdahub.config.builtin import builtin_cards, builtin_suites, is_built
+from tdahub.config.documents import read_yaml, to_yaml
 from tdahub.errors import ConfigError
 
 Rows = list[tuple[str, ...]]
 
 
 def list_benchmarks(
-    explainers: Annotated[bool, typer.Option("--explainers", help="List explainers.")] = False,
-    metrics: Annotated[bool, typer.Option("--metrics", help="List metrics.")] = False,
-    hub: Annotated[bool, typer.Option("--hub", help="List benchmarks on the Hub.")] = False,
+    explainers: Annotated[bool, Option("--explainers", help="List explainers.")] = False,
+    metrics: Annotated[bool, Option("--metrics", help="List metrics.")] = False,
+    hub: Annotated[bool, Option("--hub", help="List benchmarks on the Hub.")] = False,
 ) -> None:
     """List the built-in benchmarks and suites."""
     if explainers + metrics + hub > 1:
@@ -31,10 +34,6 @@ def print_columns(rows: Rows) -> None:
 
 
 def _builtin() -> Rows:
-    from tdahub.config import settings
-    from tdahub.config.builtin import builtin_cards, builtin_suites, is_built
-    from tdahub.config.documents import read_yaml
-
     rows: Rows = [("benchmark", "state", "description")]
     for name, path in builtin_cards().items():
         card = read_yaml(path)
@@ -70,7 +69,6 @@ def _metrics() -> Rows:
 
 def _hub() -> Rows:
     from tdahub.benchmarks.publication import published_benchmarks
-    from tdahub.config import settings
 
     found = published_benchmarks(settings.namespace())
     repos: Rows = [(name, "private" if private else "public") for name, private in found.items()]
@@ -79,11 +77,9 @@ def _hub() -> Rows:
 
 def info(
     bench_id: BenchId,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a benchmark's card and, once it is built, its fingerprint, figures and audit."""
-    from tdahub.config.documents import to_yaml
-
     facts = _facts(bench_id)
     print(json.dumps(facts, indent=1) if as_json else to_yaml(facts).rstrip())
 
@@ -91,8 +87,6 @@ def info(
 def _facts(bench_id: str) -> dict[str, Any]:
     from tdahub.benchmarks.core.verdict import shipped_verdict, verdict_of
     from tdahub.benchmarks.location import locate
-    from tdahub.config import settings
-    from tdahub.config.builtin import builtin_cards, is_built
     from tdahub.config.card import load_card
     from tdahub.results.verdict import Verdict
     from tdahub.store.bundle import EVIDENCE
@@ -120,13 +114,13 @@ def _facts(bench_id: str) -> dict[str, Any]:
 
 
 def push(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A built bundle.")],
-    repo_id: Annotated[str, typer.Argument(metavar="REPO", help="A Hub repo, as org/name.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="A built bundle.")],
+    repo_id: Annotated[str, Argument(metavar="REPO", help="A Hub repo, as org/name.")],
     version: Annotated[
-        str | None, typer.Option(help="The tag of this version; by default the next vN.")
+        str | None, Option(help="The tag of this version; by default the next vN.")
     ] = None,
     private: Annotated[
-        bool, typer.Option("--private", help="Make a new repo private; refuse a public one.")
+        bool, Option("--private", help="Make a new repo private; refuse a public one.")
     ] = False,
 ) -> None:
     """Publish a bundle as one tagged commit, and print the commit's sha.

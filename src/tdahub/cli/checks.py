@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from tdahub._progress import notice
+from tdahub.cli.options import BenchId, BenchIds, Device, Repeated, WorkerCount
+from tdahub.config.builtin import expand_suites
 from tdahub.lint import HELPER_MODULE, find_untested
-
-BenchId = Annotated[
-    str, typer.Argument(metavar="ID", help="A bundle folder, a Hub repo or a built-in name.")
-]
 
 
 def verify(bench_id: BenchId) -> None:
@@ -27,28 +25,22 @@ def verify(bench_id: BenchId) -> None:
 
 
 def audit(
-    ids: Annotated[
-        list[str],
-        typer.Argument(metavar="ID", help="Built-in names, suites, folders or Hub repos."),
-    ],
+    ids: BenchIds,
     explainers: Annotated[
-        list[str] | None,
-        Option(
-            "--explainer", "-e", metavar="NAME", help="A built-in method, in place of the usual."
-        ),
+        Repeated,
+        Option("--explainer", "-e", metavar="NAME", help="A built-in method, not the usual ones."),
     ] = None,
     max_eval_n: Annotated[int, Option(min=1, help="The most queries to score.")] = 200,
     tune: Annotated[bool, Option(help="Try each method over its grid.")] = True,
     retrain: Annotated[bool, Option(help="Check planted truth by retraining.")] = True,
     save: Annotated[bool, Option("--save", help="Write the verdict into the bundle.")] = False,
-    device: Annotated[str, Option(help="Where models run, such as cuda.")] = "cpu",
-    workers: Annotated[int | None, Option(min=1, help="Processes that retrain.")] = None,
+    device: Device = "cpu",
+    workers: WorkerCount = None,
     as_json: Annotated[bool, Option("--json", help="Print id -> verdict.")] = False,
 ) -> None:
     """Test whether a benchmark can be won without attributing. The status is 1 if any can."""
     from tdahub.benchmarks import Benchmark
     from tdahub.benchmarks.audit import METHODS
-    from tdahub.config.builtin import expand_suites
 
     verdicts = {}
     benches = {
@@ -69,10 +61,10 @@ def audit(
 
 
 def lint(
-    src: Annotated[Path, typer.Argument(help="The folder or file that registers metrics.")],
-    tests: Annotated[Path, typer.Option(help="The folder of tests.")] = Path("tests"),
+    src: Annotated[Path, Argument(help="The folder or file that registers metrics.")],
+    tests: Annotated[Path, Option(help="The folder of tests.")] = Path("tests"),
     helper_module: Annotated[
-        str, typer.Option(help="The module that a test must import in order to count.")
+        str, Option(help="The module that a test must import in order to count.")
     ] = HELPER_MODULE,
 ) -> None:
     """Report registered metrics that no test runs through the metric test helpers.

@@ -9,23 +9,21 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from rich.filesize import decimal
 from typer import Option
 
+from tdahub.cli import options
 from tdahub.cli.build import duration
+from tdahub.cli.options import Repeated, pairs
 from tdahub.config.builtin import builtin_suites, expand_suites
+from tdahub.config.documents import parse_yaml
 from tdahub.errors import ConfigError, ExplainerError, suggest
 
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="NAME.KEY=VALUE", help="An explainer's argument; the value is YAML."
-    ),
-]
+if TYPE_CHECKING:
+    from tdahub.results.comparison import Comparison
+
 _OUTPUT, _SAMPLE, _CACHE = "Output", "Queries and repeats", "Cached attributions"
 _PAPER = "The table for a paper"
-_RETRAIN = "Retraining, for removal and selection"
 
 
 def parse_methods(
@@ -48,31 +46,17 @@ def parse_methods(
                 f"-e a={name or label} -e b={name or label}."
             )
         methods[label] = resolve_explainer(name or label), {}
-    for text in settings or ():
-        label, key, value = _parse_setting(text)
+    for target, text in pairs(settings, "--set NAME.KEY=VALUE").items():
+        label, _, key = target.rpartition(".")  # a module's name has dots too
+        if not (label and key.isidentifier()):
+            raise ConfigError(f"Write --set NAME.KEY=VALUE, such as ekfac.damping=1, not {target}.")
         if label not in methods:
-            raise ConfigError(f"--set {text}: no -e names {label!r}. {suggest(label, methods)}")
-        if key in methods[label][1]:
-            raise ConfigError(f"--set {label}.{key} is given twice. Keep one.")
-        methods[label][1][key] = value
+            raise ConfigError(f"--set {target}: no -e names {label!r}. {suggest(label, methods)}")
+        methods[label][1][key] = None if text == "None" else parse_yaml(text, f"--set {target}")
     # Later, a misspelt key would read as the explainer's refusal, and only after the others ran.
     for cls, kwargs in methods.values():
         check_kwargs(cls, kwargs)
     return methods
-
-
-def _parse_setting(text: str) -> tuple[str, str, Any]:
-    from tdahub.config.documents import parse_yaml
-
-    target, _, value = (part.strip() for part in text.partition("="))
-    label, _, key = target.rpartition(".")  # a module's name has dots too
-    if not (label and key.isidentifier() and value):
-        raise ConfigError(f"--set takes NAME.KEY=VALUE, such as ekfac.damping=1e-3, not {text!r}.")
-    return label, key, None if value == "None" else parse_yaml(value, f"--set {target}")
-
-
-if TYPE_CHECKING:
-    from tdahub.results.comparison import Comparison
 
 
 class Format(StrEnum):
@@ -87,17 +71,14 @@ def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
 
 
 def evaluate(
-    ids: Annotated[
-        list[str],
-        typer.Argument(metavar="ID", help="Suites, built-in names, folders or Hub repos."),
-    ],
+    ids: options.BenchIds,
     explainers: Annotated[
-        list[str] | None,
+        Repeated,
         Option("--explainer", "-e", metavar="NAME", help="A name, module:Class, or LABEL=either."),
     ] = None,
-    settings: Settings = None,
+    settings: options.Settings = None,
     metrics: Annotated[
-        list[str] | None, Option("--metric", metavar="NAME", help="A registered metric to add.")
+        Repeated, Option("--metric", metavar="NAME", help="A registered metric to add.")
     ] = None,
     baselines: Annotated[
         bool | None, Option(help="Add the trivial baselines. By default, to all but --json.")
@@ -111,15 +92,13 @@ def evaluate(
     cost: Annotated[
         bool | None, _option(_PAPER, "Time set-up and queries apart. By default, for a suite.")
     ] = None,
-    device: Annotated[str, Option(help="Where models run, such as cuda.")] = "cpu",
-    batch_size: Annotated[int | None, Option(min=1, help="Queries explained at a time.")] = None,
+    device: options.Device = "cpu",
+    batch_size: options.BatchSize = None,
     offline: Annotated[bool, Option("--offline", help="Load without the network.")] = False,
-    workers: Annotated[
-        int | None, _option(_RETRAIN, "Processes. By default one a core, or one on a GPU.", min=1)
-    ] = None,
-    ray: Annotated[str | None, _option(_RETRAIN, "A Ray cluster.", metavar="ADDRESS")] = None,
+    workers: options.WorkerCount = None,
+    ray: options.RayAddress = None,
     estimate: Annotated[
-        bool, _option(_RETRAIN, "Print what one method's score takes, and stop.", "--estimate")
+        bool, Option("--estimate", help="Print the retraining that one score takes, and stop.")
     ] = False,
     max_eval_n: Annotated[int, _option(_SAMPLE, "The most queries to score.", min=1)] = 1000,
     eval_seed: Annotated[int, _option(_SAMPLE, "Seeds the choice of queries.")] = 42,

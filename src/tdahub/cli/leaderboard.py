@@ -12,7 +12,10 @@ import typer
 from typer import Argument, Option
 
 from tdahub._progress import notice
-from tdahub.cli.evaluate import Settings, parse_methods, terminal_width
+from tdahub.cli import options
+from tdahub.cli.evaluate import parse_methods, terminal_width
+from tdahub.cli.options import Repeated, pairs
+from tdahub.config.documents import parse_yaml
 from tdahub.errors import ConfigError
 
 app = typer.Typer(no_args_is_help=True, help="Run a leaderboard whose scores are recomputed.")
@@ -20,20 +23,12 @@ app = typer.Typer(no_args_is_help=True, help="Run a leaderboard whose scores are
 BoardName = Annotated[
     str, Argument(metavar="BOARD", help="A Hub repo (org/name), or a folder such as ./board.")
 ]
-WorkerCount = Annotated[
-    int | None, Option(min=1, help="Processes that retrain. By default one a core.")
-]
-RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Retrain on this Ray cluster.")]
-_Repeated = list[str] | None
 
 
 @app.command()
 def init(
     board: BoardName,
-    ids: Annotated[
-        list[str],
-        Argument(metavar="ID...", help="Hub repos, bundle folders, built-in names or suites."),
-    ],
+    ids: options.BenchIds,
     title: Annotated[str | None, Option(help="The heading of the page.")] = None,
     location: Annotated[
         str | None, Option(metavar="PATH", help="Where submitters find a folder, for the page.")
@@ -66,12 +61,12 @@ def init(
 def review(
     board: BoardName,
     sealed: Annotated[
-        list[str] | None,
+        Repeated,
         Option(metavar="DIR", help="A folder or private repo with sealed truth. Repeatable."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print pull request -> verdict.")] = False,
-    workers: WorkerCount = None,
-    ray: RayAddress = None,
+    workers: options.WorkerCount = None,
+    ray: options.RayAddress = None,
 ) -> None:
     """Accept or refuse each open pull request, and recompute every score.
 
@@ -151,8 +146,8 @@ def export(
     from tdahub.leaderboard.board import Leaderboard
     from tdahub.leaderboard.export import export_benchmark, is_board
 
-    options = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    draw = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
+    given: dict[str, Any] = {name: value for name, value in draw.items() if value is not None}
     if not is_board(source):
         print(export_benchmark(source, Draw(**given), out))
     elif given:
@@ -169,32 +164,31 @@ def submit(
     board: BoardName,
     name: Annotated[str, Option(metavar="ENTRY", help="Replaces your own entry of that name.")],
     explainers: Annotated[
-        _Repeated, Option("--explainer", "-e", metavar="NAME", help="A name or module:Class.")
+        Repeated, Option("--explainer", "-e", metavar="NAME", help="A name or module:Class.")
     ] = None,
-    settings: Settings = None,
+    settings: options.Settings = None,
     attributions: Annotated[
-        _Repeated,
+        Repeated,
         Option(metavar="ID=FILE", help="A .safetensors, .npz, .npy, .pt or .csv of attributions."),
     ] = None,
-    more: Annotated[_Repeated, Argument(hidden=True)] = None,
+    more: Annotated[Repeated, Argument(hidden=True)] = None,
     benchmarks: Annotated[
-        _Repeated, Option("--benchmark", metavar="ID", help="Run -e on these, not on all.")
+        Repeated, Option("--benchmark", metavar="ID", help="Run -e on these, not on all.")
     ] = None,
-    device: Annotated[str, Option(help="Where the explainer runs, such as cuda.")] = "cpu",
-    batch_size: Annotated[int | None, Option(min=1, help="Queries explained at a time.")] = None,
+    device: options.Device = "cpu",
+    batch_size: options.BatchSize = None,
     seed: Annotated[int, Option(min=0, help="Seeds the explainer.")] = 0,
-    workers: WorkerCount = None,
-    ray: RayAddress = None,
+    workers: options.WorkerCount = None,
+    ray: options.RayAddress = None,
     method: Annotated[str | None, _said("What the method is.")] = None,
-    hyperparameter: Annotated[_Repeated, _said("Repeatable.", metavar="KEY=VALUE")] = None,
+    hyperparameter: Annotated[Repeated, _said("Repeatable.", metavar="KEY=VALUE")] = None,
     code_url: Annotated[str | None, _said("Where its code is.", metavar="URL")] = None,
-    version: Annotated[_Repeated, _said("Repeatable.", metavar="PACKAGE=VERSION")] = None,
+    version: Annotated[Repeated, _said("Repeatable.", metavar="PACKAGE=VERSION")] = None,
     hardware: Annotated[str | None, _said("What it ran on.")] = None,
-    seconds: Annotated[_Repeated, _said("On each benchmark.", metavar="N|ID=N")] = None,
+    seconds: Annotated[Repeated, _said("On each benchmark.", metavar="N|ID=N")] = None,
     models_trained: Annotated[int | None, _said("Besides the benchmark's own.", min=0)] = None,
 ) -> None:
     """Check attributions, and open a pull request with them on a leaderboard."""
-    from tdahub.config.documents import parse_yaml
     from tdahub.leaderboard import Leaderboard
     from tdahub.results.layout import number
 
@@ -202,8 +196,8 @@ def submit(
         raise ConfigError("An entry is one explainer. Submit each under its own --name.")
     if more and not attributions:
         raise ConfigError(f"Unexpected argument {more[0]!r}. Put a name with spaces in quotes.")
-    files = _pairs([*(attributions or ()), *(more or ())], "--attributions ID=FILE")
-    values = _pairs(hyperparameter, "--hyperparameter KEY=VALUE")
+    files = pairs([*(attributions or ()), *(more or ())], "--attributions ID=FILE")
+    values = pairs(hyperparameter, "--hyperparameter KEY=VALUE")
     # Whatever an explainer or its library prints is no result.
     with redirect_stdout(sys.stderr):
         chosen = parse_methods(explainers, settings) if explainers or settings else {}
@@ -217,7 +211,7 @@ def submit(
             method=method,
             hyperparameters={key: parse_yaml(text, key) for key, text in values.items()} or None,
             code_url=code_url,
-            versions=_pairs(version, "--version PACKAGE=VERSION") or None,
+            versions=pairs(version, "--version PACKAGE=VERSION") or None,
             hardware=hardware,
             seconds=_seconds(seconds),
             models_trained=models_trained,
@@ -232,22 +226,10 @@ def submit(
     print(f"Pull request {receipt.pull}, of {receipt.size:,} bytes, awaits review: {receipt.url}")
 
 
-def _pairs(texts: Sequence[str] | None, usage: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for text in texts or ():
-        key, _, value = (part.strip() for part in text.partition("="))
-        if not (key and value):
-            raise ConfigError(f"Write {usage}, not {text!r}.")
-        if key in pairs:
-            raise ConfigError(f"{usage.split()[0]} gives {key} twice. Keep one.")
-        pairs[key] = value
-    return pairs
-
-
 def _seconds(texts: Sequence[str] | None) -> float | dict[str, float] | None:
     try:
         if texts and len(texts) == 1 and "=" not in texts[0]:
             return float(texts[0])
-        return {key: float(text) for key, text in _pairs(texts, "--seconds ID=N").items()}
+        return {key: float(text) for key, text in pairs(texts, "--seconds ID=N").items()}
     except ValueError as error:
         raise ConfigError(f"--seconds takes a number: {error}.") from None

@@ -92,10 +92,8 @@ class Registry(Generic[_Item]):
                     f"{plugin.value} registers no {self._kind} with the name {name!r}."
                 )
         if name not in self.items:
-            hint, advice = (
-                suggest(name, self.names()),
-                self._advice.format(name=name, kind=self._kind),
-            )
+            hint = suggest(name, self.names())
+            advice = self._advice.format(name=name, kind=self._kind)
             raise self._error(f"The {self._kind} {name!r} is not registered. {hint} {advice}")
         return self.items[name]
 

@@ -3,11 +3,12 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 from unicodedata import normalize
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from pydantic import Field, PositiveFloat
@@ -70,30 +71,39 @@ class Coding(Strict):
         return [x.name for x in self.columns + self.targets] + ([self.label] if self.label else [])
 
     @property
-    def renumbers(self) -> bool:
-        return any(name != str(number) for number, name in enumerate(self.classes or ()))
-
-    @property
     def changes_values(self) -> bool:
-        return self.renumbers or any(x.changes_values for x in self.columns + self.targets)
+        renumbers = any(name != str(number) for number, name in enumerate(self.classes or ()))
+        return renumbers or any(x.changes_values for x in self.columns + self.targets)
 
 
-def read_categories(rows: Rows, name: str, *, verbatim: bool, fill: bool = False) -> np.ndarray:
+def read_categories(rows: Rows, name: str, *, fill: bool = False) -> np.ndarray:
     """Return ``[N]`` strings, which are empty where a value is missing."""
-    cells, missing = rows.strings(name), rows.gaps(name, verbatim=verbatim)
+    missing = rows.gaps(name)
     if not fill:
         advice = "If a word such as NA is a value there, list the column under `categorical`."
-        rows.refuse_missing(name, missing, "" if verbatim else advice)
-    cells = pc.if_else(missing, "", cells)
-    distinct = cells.unique()
-    values = [category(value, verbatim=verbatim) for value in distinct.to_pylist()]
+        rows.refuse_missing(name, missing, "" if name in rows.categorical else advice)
+    return categories_of(rows, name, pc.if_else(missing, "", rows.strings(name)))
+
+
+def categories_of(rows: Rows, name: str, cells: pa.ChunkedArray) -> np.ndarray:
+    """Return what `cells` mean. Two that differ only in case or a full stop are refused."""
+    distinct, verbatim = cells.unique(), name in rows.categorical
+    values = [_category(value, verbatim) for value in distinct.to_pylist()]
     column = np.array(values, dtype=object)[pc.index_in(cells, distinct).to_numpy()]
-    if not verbatim:
-        require_one_spelling(rows, name, values, lambda value: column == value)
+    spellings: dict[str, str] = {}
+    for value in () if verbatim else filter(None, values):
+        letters = "".join(filter(str.isprintable, value.casefold())).rstrip(".")
+        if (first := spellings.setdefault(letters, value)) != value:
+            raise DataError(
+                f"{name!r} in {rows.origin} has both {first!r}, in "
+                f"{rows.where(int((column == first).argmax()))}, and {value!r}, in "
+                f"{rows.where(column == value)}. Spell them alike or, if they do differ, list the "
+                "column under `categorical`."
+            )
     return column
 
 
-def category(value: str, *, verbatim: bool) -> str:
+def _category(value: str, verbatim: bool) -> str:
     """Return the category that a cell means. Unless `verbatim`, 1.0 is 1 and TRUE is true."""
     value = normalize("NFC" if verbatim else "NFKC", value)
     if verbatim:
@@ -103,22 +113,6 @@ def category(value: str, *, verbatim: bool) -> str:
     if re.fullmatch(r"-?\d\.\d{18}e\+0\d", value) and float(value).is_integer():  # NumPy's savetxt
         return str(int(float(value)))
     return value.lower() if value.lower() in ("true", "false") else " ".join(value.split())
-
-
-def require_one_spelling(
-    rows: Rows, name: str, values: Iterable[str], having: Callable[[str], np.ndarray]
-) -> None:
-    """Refuse `values` that differ only in case or a full stop. `having` masks a value's rows."""
-    spellings: dict[str, str] = {}
-    for value in filter(None, values):
-        letters = "".join(filter(str.isprintable, value.casefold())).rstrip(".")
-        if (first := spellings.setdefault(letters, value)) != value:
-            raise DataError(
-                f"{name!r} in {rows.origin} has both {first!r}, in "
-                f"{rows.where(int(having(first).argmax()))}, and {value!r}, in "
-                f"{rows.where(having(value))}. Spell them alike or, if they do differ, list the "
-                "column under `categorical`."
-            )
 
 
 def in_order(values: Iterable[str]) -> list[str]:
@@ -135,8 +129,8 @@ def _whole_number(value: str) -> int | None:
     return int(value) if re.fullmatch(r"-?[0-9]{1,18}", value) else None
 
 
-def fit_classes(rows: Rows, name: str, labels: np.ndarray, *, verbatim: bool) -> list[str]:
-    classes = in_order(labels)
+def fit_classes(rows: Rows, name: str, labels: np.ndarray) -> list[str]:
+    classes, verbatim = in_order(labels), name in rows.categorical
     if not verbatim:
         _refuse_odd_numbers(rows, name, labels)
     if len(classes) > MAX_CLASSES or (not verbatim and is_mostly_distinct(len(classes), len(rows))):
@@ -184,16 +178,12 @@ def code_labels(rows: Rows, name: str, labels: np.ndarray, classes: list[str] | 
     numbers = _numbered(labels, classes)
     if (numbers < 0).any():
         unseen = labels[numbers.argmin()]
-        raise unseen_label(rows, unseen, labels == unseen, classes)
+        raise DataError(
+            f"The label {unseen!r:.60} in {rows.where(labels == unseen)} of {rows.origin} is in no "
+            f"training row. Those have {classes[:10]}{' and more' * (len(classes) > 10)}. Mend or "
+            "remove the row, or train on that class."
+        )
     return torch.from_numpy(numbers)
-
-
-def unseen_label(rows: Rows, label: str, places: int | np.ndarray, classes: list[str]) -> DataError:
-    return DataError(
-        f"The label {label!r:.60} in {rows.where(places)} of {rows.origin} is in no training row. "
-        f"Those have {classes[:10]}{' and more' * (len(classes) > 10)}. Mend or remove the row, or "
-        "train on that class."
-    )
 
 
 def _class_numbers(rows: Rows, name: str, labels: np.ndarray) -> Tensor:
@@ -214,7 +204,7 @@ def _class_numbers(rows: Rows, name: str, labels: np.ndarray) -> Tensor:
 
 
 def fit_column(
-    rows: Rows, name: str, values: np.ndarray, *, standardize: bool, verbatim: bool, fill: bool
+    rows: Rows, name: str, values: np.ndarray, standardize: bool, fill: bool = False
 ) -> ColumnCoding:
     if values.dtype == object:
         categories = in_order(values)
@@ -224,7 +214,7 @@ def fit_column(
                 f"{counted}, over the limit of {MAX_CATEGORIES:,} categories. List the column "
                 "under `ignore`; text needs `model: {name: transformers}`."
             )
-        if not verbatim and is_mostly_distinct(len(categories), len(rows), _MOSTLY):
+        if name not in rows.categorical and is_mostly_distinct(len(categories), len(rows), _MOSTLY):
             raise DataError(
                 f"{counted}, so it is an id or text. Leave it out, use `model: {{name: "
                 "transformers}`, or list it under `categorical` to have it one-hot coded."

@@ -8,14 +8,14 @@ from itertools import islice
 from os import PathLike
 from typing import Any
 
-import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import (
     DataLoader,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    StackDataset,
     default_collate,
     default_convert,
 )
@@ -53,18 +53,10 @@ class Frame:
         return Columns({key: column[index] for key, column in self.columns.items()})
 
 
-@dataclass(frozen=True, eq=False)
-class Zipped:
-    """``(X, y)``."""
+class Zipped(StackDataset[Any]):
+    """``(X, y)``, as its `datasets`."""
 
-    inputs: Any
-    labels: Any
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: Any) -> tuple[Any, Any]:
-        return self.inputs[index], self.labels[index]
+    datasets: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +163,8 @@ def _of_loader(loader: DataLoader[Any], name: str) -> Any:
 def _read_once(stream: Iterable[Any], name: str) -> list[Any]:
     items = (tree_map(_copied, row) for row in stream)  # a stream may refill one buffer
     rows = list(islice(items, 1))
-    most = min(MAX_STREAM_ROWS, MAX_STREAM_BYTES // _size(rows))
+    size = sum(getattr(x, "nbytes", 0) or sys.getsizeof(x) for x in tree_leaves(rows))
+    most = min(MAX_STREAM_ROWS, MAX_STREAM_BYTES // max(size, 1))
     rows += islice(items, most)
     if len(rows) > most:
         raise DataError(
@@ -183,12 +176,3 @@ def _read_once(stream: Iterable[Any], name: str) -> list[Any]:
 
 def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else copy(value)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.nbytes
-    if isinstance(value, Mapping):
-        return _size(list(value.values()))
-    parts = value if isinstance(value, tuple | list) else ()
-    return sys.getsizeof(value) + sum(map(_size, parts))

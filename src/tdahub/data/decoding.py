@@ -1,6 +1,7 @@
 """From the columns of a source to a `Table`."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 from unicodedata import normalize
 
@@ -38,14 +39,14 @@ class Decoder:
         self._spec, self._kind, self._roles = spec, kind, roles
         self._trained, self._labelled = trained, labelled
         self._coding = trained or Coding()
-        self._verbatim: set[str | None] = set()  # the columns whose cells count as written
         self._policy = spec.missing or self._coding.missing
         if trained and self._policy == "fill" != trained.missing:
             raise DataError(f"To fill in {spec}, give the training data `missing: fill`.")
 
     def table(self, rows: Rows, wanted: Labels) -> Table:
         spec, roles = self._spec, self._roles
-        self._verbatim = {*rows.columns(spec.categorical), *map(rows.find, self._coding.verbatim)}
+        inherited = filter(None, map(rows.find, self._coding.verbatim))
+        rows = replace(rows, categorical={*rows.columns(spec.categorical), *inherited})
         form = self._label_form(rows, wanted)
         image = self._kind == "tensors" and rows.is_image(roles.inputs[0])
         features = roles.inputs if self._kind == "tensors" and not image else []
@@ -58,12 +59,13 @@ class Decoder:
             rows = self._complete(rows, features, form)
 
         values = self._values(rows, features, targets)
+        if spec.is_local and any(_ends_with_sum(values[name]) for name in targets):
+            raise rows.ends_with_totals()
         whole = wanted == "any" and not any((values[name] % 1).any() for name in targets)
         texts = None if self._kind == "tensors" else read_texts(rows, self._kind, roles)
         classes = np.full(len(rows), "0", dtype=object)
         if form == "classes":
-            label = roles.labels[0]
-            classes = code.read_categories(rows, label, verbatim=label in self._verbatim)
+            classes = code.read_categories(rows, roles.labels[0])
         if spec.is_local and spec.part:
             cells = [values[name] for name in features] if texts is None else list(texts.T)
             keys = image_keys(rows, roles.inputs[0]) if image else _keys(cells)
@@ -72,11 +74,10 @@ class Decoder:
             values = {name: column[kept] for name, column in values.items()}
             texts = None if texts is None else texts[kept]
 
+        numbers = {name: values.pop(name) for name in targets}
         if not self._trained:
-            self._fit(rows, values, features, targets, scaled=wanted == "numbers", whole=whole)
-        labels = self._labels(
-            rows, form, {name: values.pop(name) for name in targets}, classes, texts
-        )
+            self._coding = self._fitted(rows, values, numbers, wanted == "numbers", whole)
+        labels = self._labels(rows, form, numbers, classes, texts)
         if image:
             channels = self._coding.channels if self._labelled else None
             inputs = decode_images(rows, roles.inputs[0], spec, channels)
@@ -98,7 +99,7 @@ class Decoder:
         if wanted == "any" and self._trained:
             numeric = bool(self._trained.targets)
         elif wanted == "any":
-            numeric = all(x not in self._verbatim and is_numeric(rows, x) for x in labels)
+            numeric = all(x not in rows.categorical and is_numeric(rows, x) for x in labels)
         form = "numbers" if numeric else "sets" if wanted == "sets" else "classes"
         if not self._labelled:  # The Hub's class numbers are a part of such rows' hash.
             is_kept = form == "classes" and not self._spec.is_local and rows.is_typed(labels[0])
@@ -131,7 +132,7 @@ class Decoder:
         texts = {"tensors": [], "generation": (inputs + labels)[-1:]}.get(self._kind, inputs)
         names = [] if form in (None, "sets") else labels
         names = names + (features if self._policy == "drop" else []) + texts
-        masks = {x: rows.gaps(x, verbatim=x in texts or x in self._verbatim) for x in names}
+        masks = {x: rows.gaps(x, text=x in texts) for x in names}
         if not (lacking := [name for name, mask in masks.items() if mask.any()]):
             return rows
         dropped = np.any([masks[name] for name in lacking], axis=0)
@@ -143,51 +144,36 @@ class Decoder:
 
     def _values(self, rows: Rows, features: list[str], targets: list[str]) -> _Values:
         """Return numbers as float64 and categories as strings."""
-        verbatim, fill = self._verbatim, self._policy == "fill"
+        fill = self._policy == "fill"
         if self._trained and features:
             coded = zip(features, code.codings_for(self._trained.columns, features), strict=True)
             numeric = [name for name, coding in coded if coding.categories is None]
         else:
-            numeric = [name for name in features if name not in verbatim and is_numeric(rows, name)]
+            numeric = [x for x in features if x not in rows.categorical and is_numeric(rows, x)]
         numbers = read_numbers(rows, numeric + targets, self._spec.decimal, fill=fill)
         return {
-            name: numbers[name]
-            if name in numbers
-            else code.read_categories(rows, name, verbatim=name in verbatim, fill=fill)
+            name: numbers[name] if name in numbers else code.read_categories(rows, name, fill=fill)
             for name in features + targets
         }
 
-    def _fit(
-        self,
-        rows: Rows,
-        values: _Values,
-        features: list[str],
-        targets: list[str],
-        *,
-        scaled: bool,
-        whole: bool,
-    ) -> None:
-        spec, roles = self._spec, self._roles
-        standardize = spec.is_local if spec.standardize is None else spec.standardize
-
-        def column(name: str, standardize: bool, fill: bool) -> ColumnCoding:
-            verbatim = name in self._verbatim
-            return code.fit_column(
-                rows, name, values[name], standardize=standardize, verbatim=verbatim, fill=fill
-            )
-
-        self._learn(
+    def _fitted(
+        self, rows: Rows, features: _Values, targets: _Values, scaled: bool, whole: bool
+    ) -> Coding:
+        """Return what the training rows decide. Its targets may be `scaled`, or stay `whole`."""
+        spec, roles, fill = self._spec, self._roles, self._policy == "fill"
+        scale = spec.is_local if spec.standardize is None else spec.standardize
+        columns = [code.fit_column(rows, *column, scale, fill) for column in features.items()]
+        unread = [] if self._kind == "tensors" else [x for x in rows.names if x not in roles.read]
+        return Coding.model_construct(
             label=next(iter(roles.labels), None),
-            targets=[column(name, standardize and scaled, False) for name in targets],
+            targets=[code.fit_column(rows, *each, scale and scaled) for each in targets.items()],
             whole=whole and bool(targets),
-            columns=[column(name, standardize, spec.missing == "fill") for name in features]
-            or [ColumnCoding(name=name) for name in roles.inputs],
-            verbatim=sorted(set(rows.columns(spec.categorical))),
+            columns=columns or [ColumnCoding(name=name) for name in roles.inputs],
+            verbatim=sorted(rows.categorical),
             missing=spec.missing,
             chat=roles.chat,
+            unread=unread,
         )
-        if self._kind != "tensors":
-            self._learn(unread=[name for name in rows.names if name not in roles.read])
 
     def _labels(
         self, rows: Rows, form: str | None, targets: _Values, classes: np.ndarray, texts: Any
@@ -197,21 +183,28 @@ class Decoder:
         if form == "numbers":
             return code.code_targets(rows, targets, self._coding)
         name = self._roles.labels[0]
-        verbatim = name in self._verbatim
         if form != "classes":
             read = {"sets": lists.class_sets, "choices": lists.right_choices, "words": lists.tags}
-            labels, names = read[form](rows, name, texts, self._trained, verbatim)
+            labels, names = read[form](rows, name, texts, self._trained)
             self._learn(classes=names)
             return labels
         # The Hub's whole numbers are class numbers, whether or not these rows have them all.
-        if not self._trained and (self._spec.is_local or verbatim or not rows.is_typed(name)):
-            self._learn(classes=code.fit_classes(rows, name, classes, verbatim=verbatim))
+        are_names = self._spec.is_local or name in rows.categorical or not rows.is_typed(name)
+        if not self._trained and are_names:
+            self._learn(classes=code.fit_classes(rows, name, classes))
         known = self._coding.classes if self._labelled else None
         return code.code_labels(rows, name, classes, known)
 
     def _learn(self, **found: Any) -> None:
         if not self._trained:
             self._coding = self._coding.model_copy(update=found)
+
+
+def _ends_with_sum(values: np.ndarray) -> bool:
+    """Say whether the last number is the sum of the others, and too far beyond them for chance."""
+    above, last = values[:-1], values[-1]
+    is_far = values.ndim == 1 and abs(last) > 2 * abs(above).max(initial=0) > 0
+    return bool(is_far and np.isclose(last, above.sum(), rtol=1e-3))
 
 
 def read_texts(rows: Rows, kind: Kind, roles: Roles, *, tidy: bool = True) -> np.ndarray:
@@ -222,7 +215,7 @@ def read_texts(rows: Rows, kind: Kind, roles: Roles, *, tidy: bool = True) -> np
     names = roles.inputs + roles.labels if kind == "generation" else roles.inputs
     turns = {x: rows.values(x) for x in names if kind == "generation" and holds_messages(rows, x)}
     for name in names if kind == "text" else names[-1:]:  # A prompt may be empty.
-        rows.refuse_missing(name, rows.gaps(name, verbatim=True))
+        rows.refuse_missing(name, rows.gaps(name, text=True))
     columns = [turns.get(x) or rows.strings(x, trimmed=False).to_pylist() for x in names]
     if roles.chat:
         return np.array(_conversations(rows, roles, dict(zip(names, columns, strict=True))), object)

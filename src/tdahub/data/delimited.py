@@ -20,6 +20,7 @@ _SAMPLE = 200
 _BATCH_CELLS = 500_000
 _MAX_CELL = 16 * 1024**2
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
+_TOTALS = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 _NO_SEPARATOR = "For one text on each line, give `separator: none`."
 _Record = tuple[int, list[str]]  # a row's number, as a spreadsheet counts, and its cells
 _IsName = Callable[[str], bool]  # whether a column of that name is expected
@@ -78,12 +79,15 @@ def read_cells(cells: Iterable[list[str]], spec: DatasetSpec, is_name: _IsName) 
                     f"needs quotation marks. {_NO_SEPARATOR}"
                 )
             numbers.append(number)
-        for chunk, column in zip(
-            chunks, zip(*(row for _, row in batch), strict=False), strict=False
-        ):
+        columns = zip(*(row for _, row in batch), strict=False)
+        for chunk, column in zip(chunks, columns, strict=False):
             chunk.append(pa.array(column, pa.large_string()))
     table = pa.table([pa.chunked_array(chunk, pa.large_string()) for chunk in chunks], names)
-    return Rows.of(table, str(spec), describe=lambda row: f"row {numbers[row]}")
+    rows = Rows.of(table, str(spec), describe=lambda row: f"row {numbers[row]}")
+    last = table[0][-1].as_py()
+    if _TOTALS.fullmatch(last.strip()) and table[0].to_pylist().count(last) == 1:
+        raise rows.ends_with_totals()
+    return rows
 
 
 def _reader(lines: list[str], separator: str, **form: Any) -> Any:

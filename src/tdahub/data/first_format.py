@@ -56,10 +56,5 @@ def holds_the_same(stored: Table, table: Table) -> bool:
     try:
         pairs = zip(stored.texts[:, 0], table.texts[:, 0], strict=True)
         return all(Conversation.parse(old) == Conversation.parse(new) for old, new in pairs)
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-        KeyError,
-    ):  # They are other texts than conversations.
+    except (ValueError, TypeError, AttributeError, KeyError):  # They are no conversations.
         return False

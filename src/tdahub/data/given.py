@@ -50,9 +50,8 @@ class Reader:
             if (keys := tuple(item)) not in self._labels:
                 self._labels[keys] = label_among(keys, name)
             label = self._labels[keys]
-            return self._of_columns({k: x for k, x in item.items() if k != label}, name), item[
-                label
-            ]
+            others = {key: cell for key, cell in item.items() if key != label}
+            return self._of_columns(others, name), item[label]
         if not isinstance(item, tuple | list) or len(item) < 2:
             raise DataError(
                 f"An example of {name} must be a pair (input, label) or a dict with 'labels', not "
@@ -204,8 +203,9 @@ def given_rows(data: Any, reader: Reader, name: str, collate_fn: Collate | None 
     if not (isinstance(first, Tensor) and _is_in_arrays(data)):
         return rows
     # Whole arrays are converted far more quickly than their rows.
-    if isinstance(data, Zipped) and not isinstance(data.inputs, Frame):
-        inputs, labels = reader.numbers(data.inputs, name, alone=True, cast=True), data.labels
+    if isinstance(data, Zipped) and not isinstance(data.datasets[0], Frame):
+        inputs, labels = data.datasets
+        inputs = reader.numbers(inputs, name, alone=True, cast=True)
     else:
         inputs, labels = reader.pair(data[:], name)
     return TensorDataset(inputs, _label_tensor(labels, name))
@@ -228,9 +228,8 @@ def given_batch(inputs: Any, targets: Any, reader: Reader) -> tuple[Inputs, Any]
     name = "test_data"
     parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
     if all(isinstance(part, Tensor) for part in parts):
-        return reader.inputs(inputs, name), None if targets is None else _label_tensor(
-            targets, name
-        )
+        labels = None if targets is None else _label_tensor(targets, name)
+        return reader.inputs(inputs, name), labels
     if targets is None:
         some = inputs[0] if isinstance(inputs, tuple) else next(iter(parts))
         return given_batch(inputs, torch.zeros(len(some)).long(), reader)[0], None
@@ -257,12 +256,13 @@ def require_fixed(rows: Any, name: str) -> None:
 
 def _is_in_arrays(data: Any) -> bool:
     """Say whether `data` is arrays in memory, and not lists or a map of a file."""
-    if isinstance(data, Zipped) and not isinstance(data.inputs, Frame):
-        return type(data.inputs) is np.ndarray or isinstance(data.inputs, Tensor)
-    frame = data.inputs if isinstance(data, Zipped) else data
-    return isinstance(frame, Frame) and all(
+    if isinstance(data, Zipped):
+        data = data.datasets[0]
+        if type(data) is np.ndarray or isinstance(data, Tensor):
+            return True
+    return isinstance(data, Frame) and all(
         isinstance(column, np.ndarray) and not isinstance(column[0], list | np.ndarray)
-        for column in frame.columns.values()
+        for column in data.columns.values()
     )
 
 

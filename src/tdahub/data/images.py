@@ -3,8 +3,8 @@
 import hashlib
 import io
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -25,19 +25,15 @@ _ORIENTATION = 0x0112
 _Shape = tuple[int, int, int]
 
 
-class _Unlike(Exception):
-    """An image differs from the first in size or mode."""
-
-
 def decode_images(rows: Rows, name: str, spec: DatasetSpec, channels: int | None) -> Tensor:
     """Decode a column. Where modes vary it gets `channels`, unless `spec` asks for others."""
     if not spec.is_local:
         # Most of the Hub's images are alike, and then need no survey and are kept as they are.
-        size, grey = _header(rows, name, 0, spec)
-        with suppress(_Unlike):
-            return _decoded(rows, name, (1 if grey else 3, *size), _as_it_is)
+        images = _decoded(rows, name, spec, _header(rows, name, 0, spec), alike=True)
+        if len(images) == len(rows):
+            return images
     headers = [_header(rows, name, row, spec) for row in range(len(rows))]
-    sizes, greys = [size for size, _ in headers], {grey for _, grey in headers}
+    sizes, modes = [shape[1:] for shape in headers], {shape[0] for shape in headers}
     # A bundle embeds local images, so it keeps them only as large as the model sees them.
     resize = next((step.size for step in spec.transforms if step.size), None)
     if not resize and (other := next((k for k, s in enumerate(sizes) if s != sizes[0]), 0)):
@@ -47,22 +43,23 @@ def decode_images(rows: Rows, name: str, spec: DatasetSpec, channels: int | None
             "Add `transforms: [{resize: [height, width]}]`."
         )
     asked = next((step.channels for step in spec.transforms if step.channels), channels)
-    shape = (asked or (1 if all(greys) else 3), *(resize or sizes[0]))
-    images = _decoded(rows, name, shape, _as_seen if spec.is_local else lambda image, _: image)
-    if not asked and len(greys) > 1 and is_grey(images):
+    shape = (asked or max(modes), *(resize or sizes[0]))
+    images = _decoded(rows, name, spec, shape, alike=False)
+    if not asked and len(modes) > 1 and is_grey(images):
         return images[:, :1].contiguous()
     return images
 
 
-def _decoded(
-    rows: Rows, name: str, shape: _Shape, view: Callable[[Image, _Shape], Image]
-) -> Tensor:
+def _decoded(rows: Rows, name: str, spec: DatasetSpec, shape: _Shape, *, alike: bool) -> Tensor:
+    """Return the images in `shape`. If they must be `alike`, stop before the first that is not."""
     images = allocate([len(rows), *shape], torch.uint8, rows.origin)
-    target = images.numpy()
+    target, is_local = images.numpy(), spec.is_local
     with progress(f"Decoding {rows.origin}", len(rows)) as advance:
         for row in range(len(rows)):
             with _opened(rows, name, row) as image:
-                target[row] = _pixels(view(image, shape), shape)
+                if alike and _shape(image) != shape:
+                    return images[:row]
+                target[row] = _pixels(_as_seen(image) if is_local else image, shape)
             advance(1)
     return images
 
@@ -104,21 +101,19 @@ def _opened(rows: Rows, name: str, row: int) -> Iterator[Image]:
         ) from error
 
 
-def _header(rows: Rows, name: str, row: int, spec: DatasetSpec) -> tuple[tuple[int, int], bool]:
-    """Return an image's height and width, and whether its mode is grey."""
+def _header(rows: Rows, name: str, row: int, spec: DatasetSpec) -> _Shape:
+    """Return the shape of an image as it is shown, without decoding it."""
     with _opened(rows, name, row) as image:
         turned = spec.is_local and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
-        width, height = image.size
-        return (width, height) if turned else (height, width), image.mode in _GREY_MODES
+        channels, height, width = _shape(image)
+        return (channels, width, height) if turned else (channels, height, width)
 
 
-def _as_it_is(image: Image, shape: _Shape) -> Image:
-    if (1 if image.mode in _GREY_MODES else 3, image.height, image.width) != shape:
-        raise _Unlike
-    return image
+def _shape(image: Image) -> _Shape:
+    return 1 if image.mode in _GREY_MODES else 3, image.height, image.width
 
 
-def _as_seen(image: Image, _: _Shape) -> Image:
+def _as_seen(image: Image) -> Image:
     """Return an image as a viewer shows it: upright, and on white where it is transparent."""
     PIL.ImageOps.exif_transpose(image, in_place=True)
     if not image.has_transparency_data:
@@ -129,8 +124,7 @@ def _as_seen(image: Image, _: _Shape) -> Image:
 
 def image_bytes(image: Image) -> Tensor:
     """Return an image that is open already as bytes ``[C, H, W]``."""
-    shape = (1 if image.mode in _GREY_MODES else 3, image.height, image.width)
-    return torch.tensor(_pixels(image, shape))
+    return torch.tensor(_pixels(image, _shape(image)))
 
 
 def _pixels(image: Image, shape: _Shape) -> np.ndarray:

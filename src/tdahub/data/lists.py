@@ -11,6 +11,7 @@ from typing import Any
 from unicodedata import normalize
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -45,10 +46,8 @@ def choices(rows: Rows, names: list[str]) -> list[list[str]]:
     return found
 
 
-def right_choices(
-    rows: Rows, name: str, texts: np.ndarray, trained: Coding | None, verbatim: bool
-) -> _Labels:
-    values = [value.lower() for value in code.read_categories(rows, name, verbatim=False)]
+def right_choices(rows: Rows, name: str, texts: np.ndarray, trained: Coding | None) -> _Labels:
+    values = [value.lower() for value in code.read_categories(rows, name)]
     count = texts.shape[1] - 1
     numbers = [str(number) for number in range(count + 1)]
     ways = [trained.classes] if trained else [numbers[:-1], numbers[1:], [*ascii_lowercase[:count]]]
@@ -67,43 +66,40 @@ def words(rows: Rows, names: list[str]) -> list[list[str]]:
     return [[" ".join(word.replace(" ", "\u00a0") for word in cell)] for cell in cells]
 
 
-def tags(
-    rows: Rows, name: str, texts: np.ndarray, trained: Coding | None, verbatim: bool
-) -> _Labels:
-    cells = _classes(rows, name, str.split, verbatim)
-    for row, ((text,), cell) in enumerate(zip(texts, cells, strict=True)):
-        if len(cell) != (count := text.count(" ") + 1):
+def tags(rows: Rows, name: str, texts: np.ndarray, trained: Coding | None) -> _Labels:
+    owners, tags = _classes(rows, name, str.split)
+    lengths = np.bincount(owners, minlength=len(rows)).tolist()
+    for row, ((text,), length) in enumerate(zip(texts, lengths, strict=True)):
+        if length != (count := text.count(" ") + 1):
             raise DataError(
-                f"{rows.origin} has {count} words and {len(cell)} tags in {rows.where(row)}. "
+                f"{rows.origin} has {count} words and {length} tags in {rows.where(row)}. "
                 "Give one tag for each word."
             )
-    numbers, classes = _numbered(rows, cells, trained, {str(IGNORE): IGNORE})
-    return pad_sequence([torch.tensor(row) for row in numbers], True, IGNORE), classes
+    numbers, kept = torch.full([len(tags)], IGNORE), tags != str(IGNORE)
+    numbers[kept], classes = _numbered(rows.take(owners[kept]), name, tags[kept], trained)
+    return pad_sequence(list(numbers.split(lengths)), True, IGNORE), classes
 
 
-def class_sets(
-    rows: Rows, name: str, texts: Any, trained: Coding | None, verbatim: bool
-) -> _Labels:
+def class_sets(rows: Rows, name: str, texts: Any, trained: Coding | None) -> _Labels:
     """Return float32 ``[N, C]``. Lists of one length that hold only 0 and 1 are that already."""
-    cells = _classes(rows, name, re.compile(r"[^,;|]+").findall, verbatim)
-    lengths = np.array([len(cell) for cell in cells])
-    if not verbatim and (gap := rows.gaps(name, verbatim=False) & (lengths > 0)).any():
+    owners, members = _classes(rows, name, re.compile(r"[^,;|]+").findall)
+    lengths = np.bincount(owners, minlength=len(rows))
+    if (gap := rows.gaps(name) & (lengths > 0)).any():
         raise DataError(
             f"{rows.origin} has no value for {name!r} in {rows.where(gap)}. Leave the cell empty "
             "for no class or, if the word is a class, list the column under `categorical`."
         )
-    if {*chain(*cells)} <= _FLAGS.keys() and not (trained and trained.classes):
+    if {*members} <= _FLAGS.keys() and not (trained and trained.classes):
         if not (odd := lengths != np.bincount(lengths).argmax()).any():
-            return torch.tensor([[_FLAGS[x] for x in cell] for cell in cells]), None
-        if any(len({*cell}) < len(cell) for cell in cells):  # so they are not the classes 0 and 1
+            return torch.tensor([_FLAGS[x] for x in members]).view(len(rows), lengths[0]), None
+        if len({*zip(owners, members, strict=True)}) < len(members):  # so 0 and 1 are no classes
             raise DataError(
                 f"{name!r} in {rows.origin} holds a 0 or 1 for each class, but has another number "
                 f"of them in {rows.where(odd)}. Mend or remove those rows."
             )
-    numbers, classes = _numbered(rows, cells, trained, {})
+    numbers, classes = _numbered(rows.take(owners), name, members, trained)
     labels = torch.zeros(len(rows), len(classes))
-    for row, members in zip(labels, numbers, strict=True):
-        row[members] = 1
+    labels[owners, numbers] = 1
     return labels, classes
 
 
@@ -113,16 +109,13 @@ def _lists(rows: Rows, name: str, split: _Split) -> list[list[Any]]:
     return [x if isinstance(x, list) else [] if x is None else split(str(x)) for x in cells]
 
 
-def _classes(rows: Rows, name: str, split: _Split, verbatim: bool) -> list[list[str]]:
-    """Return each cell's classes, spelt as those of a column of single classes are."""
-    cells = [[str(x).strip() for x in cell if x is not None] for cell in _lists(rows, name, split)]
-    spelt = {x: code.category(x, verbatim=verbatim) for x in dict.fromkeys(chain(*cells))}
-    cells = [[spelt[x] for x in cell if x] for cell in cells]
-    if not verbatim:
-        code.require_one_spelling(
-            rows, name, spelt.values(), lambda x: np.array([x in cell for cell in cells])
-        )
-    return cells
+def _classes(rows: Rows, name: str, split: _Split) -> tuple[np.ndarray, np.ndarray]:
+    """Return the classes of all cells end to end, after the row that each is in."""
+    cells = ([str(x).strip() for x in cell if x is not None] for cell in _lists(rows, name, split))
+    filled = [list(filter(None, cell)) for cell in cells]
+    owners = np.repeat(np.arange(len(rows)), [len(cell) for cell in filled])
+    strings = pa.chunked_array([list(chain(*filled))], pa.large_string())
+    return owners, code.categories_of(rows.take(owners), name, strings)
 
 
 def _cleaned(rows: Rows, row: int, cells: Iterable[Any]) -> list[str]:
@@ -133,17 +126,12 @@ def _cleaned(rows: Rows, row: int, cells: Iterable[Any]) -> list[str]:
 
 
 def _numbered(
-    rows: Rows, cells: list[list[str]], trained: Coding | None, fixed: dict[str, int]
-) -> tuple[list[list[int]], list[str]]:
-    """Number the classes in `cells` as the training rows do, apart from the `fixed` ones."""
-    classes = (trained.classes or []) if trained else code.in_order({*chain(*cells)} - fixed.keys())
+    rows: Rows, name: str, labels: np.ndarray, trained: Coding | None
+) -> tuple[Tensor, list[str]]:
+    classes = (trained.classes or []) if trained else code.in_order(labels)
     if not trained and not 2 <= len(classes) <= MAX_CLASSES:
         raise DataError(
             f"The labels of {rows.origin} name {len(classes):,} classes, and a model takes 2 to "
             f"{MAX_CLASSES:,}. Name another column as `label`."
         )
-    places = {name: place for place, name in enumerate(classes)} | fixed
-    for row, cell in enumerate(cells):
-        if unseen := [name for name in cell if name not in places]:
-            raise code.unseen_label(rows, unseen[0], row, classes)
-    return [[places[name] for name in cell] for cell in cells], classes
+    return code.code_labels(rows, name, labels, classes), classes

@@ -225,7 +225,10 @@ def _only_text(rows: Rows, free: list[str], labels: list[str]) -> tuple[list[str
 
 
 def _refuse_unread_text(rows: Rows, roles: Roles, unread: list[str]) -> None:
-    for name, holds in survey(rows, unread, next(iter(roles.labels), None)).items():
+    for name in unread:
+        # Only a column that is named after the label, such as label_text, may spell it out.
+        label = next((x for x in roles.labels if plain_name(x) in plain_name(name)), None)
+        holds = survey(rows, [name], label)[name]
         is_text = holds in (Holds.TEXT, Holds.NAMES, Holds.RARE_VALUES, Holds.LISTS)
         is_text |= holds is Holds.CATEGORIES and plain_name(name) not in _NOTES
         is_text |= plain_name(name) in _TEXTS and holds is not Holds.NOTHING
@@ -298,7 +301,7 @@ def likely_label(rows: Rows, spec: DatasetSpec, objective: str | None) -> str | 
     if is_number and (regression or is_measured(rows, last, spec)):
         # Beside measurements, a few ages or doses are no classes.
         able = [name for name in able if not regression and counts(rows, name, spec)] or [last]
-    if len(able) == 1 or (last in able and not rows.gaps(last, verbatim=False).any()):
+    if len(able) == 1 or (last in able and not rows.gaps(last).any()):
         notice(f"The label is taken to be {able[-1]!r:.200}. If it is another, give --label.")
         return able[-1]
     raise DataError(

@@ -39,7 +39,7 @@ class Rows:
     """The rows `places` of `table`, in order, which errors call `origin`.
 
     `describe` names a row of `table`. The path in an image's cell is followed only to one of the
-    source's own `files`.
+    source's own `files`. The cells of `categorical` columns count exactly as they are written.
     """
 
     table: pa.Table
@@ -47,6 +47,7 @@ class Rows:
     places: np.ndarray
     describe: Callable[[int], str] = "row {} (counted from 0)".format
     files: Collection[Any] = ()
+    categorical: Collection[str] = ()
     semicolons: bool = False  # between cells, as where the decimal mark is a comma
 
     @staticmethod
@@ -150,11 +151,11 @@ class Rows:
             return [_as_written(cell, cells.type) for cell in cells.to_pylist()]
         return [_parsed(text) for text in self.strings(name).to_pylist()]
 
-    def gaps(self, name: str, *, verbatim: bool) -> np.ndarray:
-        """Return the rows that lack a value, as a mask. If `verbatim`, a word such as NA is one."""
+    def gaps(self, name: str, *, text: bool = False) -> np.ndarray:
+        """Return the rows that lack a value, as a mask. In `text`, a word such as NA is a value."""
         if self.is_nested(name):
             return self.cells(name).is_null().to_numpy()
-        cells = self.strings(name)
+        cells, verbatim = self.strings(name), text or name in self.categorical
         return pc.equal(cells, "").to_numpy() if verbatim else is_missing(cells)
 
     def refuse_missing(self, name: str, missing: np.ndarray, advice: str = "") -> None:
@@ -164,10 +165,16 @@ class Rows:
                 f"rows, or give the data set `missing: fill` or `missing: drop`. {advice}".strip()
             )
 
+    def ends_with_totals(self) -> DataError:
+        return DataError(
+            f"{self.origin} ends with a row of totals, {self.where(-1)}. Remove it or, if it is "
+            "data, move it up."
+        )
+
     def where(self, rows: int | np.ndarray) -> str:
         """Name a row, or the first few that are true in a mask."""
-        found = np.flatnonzero(rows) if isinstance(rows, np.ndarray) else [rows]
-        named = ", ".join(self.describe(int(self.places[row])) for row in found[:_SHOWN])
+        found = np.unique(self.places[rows]).tolist()
+        named = ", ".join(map(self.describe, found[:_SHOWN]))
         return named + (f" and {len(found) - _SHOWN:,} more" if len(found) > _SHOWN else "")
 
 

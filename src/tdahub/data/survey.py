@@ -111,14 +111,13 @@ def holds_messages(rows: Rows, name: str) -> bool:
 
 def sample(rows: Rows, name: str) -> Rows:
     """Return the first few rows that have a value in a column."""
-    return rows.take(np.flatnonzero(~rows.gaps(name, verbatim=True))[:100])
+    return rows.take(np.flatnonzero(~rows.gaps(name, text=True))[:100])
 
 
 def has_classes(rows: Rows, name: str) -> bool:
     distinct = 0 if rows.is_nested(name) else len(rows.strings(name).unique())
-    return 1 < distinct <= min(_FEW_CLASSES, len(rows) - 1) and not is_mostly_distinct(
-        distinct, len(rows)
-    )
+    are_few = 1 < distinct <= min(_FEW_CLASSES, len(rows) - 1)
+    return are_few and not is_mostly_distinct(distinct, len(rows))
 
 
 def is_measured(rows: Rows, name: str, spec: DatasetSpec) -> bool:

@@ -72,7 +72,7 @@ class Leaderboard:
         from tdahub.benchmarks.core.user_objects import UserObjects
         from tdahub.leaderboard.pins import find_pin, load_pinned
 
-        pin = find_pin(read_state(self._place).board, bench_id)
+        pin = find_pin(read_state(self._place).board, bench_id, self._place.token)
         user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
         loaded, queries = load_pinned(self._place, pin, device, user)
         return front_of(loaded), queries
@@ -91,9 +91,9 @@ class Leaderboard:
         explainer_cls: type | None = None,
         expl_kwargs: Mapping[str, Any] | None = None,
         *,
-        attributions: Mapping[str, Any] | None = None,
-        benchmarks: Sequence[str] | None = None,
-        seconds: float | Mapping[str, float] | None = None,
+        attributions: Mapping[Any, Any] | None = None,
+        benchmarks: Sequence[PathLike] | None = None,
+        seconds: float | Mapping[Any, float] | None = None,
         models_trained: int | None = None,
         batch_size: int | None = None,
         seed: int = 0,

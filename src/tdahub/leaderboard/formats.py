@@ -135,6 +135,12 @@ class Pin(Strict):
         """A hash of everything that a score depends on, besides the attributions."""
         return hash_json([self.id, self.kind, self.fingerprint, self.seal, self.query_ids])
 
+    def other_version(self, fingerprint: str, what: str) -> str:
+        return (
+            f"{what} is for another version of {self.id}: its fingerprint is {fingerprint[:12]}, "
+            f"and the board pins {self.fingerprint[:12]}. `tdahub export BOARD` writes that one."
+        )
+
 
 class Board(Document):
     title: Line

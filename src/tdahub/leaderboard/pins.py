@@ -1,6 +1,7 @@
 """A new board, and the very benchmarks that a board pins."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -181,7 +182,13 @@ def load_pinned(
     return bench, queries
 
 
-def find_pin(board: Board, bench_id: str) -> Pin:
-    if bench_id not in board.pins:
-        raise ConfigError(f"{bench_id} is not on this board. {suggest(bench_id, board.pins)}")
-    return board.pins[bench_id]
+def find_pin(board: Board, name: PathLike, token: str | None) -> Pin:
+    """Return the pin of an id, or of a bundle folder or repo if that is the pinned version."""
+    if name not in board.pins and ("/" in str(name) or Path(name).is_dir()):
+        bundle = locate(name, token=token).bundle
+        if (pin := board.pins.get(bundle.card.id)) and pin.fingerprint != bundle.fingerprint:
+            raise ConfigError(pin.other_version(bundle.fingerprint, str(name)))
+        name = bundle.card.id
+    if name not in board.pins:
+        raise ConfigError(f"{name} is not on this board. {suggest(name, board.pins)}")
+    return board.pins[str(name)]

@@ -278,10 +278,7 @@ def inspect(tree: Tree, author: str, board: Board, entries: Entries) -> Submissi
         if pin is None:
             raise Rejection(f"{bench_id} is not on this board.")
         if part.fingerprint != pin.fingerprint:
-            raise Rejection(
-                f"{name} is for another version of {pin.id} than the board's, "
-                f"{pin.fingerprint[:12]}. `tdahub export BOARD` writes that one."
-            )
+            raise Rejection(pin.other_version(part.fingerprint, name))
         if name not in tree.sizes:
             raise Rejection(f"{ENTRY} lists {bench_id}, but {name} is missing.")
         if tree.sizes[name] > pin.max_bytes:

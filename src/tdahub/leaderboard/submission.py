@@ -36,9 +36,9 @@ from tdahub.errors import ConfigError, ExplainerError, MetricError
 from tdahub.explainers.construct import keywords
 from tdahub.explainers.registry import builtin_name
 from tdahub.hub.repo import Content
-from tdahub.leaderboard.formats import ENTRY, EntryFile, Pin, Submission
+from tdahub.leaderboard.formats import ENTRY, Board, EntryFile, Pin, Submission
 from tdahub.leaderboard.pins import find_pin, load_pinned
-from tdahub.leaderboard.place import Place, read_state
+from tdahub.leaderboard.place import PathLike, Place, read_state
 from tdahub.leaderboard.review import check_name
 from tdahub.leaderboard.scorekeeper import Judge
 from tdahub.metrics.blocks import checked, row_blocks
@@ -73,8 +73,8 @@ class Contribution:
     """An explainer and the benchmarks to run it on (None: all), or matrices by benchmark."""
 
     method: Method | None
-    benchmarks: Sequence[str] | None
-    attributions: Mapping[str, Any] | None
+    benchmarks: Sequence[PathLike] | None
+    attributions: Mapping[PathLike, Any] | None
     seed: int
     device: str | torch.device
     user: UserObjects
@@ -85,15 +85,15 @@ def submit(
     place: Place,
     source: Contribution,
     said: Mapping[str, Any],
-    seconds: float | Mapping[str, float] | None,
+    seconds: float | Mapping[Any, float] | None,
 ) -> Receipt:
     """`said` is the description; what it leaves None is measured where that is possible."""
     state = read_state(place)
     board = state.board
-    given = source.attributions or dict.fromkeys(source.benchmarks or board.pins)
+    wanted = source.attributions or dict.fromkeys(source.benchmarks or board.pins)
+    given = _by_id(board, wanted, place.token)
     costs = seconds if isinstance(seconds, Mapping) else dict.fromkeys(given, seconds)
-    for bench_id in [*given, *costs]:
-        find_pin(board, bench_id)
+    costs = _by_id(board, costs, place.token)
     pins = [pin for pin in board.benchmarks if pin.id in given]
     loading = source.device, source.user, source.workers
     judges = [Judge(pin, *load_pinned(place, pin, *loading)) for pin in pins]
@@ -153,6 +153,13 @@ def _scratch(finished: Mapping[str, Path]) -> Iterator[Path]:
     finally:
         if not keep:
             shutil.rmtree(folder)
+
+
+def _by_id(board: Board, values: Mapping[Any, Any], token: str | None) -> dict[str, Any]:
+    found = {find_pin(board, name, token).id: value for name, value in values.items()}
+    if len(found) < len(values):
+        raise ConfigError(f"Two of {', '.join(map(str, values))} are the same benchmark.")
+    return found
 
 
 def _write(path: Path, judge: Judge, source: Contribution, given: Any) -> tuple[_Cost, int]:

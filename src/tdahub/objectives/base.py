@@ -84,6 +84,9 @@ class FullObjective(Objective):
             f"{suggest(name, self.measurements)}"
         )
 
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -self.measured(outputs, targets, "log_prob")
+
     def measure(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.measured(outputs, targets, self.measurements[0])
 

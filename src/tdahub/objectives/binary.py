@@ -23,9 +23,6 @@ class Binary(FullObjective):
     labels = "classes"
     measurements = ("margin", "log_prob")
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -self.measured(outputs, targets, "log_prob")
-
     def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
         logits = widened(outputs).flatten()
         margin = logits.where(targets.flatten() == 1, -logits)
@@ -76,9 +73,6 @@ class MultiLabel(FullObjective):
     name = "multi_label"
     labels = "sets"
     measurements = ("log_prob",)
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -self.measure(outputs, targets)
 
     def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
         logits = widened(outputs)

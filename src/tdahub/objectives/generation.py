@@ -27,9 +27,6 @@ class Generation(FullObjective):
     measurements = ("log_prob",)
     summarises = True
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -self.measure(outputs, targets)
-
     def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
         return summed_log_probs(outputs[:, :-1][targets[:, 1:] != IGNORE], targets)
 

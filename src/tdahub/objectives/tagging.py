@@ -25,9 +25,6 @@ class Tagging(FullObjective):
     measurements = ("log_prob",)
     summarises = True
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return -self.measure(outputs, targets)
-
     def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
         log_probs = F.logsigmoid(margins(classes_last(outputs), targets.clamp_min(0)))
         return log_probs.where(targets != IGNORE, 0).flatten(1).sum(1)

@@ -37,11 +37,8 @@ def card_schema() -> Schema:
         return {"if": {"properties": {key: {"const": name}}, "required": [key]}, "then": then}
 
     definitions = shared["$defs"]
-    card, training, model = (
-        definitions.pop("Card"),
-        definitions["Training"],
-        definitions["ModelSpec"],
-    )
+    card = definitions.pop("Card")
+    training, model = definitions["Training"], definitions["ModelSpec"]
     card["properties"]["task"]["enum"] = list(tasks)
     card["allOf"] = [when("task", name, "task_args", args) for name, args in tasks.items()]
     model["allOf"] = [when("name", TRANSFORMERS, "args", TransformerArgs)]
@@ -50,9 +47,7 @@ def card_schema() -> Schema:
         training["properties"][f"{key}_kwargs"]["type"] = ["object", "null"]
         rules = [when(key, name, f"{key}_kwargs", kind) for name, kind in kinds.items()]
         training.setdefault("allOf", []).extend(rules)
-    card["properties"]["task_args"]["type"] = model["properties"]["args"]["type"] = [
-        "object",
-        "null",
-    ]
+    for section in (card["properties"]["task_args"], model["properties"]["args"]):
+        section["type"] = ["object", "null"]
     heading = {"title": "tdahub card", "description": "The recipe of a tdahub benchmark."}
     return {"$schema": GenerateJsonSchema.schema_dialect, **card, **heading, "$defs": definitions}

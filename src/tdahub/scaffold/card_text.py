@@ -3,7 +3,6 @@
 import re
 import sys
 import textwrap
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -11,7 +10,7 @@ import yaml
 from tdahub.benchmarks.core.registry import TASK_CLASSES
 from tdahub.data.table import Table
 from tdahub.objectives.resolving import resolve_objective
-from tdahub.scaffold.starting_points import Recipe, tasks_for
+from tdahub.scaffold.starting_points import tasks_for
 
 _SHOWN = 20
 _NOTES = {
@@ -24,77 +23,65 @@ _NOTES = {
 }
 
 
-@dataclass(frozen=True)
-class Draft:
-    """What a card is to say. `sections` are its data sets by role, and `held_out` counts rows."""
-
-    card_id: str
-    task: str
-    objective: str | None
-    recipe: Recipe
-    sections: dict[str, dict[str, Any]]
-    left_out: dict[str, str]
-    train: Table
-    held_out: int
-
-    def summary(self) -> list[str]:
-        coding = self.train.coding
-        assert coding
-        label = _quoted(coding.label or "")
-        lines = [f"{len(self.train):,} training rows and {self.held_out:,} held out."]
-        if classes := coding.classes:
-            lines.append(f"Classes, from {label}: {_some(classes, numbered=True)}.")
-            if not self.objective and len(classes) > 10 and all(map(str.isdecimal, classes)):
-                lines.append("If they are measurements, give init --objective regression.")
-        for target in coding.targets:
-            lines.append(f"The objective is {self.objective}, and the target is {label}.")
-            if target.std:
-                lines[-1] += (
-                    f" It is standardised: mean {target.mean:.6g}, deviation {target.std:.6g}."
-                )
-        if coding.missing == "fill":
-            lines.append(
-                "Missing values: a number becomes the training rows' median, and a category one "
-                "of its own. Rows without their label or text are left out."
-            )
-        columns = {
-            "Standardised": [c.name for c in coding.columns if c.mean is not None],
-            "One-hot coded": [c.name for c in coding.columns if c.categories is not None],
-            "Read as it is": [c.name for c in coding.columns if not c.changes_values],
-        }
-        lines += [f"{how}: {_some(names)}." for how, names in columns.items() if names]
-        reasons = list(self.left_out.items())
-        lines += [f"Left out: {_quoted(name)} {reason}." for name, reason in reasons[:_SHOWN]]
-        if len(reasons) > _SHOWN:
-            lines.append(f"Left out: {len(reasons) - _SHOWN:,} more.")
-        return lines
+def summary(
+    train: Table, held_out: int, objective: str | None, left_out: dict[str, str]
+) -> list[str]:
+    """Say how the rows were read, and why each column was `left_out`."""
+    coding = train.coding
+    assert coding
+    label = _quoted(coding.label or "")
+    lines = [f"{len(train):,} training rows and {held_out:,} held out."]
+    if classes := coding.classes:
+        lines.append(f"Classes, from {label}: {_some(classes, numbered=True)}.")
+        if not objective and len(classes) > 10 and all(map(str.isdecimal, classes)):
+            lines.append("If they are measurements, give init --objective regression.")
+    for target in coding.targets:
+        lines.append(f"The objective is {objective}, and the target is {label}.")
+        if target.std:
+            lines[-1] += f" It is standardised: mean {target.mean:.6g}, deviation {target.std:.6g}."
+    if coding.missing == "fill":
+        lines.append(
+            "Missing values: a number becomes the training rows' median, and a category one "
+            "of its own. Rows without their label or text are left out."
+        )
+    columns = {
+        "Standardised": [c.name for c in coding.columns if c.mean is not None],
+        "One-hot coded": [c.name for c in coding.columns if c.categories is not None],
+        "Read as it is": [c.name for c in coding.columns if not c.changes_values],
+    }
+    lines += [f"{how}: {_some(names)}." for how, names in columns.items() if names]
+    reasons = list(left_out.items())
+    lines += [f"Left out: {_quoted(name)} {reason}." for name, reason in reasons[:_SHOWN]]
+    if len(reasons) > _SHOWN:
+        lines.append(f"Left out: {len(reasons) - _SHOWN:,} more.")
+    return lines
 
 
-def card_text(draft: Draft) -> str:
-    able = tasks_for(resolve_objective(draft.objective or "classification"))
-    others = ", ".join(task for task in able if task != draft.task)
-    model, training = draft.recipe.model, draft.recipe.training
+def card_text(card: dict[str, Any], about_rows: list[str]) -> str:
+    task, objective = card["task"], card["objective"]
+    able = tasks_for(resolve_objective(objective or "classification"))
+    others = ", ".join(other for other in able if other != task)
     lines = [
         "# A tdahub card: the recipe of a benchmark. `tdahub build` on this file builds it.",
-        f"id: {_flow(draft.card_id)}",
+        f"id: {_flow(card['id'])}",
         "",
-        *_comment(f"Score: {TASK_CLASSES[draft.task].summary}"),
+        *_comment(f"Score: {TASK_CLASSES[task].summary}"),
         *_comment(f"`tdahub init --task` also takes {others}."),
-        f"task: {draft.task}",
-        f"task_args: {_flow(draft.recipe.task_args)}",
-        *([f"objective: {_flow(draft.objective)}"] if draft.objective else []),
+        f"task: {task}",
+        f"task_args: {_flow(card['task_args'])}",
+        *([f"objective: {_flow(objective)}"] if objective else []),
         "seed: 42",
         "",
-        *(line for text in draft.summary() for line in _comment(text)),
+        *(line for text in about_rows for line in _comment(text)),
         "# Paths start from this file's folder. The bundle will hold a copy of the rows.",
-        *_block("train_dataset", draft.sections["train"]),
+        *_block("train_dataset", card["train"]),
         "",
         "# Queries come from these rows. They are read and coded as the training rows are.",
-        *_block("eval_dataset", draft.sections["eval"]),
+        *_block("eval_dataset", card["eval"]),
         "",
         "# A starting point, not tuned: `tdahub info` on the bundle shows how well it learnt.",
-        *_block("model", model),
-        *_block("training", training),
+        *_block("model", card["model"]),
+        *_block("training", card["training"]),
         "",
         "# The bundle goes to <bench_save_dir>/<id>, from the working folder.",
         "bench_save_dir: out",

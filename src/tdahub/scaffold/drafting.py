@@ -22,7 +22,7 @@ from tdahub.data.survey import Holds, is_measured, survey
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError, DataError
 from tdahub.objectives.resolving import require_suited, resolve_objective
-from tdahub.scaffold.card_text import Draft, card_text
+from tdahub.scaffold.card_text import card_text, summary
 from tdahub.scaffold.starting_points import image_transforms, recipe_for, task_named
 
 _HELD_OUT = 0.2
@@ -52,33 +52,30 @@ def write_card(wishes: Wishes, out: Path) -> Card:
     if os.path.lexists(out):
         raise ConfigError(f"{out} exists already. Choose another file with --out, or delete it.")
     try:
-        draft = _draft(wishes, out.parent)
+        draft, about_rows = _draft(wishes, out.parent)
     except DataError as error:
         raise DataError(_as_options(str(error), wishes.keys)) from None
-    text = card_text(draft)
+    text = card_text(draft, about_rows)
     card = load_card(parse_yaml(text, "The card"), folder=out.parent)
     task_for(card)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {out}: {error.strerror}.") from error
-    for line in draft.summary():
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("x", encoding="utf-8") as file:
+        file.write(text)
+    for line in about_rows:
         notice(line)
     return card
 
 
 def _as_options(message: str, keys: _Section) -> str:
     """Return a message that names the command's options in place of a card's keys."""
-    message = message.replace("`header: true`", "--header").replace(
-        "`header: false`", "--no-header"
-    )
+    message = message.replace("`header: true`", "--header")
+    message = message.replace("`header: false`", "--no-header")
     pattern = rf"`({'|'.join([*keys, 'objective'])})(?::( [^`]+))?`"
     return re.sub(pattern, lambda key: f"--{key[1]}{key[2] or ''}", message)
 
 
-def _draft(wishes: Wishes, folder: Path) -> Draft:
+def _draft(wishes: Wishes, folder: Path) -> tuple[_Section, list[str]]:
+    """Return what the card is to say, with its data sets by role, and how the rows were read."""
     train, held = _paths(wishes)
     asked = resolve_objective(wishes.objective) if wishes.objective else None
     keys = {"source": str(train)} | {k: v for k, v in wishes.keys.items() if v not in (None, [])}
@@ -136,9 +133,8 @@ def _draft(wishes: Wishes, folder: Path) -> Draft:
     stem = Path(_absolute(wishes.data).name.removesuffix(".gz")).stem
     card_id = wishes.card_id or f"{_slug(stem)}_{task}"
     name = objective.name if asked or usual != "classification" else None
-    return Draft(
-        card_id, task, name, recipe, sections, left_out, tables["train"], len(tables["eval"])
-    )
+    card = {"id": card_id, "task": task, "objective": name, **recipe, **sections}
+    return card, summary(tables["train"], len(tables["eval"]), name, left_out)
 
 
 def _columns(rows: Rows, spec: DatasetSpec, kind: Kind) -> tuple[_Section, dict[str, str]]:

@@ -1,7 +1,7 @@
 """A model, a training recipe and task arguments that are likely to work on a user's data."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from tdahub.benchmarks.core.registry import TASK_CLASSES
 from tdahub.benchmarks.core.task import ClassifierTask
@@ -50,12 +50,6 @@ _CHAT_WITH_TOOLS = r"""{%- if tools %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 
 
-class Recipe(NamedTuple):
-    model: dict[str, Any]
-    training: dict[str, Any]
-    task_args: dict[str, Any]
-
-
 def tasks_for(objective: FullObjective) -> list[str]:
     has_classes = objective.labels == "classes"
     return [str(t) for t in TASKS if has_classes or not issubclass(TASK_CLASSES[t], ClassifierTask)]
@@ -86,7 +80,10 @@ def image_transforms(grey: bool, *, pretrained: bool) -> list[dict[str, Any]]:
     return [{"channels": 1 if grey else 3}, {"resize": [side, side]}, {"normalize": normalize}]
 
 
-def recipe_for(task: str, objective: FullObjective, train: Table, pretrained: str | None) -> Recipe:
+def recipe_for(
+    task: str, objective: FullObjective, train: Table, pretrained: str | None
+) -> dict[str, Any]:
+    """Return a card's ``model``, ``training`` and ``task_args``."""
     classes, rows = int(train.labels.max()) + 1, len(train)
     if objective.name == "binary" and classes != 2:
         raise ConfigError(f"The objective binary needs two classes, and there are {classes}.")
@@ -119,7 +116,7 @@ def recipe_for(task: str, objective: FullObjective, train: Table, pretrained: st
     task_args = _task_args(task, train, classes)
     if "subsets" in task_args and name == "mlp" and objective.name != "classification":
         task_args["seeds"] = 3  # A noise ceiling needs several.
-    return Recipe({"name": name, "args": args}, training, task_args)
+    return {"model": {"name": name, "args": args}, "training": training, "task_args": task_args}
 
 
 def _training(optimizer: str, lr: float, rows: int, *, steps: int, most: int) -> dict[str, Any]:
