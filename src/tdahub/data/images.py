@@ -30,7 +30,7 @@ def decode_images(rows: Rows, name: str, spec: DatasetSpec, channels: int | None
     if not spec.is_local:
         # Most of the Hub's images are alike, and then need no survey and are kept as they are.
         images = _decoded(rows, name, spec, _header(rows, name, 0, spec), alike=True)
-        if len(images) == len(rows):
+        if len(images):
             return images
     headers = [_header(rows, name, row, spec) for row in range(len(rows))]
     sizes, modes = [shape[1:] for shape in headers], {shape[0] for shape in headers}
@@ -51,14 +51,14 @@ def decode_images(rows: Rows, name: str, spec: DatasetSpec, channels: int | None
 
 
 def _decoded(rows: Rows, name: str, spec: DatasetSpec, shape: _Shape, *, alike: bool) -> Tensor:
-    """Return the images in `shape`. If they must be `alike`, stop before the first that is not."""
+    """Return the images in `shape`. If they must be `alike` and one is not, return none."""
     images = allocate([len(rows), *shape], torch.uint8, rows.origin)
     target, is_local = images.numpy(), spec.is_local
     with progress(f"Decoding {rows.origin}", len(rows)) as advance:
         for row in range(len(rows)):
             with _opened(rows, name, row) as image:
                 if alike and _shape(image) != shape:
-                    return images[:row]
+                    return torch.empty(0)
                 target[row] = _pixels(_as_seen(image) if is_local else image, shape)
             advance(1)
     return images
