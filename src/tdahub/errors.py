@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 
 __all__ = [
     "CacheError",
@@ -59,3 +60,10 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else "None is expected here."
+
+
+def whole_number(name: str, value: object, least: int, error: type[Exception] = ConfigError) -> int:
+    """Return the argument `name` as a plain int, if it is a whole number of `least` or more."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise error(f"{name} must be a whole number of {least} or more, not {value!r}.")
+    return int(value)

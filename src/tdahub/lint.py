@@ -1,13 +1,11 @@
 """Find registered metrics that no test runs. Code is read, never imported."""
 
 import ast
-import io
 import re
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 
 from tdahub.errors import ConfigError
@@ -25,16 +23,11 @@ class PythonFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._bytes = path.read_bytes()
-            self.nodes = list(ast.walk(ast.parse(self._bytes, str(path))))
+            with tokenize.open(path) as file:
+                self.lines = file.readlines()
+            self.nodes = list(ast.walk(ast.parse("".join(self.lines), str(path))))
         except (OSError, SyntaxError, ValueError) as error:
             raise ConfigError(f"Cannot read {path} as Python: {error}. Fix the file.") from error
-
-    @cached_property
-    def comments(self) -> dict[int, tokenize.TokenInfo]:
-        """The comments, by line number."""
-        tokens = tokenize.tokenize(io.BytesIO(b"\n".join(self._bytes.splitlines())).readline)
-        return {token.start[0]: token for token in tokens if token.type == tokenize.COMMENT}
 
     @cached_property
     def imports(self) -> list[tuple[str, str]]:
@@ -44,7 +37,9 @@ class PythonFile:
             if isinstance(node, ast.Import):
                 found += [(alias.asname or alias.name, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                module = [*self._package(node.level), *filter(None, [node.module])]
+                # A relative import is named by its folders, as only the end of a name is matched.
+                package = self.path.resolve().parts[: -node.level] if node.level else ()
+                module = [*package, *filter(None, [node.module])]
                 found += [
                     (alias.asname or alias.name, ".".join([*module, alias.name]))
                     for alias in node.names
@@ -58,14 +53,6 @@ class PythonFile:
         if isinstance(node, ast.Name):
             return dict(self.imports).get(node.id, node.id)
         return ""
-
-    def _package(self, level: int) -> list[str]:
-        """Return the parts of the package that a relative import with `level` dots starts at."""
-        if not level:
-            return []
-        start, *above = self.path.resolve().parents[level - 1 :] or [Path()]
-        packages = takewhile(lambda folder: (folder / "__init__.py").exists(), above)
-        return [folder.name for folder in [start, *packages]][::-1]
 
 
 def python_files(root: Path) -> Iterator[Path]:
@@ -175,11 +162,9 @@ def _assigned(scope: ast.AST, name: str) -> ast.expr | None:
 
 def _reason(source: PythonFile, first: int, last: int) -> str | None:
     """Read a suppression comment on these lines, or alone on the line above them."""
-    for line in range(first - 1, last + 1):
-        comment = source.comments.get(line)
-        if not comment or (line < first and not comment.line.lstrip().startswith("#")):
-            continue
-        if match := _SUPPRESSION.search(comment.string):
+    above = [line for line in source.lines[: first - 1][-1:] if line.lstrip().startswith("#")]
+    for line in [*above, *source.lines[first - 1 : last]]:
+        if match := _SUPPRESSION.search(line):
             return match["reason"].strip() if re.search(r"\w", match["reason"]) else ""
     return None
 

@@ -17,7 +17,7 @@ from tdahub.gradients.caveats import caveat
 from tdahub.metrics import (
     QueryMetric,
     TaskType,
-    TopKCardinality,
+    TopKDistinctShare,
     register_metric,
     unregister_metric,
 )
@@ -147,7 +147,7 @@ def test_other_metrics_add_keys_and_without_the_official_one_there_is_no_score(d
     bench = digits("top_k_cardinality")
     plain = bench.evaluate(InputSimilarity)
     register_metric(bench.task)(Corner)
-    result = bench.evaluate(InputSimilarity, metrics=[TopKCardinality(k=50)])
+    result = bench.evaluate(InputSimilarity, metrics=[TopKDistinctShare(k=50)])
     assert list(result) == ["score", "corner", "top_k_cardinality"]
     assert result["top_k_cardinality"] < result["score"] == plain["score"]
     assert (result.ci["score"], list(result.per_query)) == (None, ["corner"])

@@ -21,7 +21,7 @@ from tdahub.metrics import (
     SubsetTruth,
     TailPatchRise,
     TaskType,
-    TopKCardinality,
+    TopKDistinctShare,
     TopKOverlap,
     TopKPrecision,
     TopKRecall,
@@ -110,7 +110,7 @@ def test_top_k_metrics_count_ties_as_the_mean_over_every_pair_of_orders(seed):
     rows = np.random.default_rng(seed).integers(0, 3, (2, 5)).astype(float)
     tops = list(product(*([set(order[:2]) for order in orders(row)] for row in rows)))
     distinct = np.mean([len(a | b) for a, b in tops])
-    run_metrics(TopKCardinality(k=2), [rows], expected=distinct / 4, tolerance=1e-13)
+    run_metrics(TopKDistinctShare(k=2), [rows], expected=distinct / 4, tolerance=1e-13)
     shared = np.mean([len(a & b) for a, b in tops])
     run_metrics(TopKOverlap(k=2), [rows[:1]], reference=rows[1:], expected=shared / 2)
 
@@ -318,7 +318,7 @@ def test_every_layout_of_the_same_numbers_scores_the_same(convert):
             "only some",
         ),
         (lambda: LDS("pearson"), "kendall"),
-        (lambda: TopKCardinality(k=0), "at least 1"),
+        (lambda: TopKDistinctShare(k=0), "1 or more"),
     ],
 )
 def test_bad_input_is_a_metric_error(call, message):

@@ -16,7 +16,7 @@ from tdahub.metrics import (
     RelevanceTruth,
     StatefulMetric,
     TaskType,
-    TopKCardinality,
+    TopKDistinctShare,
     TopKPrecision,
     available_metrics,
     compute_metrics,
@@ -183,7 +183,7 @@ def test_an_impossible_call_type_is_refused(default, asked):
 
 
 def test_state_is_reset_between_runs_and_instances_report_side_by_side():
-    metrics = [Spy(), TopKCardinality(k=1), TopKCardinality(k=3, name="all")]
+    metrics = [Spy(), TopKDistinctShare(k=1), TopKDistinctShare(k=3, name="all")]
     for _ in range(2):
         found = compute_metrics(None, ROWS, metrics=metrics)
         assert found == {"spy": 1, "top_k_cardinality": 1, "all": 0.5}

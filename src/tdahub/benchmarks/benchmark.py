@@ -1,7 +1,7 @@
 """The public front of a benchmark. The work is done in the modules that it calls."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,13 +25,15 @@ from tdahub.benchmarks.evaluate.compare import compare
 from tdahub.benchmarks.evaluate.evaluation import Options
 from tdahub.benchmarks.explain import explanations
 from tdahub.benchmarks.explain.attribution import Attribution, passes_of
-from tdahub.benchmarks.explain.explanations import Caching, Destination
+from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.benchmarks.loader import load
 from tdahub.benchmarks.location import Located, PathLike, locate, locate_built, save_folder
 from tdahub.config.card import Card, CardLike, load_card
 from tdahub.data.examples import Examples
 from tdahub.data.stored import class_names
 from tdahub.errors import ConfigError
+from tdahub.evaluators import ModelEvaluator
+from tdahub.hub.versions import Destination
 from tdahub.metrics.repeats import Reducer
 from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
@@ -46,7 +48,6 @@ from tdahub.training.workers import Workers
 
 Device = str | torch.device
 Kwargs = Mapping[str, Any] | None
-Evaluator = Callable[[Any, Any], float]
 
 _classes: dict[str, type["Benchmark"]] = {}  # by task; one from another package has none
 
@@ -91,7 +92,7 @@ class Benchmark:
         token: str | None = None,
         model: nn.Module | ModelFactory | None = None,
         train_fn: TrainFn | None = None,
-        evaluator: Evaluator | None = None,
+        evaluator: ModelEvaluator | None = None,
         objective: Objective | str | None = None,
         workers: int | None = None,
         ray: str | None = None,
@@ -137,7 +138,7 @@ class Benchmark:
         eval_dataset: Any = None,
         train_fn: TrainFn | None = None,
         checkpoints: PathLike | Iterable[PathLike] | None = None,
-        evaluator: Evaluator | None = None,
+        evaluator: ModelEvaluator | None = None,
         objective: Objective | str | None = None,
         workers: int | None = None,
         ray: str | None = None,
@@ -244,9 +245,8 @@ class Benchmark:
         inspect.signature(cls.explain).bind(config, explainer_cls, **options)
         method = Method(explainer_cls, expl_kwargs, batch_size)
         passes = cls._passes(config, device, method, Options.named("explain", **options))
-        return explanations.explain(
-            passes, cache_dir, Destination(repo_id, version, private, token)
-        )
+        destination = Destination(repo_id, version, private, token)
+        return explanations.explain(passes, cache_dir, destination)
 
     def push_to_hub(
         self,
@@ -257,9 +257,7 @@ class Benchmark:
         token: str | None = None,
     ) -> str:
         """Publish the bundle as one commit, tagged `version` or the next vN; return its sha."""
-        return publication.push_bundle(
-            self.path, repo_id, version=version, private=private, token=token
-        )
+        return publication.push_bundle(self.path, Destination(repo_id, version, private, token))
 
     def evaluate(
         self,

@@ -22,7 +22,7 @@ class _Sealable(Benchmark):
     @property
     def seal(self) -> str | None:
         """The SHA-256 of the sealed truth, or None if the card seals nothing."""
-        return self._loaded.task.seal(self._loaded)
+        return self._loaded.seal
 
     def sealed_truth(self, queries: Queries, sealed_dir: PathLike | None = None) -> SubsetTruth:
         """Return the truth of the sealed subsets, once it is found to match `seal`.
@@ -30,7 +30,7 @@ class _Sealable(Benchmark):
         `sealed_dir` is the folder that the build wrote, or one that holds ``<id>.sealed``.
         By default it is looked for beside the bundle.
         """
-        return self._loaded.task.sealed_truth(self._loaded, queries, sealed_dir)
+        return self._loaded.sealed_truth(queries, sealed_dir)
 
 
 class LinearDatamodeling(_Sealable, task=TaskType.LINEAR_DATAMODELING):

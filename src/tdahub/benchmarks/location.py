@@ -45,13 +45,13 @@ def locate(
 ) -> Located:
     """Find a folder, a Hub repo or a built-in name. The last is built if `build_on` is a device."""
     name, folder = os.fspath(bench_id), Path(bench_id).expanduser()
-    base, pinned, _ = name.partition("@")
+    base, at, _ = name.partition("@")
     # A built-in name means the same in every working directory; ./name is the folder.
     is_builtin = isinstance(bench_id, str) and base in builtin_cards()
     if is_builtin and settings.namespace():
         name = f"{settings.namespace()}/{name}"
     elif is_builtin or folder.is_dir():
-        if revision or (is_builtin and pinned):
+        if revision or (is_builtin and at):
             raise ConfigError(
                 f"{base} is local, and only a published benchmark has revisions. "
                 "Give its repo as org/name, or set TDAHUB_NAMESPACE."
@@ -74,10 +74,8 @@ def locate(
             f"{name} is no bundle folder, Hub repo (org/name) or built-in benchmark. "
             + ("" if "/" in name else suggest(base, [*builtin_cards(), *suites]))
         )
-    found = download_bundle(
-        name, cache_dir=cache_dir, offline=offline, revision=revision, token=token
-    )
-    return Located(*found, offline, token)
+    with pinned(name, revision=revision, cache_dir=cache_dir, offline=offline, token=token) as copy:
+        return Located(_downloaded(copy), copy.repo.id, copy.commit, offline, token)
 
 
 def _builtin(
@@ -148,35 +146,25 @@ def locate_built(card: Card) -> Located:
             f"{card.id} has not been built{place}, and its card has no repo_id. "
             "Build it with Benchmark.train or `tdahub build`."
         )
-    bundle, repo_id, commit = download_bundle(card.repo_id)
+    with pinned(card.repo_id) as copy:
+        bundle, repo_id = _downloaded(copy), copy.repo.id
     if differences := recipe_differences(card, bundle.card):
         raise ConfigError(
             f"{repo_id} was built from a card that differs in {', '.join(differences)}. "
             "Load it with load_pretrained, or build this card with Benchmark.train."
         )
-    return Located(bundle, repo_id, commit)
+    return Located(bundle, repo_id, copy.commit)
 
 
-def download_bundle(
-    bench_id: str,
-    *,
-    cache_dir: PathLike | None = None,
-    offline: bool = False,
-    revision: str | None = None,
-    token: str | None = None,
-) -> tuple[Bundle, str, str]:
-    """Return the verified bundle of ``org/name[@revision]``, its repo id and its commit."""
-    with pinned(
-        bench_id, revision=revision, cache_dir=cache_dir, offline=offline, token=token
-    ) as snapshot:
-        try:
-            bundle = open_bundle(snapshot.folder, str(snapshot))
-        except IntegrityError:
-            if snapshot.offline and (snapshot.folder / MANIFEST).exists():
-                raise
-            _complete(snapshot)
-            bundle = open_bundle(snapshot.folder, str(snapshot))
-    return bundle, snapshot.repo.id, snapshot.commit
+def _downloaded(snapshot: Snapshot) -> Bundle:
+    """Return the verified bundle of a commit. A copy that is whole already costs no request."""
+    try:
+        return open_bundle(snapshot.folder, str(snapshot))
+    except IntegrityError:
+        if snapshot.offline and (snapshot.folder / MANIFEST).exists():
+            raise
+    _complete(snapshot)
+    return open_bundle(snapshot.folder, str(snapshot))
 
 
 def _complete(snapshot: Snapshot) -> None:

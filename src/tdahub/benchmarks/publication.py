@@ -1,6 +1,5 @@
 """Bundles to the Hub."""
 
-import hashlib
 import re
 import shlex
 from pathlib import Path
@@ -8,15 +7,14 @@ from pathlib import Path
 from tdahub._progress import notice
 from tdahub.benchmarks.build.hub_card import with_verdict
 from tdahub.benchmarks.core.verdict import saved_verdict
-from tdahub.benchmarks.explain.explanations import Destination
 from tdahub.config.card import Card
 from tdahub.config.documents import JSON_BYTES, parse_json
 from tdahub.errors import ConfigError, HubError
-from tdahub.hub.repo import Content, Hashed, Repo, holds_all, own_repo
+from tdahub.hub.repo import Content, Hashed, Repo, holds_all
 from tdahub.hub.resources import check_license, tagged
-from tdahub.hub.versions import Listing, check_version, publish
+from tdahub.hub.versions import Destination, Listing, publish
 from tdahub.store.bundle import CONFIG, EVIDENCE, README, Bundle, open_bundle
-from tdahub.store.manifest import MANIFEST, FileEntry, Manifest
+from tdahub.store.manifest import MANIFEST
 
 # What the evidence says of the run that built a bundle, as opposed to the bundle.
 _CIRCUMSTANCES = ("seconds", "device", "versions", "arithmetic", "untrained")
@@ -27,24 +25,17 @@ def published_benchmarks(namespace: str | None = None, token: str | None = None)
     return tagged("tdahub", namespace=namespace, token=token)
 
 
-def push_bundle(
-    folder: Path,
-    repo_id: str,
-    *,
-    version: str | None = None,
-    private: bool | None = None,
-    token: str | None = None,
-) -> str:
+def push_bundle(folder: Path, destination: Destination) -> str:
     """Verify the bundle in `folder` as it is now, publish it, and return the commit's sha."""
     bundle = open_bundle(folder, folder.name)
-    return _publish(bundle, _destination(repo_id, version, private, token), version)
+    return _publish(bundle, _repo_for(destination), destination.version)
 
 
 def reserve(card: Card, folder: Path, destination: Destination) -> Repo:
     """Return the repo for the bundle that `card` is about to build in `folder`."""
     if card.license:
         check_license(card.license)
-    repo, version = _destination(*destination), destination.version
+    repo, version = _repo_for(destination), destination.version
     if version in repo.tags() and not folder.exists():
         notice(f"{repo.id}@{version} exists: the push will fail unless this build is the same.")
     return repo
@@ -63,18 +54,13 @@ def push_built(bundle: Bundle, repo: Repo, destination: Destination) -> str:
         ) from None
 
 
-def _destination(
-    repo_id: str, version: str | None, private: bool | None, token: str | None
-) -> Repo:
+def _repo_for(destination: Destination) -> Repo:
     """Return a repo that the token may write to, and whose files a new version may replace."""
-    check_version(version)
-    repo = own_repo(repo_id, token)
-    repo.prepare(private)
-    present = repo.files(repo.resolve()).keys()
-    if (others := present - {".gitattributes", README}) and not {MANIFEST, CONFIG} <= present:
+    repo, present = destination.open()
+    if present and not {MANIFEST, CONFIG} <= present:
         raise HubError(
             f"{repo.id} is not a benchmark, and a push would remove its files, such as "
-            f"{min(others)!r}. Choose a new or empty repo."
+            f"{min(present)!r}. Choose a new or empty repo."
         )
     return repo
 
@@ -114,9 +100,8 @@ def _files_for(bundle: Bundle, repo_id: str) -> dict[str, Content]:
     if verdict := saved_verdict(bundle):
         readme = with_verdict(readme.decode(), verdict).encode()
     listed = bundle.manifest.files
-    entries = listed | {README: FileEntry(hashlib.sha256(readme).hexdigest(), len(readme))}
     return {
         **{name: Hashed(bundle.file(name), entry.sha256) for name, entry in listed.items()},
         README: readme,
-        MANIFEST: Manifest(bundle.fingerprint, entries).to_bytes(),
+        MANIFEST: bundle.manifest.with_file(README, readme).to_bytes(),
     }

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from tdahub.benchmarks.loader import load, reseeded
 from tdahub.benchmarks.location import PathLike, locate_built
 from tdahub.config.builtin import expand_suites
 from tdahub.config.card import load_card
-from tdahub.errors import ConfigError, TdahubError
+from tdahub.errors import ConfigError, TdahubError, whole_number
 from tdahub.results.comparison import Comparison, SuiteComparison
 from tdahub.training.workers import Workers
 
@@ -82,10 +81,10 @@ def load_columns(
     benchmarks: PathLike | Benchmark | Sequence[Column], card_seeds: int, **loading: Any
 ) -> dict[str, list[Benchmark]]:
     """Return each column's name and builds. All are loaded first, so a wrong id costs no work."""
-    if isinstance(card_seeds, bool) or not isinstance(card_seeds, Integral) or card_seeds < 1:
-        raise ConfigError(f"card_seeds must be a whole number of 1 or more, not {card_seeds!r}.")
+    whole_number("card_seeds", card_seeds, 1)
     given = benchmarks if isinstance(benchmarks, list | tuple) else [benchmarks]
     columns: dict[str, list[Benchmark]] = {}
+    builds: list[Any]
     for column in expand_suites(tuple(each) if isinstance(each, list) else each for each in given):
         if isinstance(column, str | os.PathLike):
             name, builds = os.fspath(column), [_loaded(column, loading)]

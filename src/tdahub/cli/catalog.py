@@ -128,5 +128,6 @@ def push(
     The token is HF_TOKEN, or the one that `hf auth login` stored.
     """
     from tdahub.benchmarks.publication import push_bundle
+    from tdahub.hub.versions import Destination
 
-    print(push_bundle(folder.expanduser(), repo_id, version=version, private=private or None))
+    print(push_bundle(folder.expanduser(), Destination(repo_id, version, private or None)))

@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Integral
 from statistics import fmean
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 
-from tdahub.errors import EvaluatorError
+from tdahub.errors import EvaluatorError, whole_number
 
 Case = tuple[Any, Any]  # an input and its expected outputs
 
@@ -134,8 +133,7 @@ def mean_by_group(scores: Iterable[float], groups: Iterable[Any]) -> dict[Any, f
 
 def worst_cases(scores: Iterable[float], k: int = 5) -> list[tuple[int, float]]:
     """Return ``(index, score)`` of the `k` lowest scores, the lowest first."""
-    if not isinstance(k, Integral) or k < 1:
-        raise EvaluatorError(f"k must be a whole number of 1 or more, not {k!r}.")
+    k = whole_number("k", k, 1, EvaluatorError)
     return sorted(enumerate(_checked(scores)), key=lambda case: case[1])[:k]
 
 

@@ -55,7 +55,7 @@ class GenerativeEvaluator(BatchEvaluator):
         return map(math.exp, self._log_probs(cases))
 
     def _announce(self, cases: Iterable[Case]) -> None:
-        self._model._announce(_all_continuations(cases))
+        self._model._announce(each for case in cases for each in _continuations(*case))
 
     def _identity(self) -> Any:
         return self._model._identity()
@@ -67,10 +67,6 @@ class GenerativeEvaluator(BatchEvaluator):
             tokens = dict(zip(distinct, self._model._tokens(distinct), strict=True))
             for group in groups:
                 yield _union([tokens[each] for each in group])
-
-
-def _all_continuations(cases: Iterable[Case]) -> Iterator[Continuation]:
-    return (each for case in cases for each in _continuations(*case))
 
 
 def _continuations(prompt: Any, expected_outputs: Any) -> list[Continuation]:

@@ -36,9 +36,8 @@ class LocalModel(GenerativeModel):
                 "A local model needs its fast tokenizer: GenerativeEvaluator(model, tokenizer)."
             )
         config = getattr(model, "config", None)
-        if not getattr(model, "can_generate", lambda: True)() or getattr(
-            config, "is_encoder_decoder", False
-        ):
+        generates = getattr(model, "can_generate", lambda: True)()
+        if not generates or getattr(config, "is_encoder_decoder", False):
             raise EvaluatorError(
                 f"{type(model).__name__} is no causal language model. Load one with "
                 "AutoModelForCausalLM."

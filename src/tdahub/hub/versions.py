@@ -7,17 +7,34 @@ head untagged, after a crash or during a race, can then finish that version befo
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from tdahub._progress import notice
 from tdahub.errors import HubError
-from tdahub.hub.repo import Content, RemoteFile, Repo
+from tdahub.hub.repo import Content, RemoteFile, Repo, own_repo
 from tdahub.hub.transport import Conflict
 
 Listing = Mapping[str, RemoteFile]
 _TITLE = "Publish version "
 
 
-def check_version(version: str | None) -> None:
+class Destination(NamedTuple):
+    """Where a version is to be published, and with which token."""
+
+    repo_id: str
+    version: str | None = None
+    private: bool | None = None
+    token: str | None = None
+
+    def open(self) -> tuple[Repo, set[str]]:
+        """Return the repo, if the token may write to it, and the files that are its content."""
+        _check_version(self.version)
+        repo = own_repo(self.repo_id, self.token)
+        repo.prepare(self.private)
+        return repo, repo.files(repo.resolve()).keys() - {".gitattributes", "README.md"}
+
+
+def _check_version(version: str | None) -> None:
     if version is not None and (
         not isinstance(version, str)
         or not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", version)

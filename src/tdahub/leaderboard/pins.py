@@ -30,7 +30,7 @@ MAX_RETRAININGS = 2000
 
 
 def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
-    queries, seal = bench.queries(draw), bench.task.seal(bench)
+    queries, seal = bench.queries(draw), bench.seal
     verdict = verdict_of(bench.bundle)
     kind: Kind = "retrained" if bench.task.hides_truth else "open"
     return Pin(
@@ -77,7 +77,7 @@ def create(
             load(Located(bench.bundle, token=place.token)).retraining()
         pins[pin.id] = pin
         remember_sealed(pin, bench.bundle.path)
-        if bench.task.retrains and not (pin.seal or bench.task.credit()):
+        if bench.task.retrains and not (pin.seal or bench.task.credit):
             unsealed.append(pin.id)
         # A copy, so that the board outlives the cache and anyone who can read it can submit.
         # The manifest is read anew, as an audit may have joined it since the bundle was opened.

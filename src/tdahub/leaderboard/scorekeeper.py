@@ -186,7 +186,7 @@ class Scorekeeper:
         self._judges = {}
         for pin in board.benchmarks:
             bench, queries = load_pinned(place, pin, workers=workers)
-            read = partial(bench.task.sealed_truth, bench, queries)
+            read = partial(bench.sealed_truth, queries)
             truth = find_sealed(pin, read, sealed, place.token) if pin.seal else None
             self._judges[pin.id] = Judge(pin, bench, queries, truth)
         self._known: dict[str, Marks] = {}

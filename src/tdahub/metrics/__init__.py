@@ -5,7 +5,7 @@ from tdahub.metrics.base import IsolatedMetric, MetricResult, QueryMetric, State
 from tdahub.metrics.builtin import cost  # noqa: F401 (registers its metrics)
 from tdahub.metrics.builtin.agreement import RankAgreement, TopKOverlap
 from tdahub.metrics.builtin.correlations import LDS
-from tdahub.metrics.builtin.diagnostics import RandomizationCorrelation, TopKCardinality
+from tdahub.metrics.builtin.diagnostics import RandomizationCorrelation, TopKDistinctShare
 from tdahub.metrics.builtin.retraining import TailPatchRise
 from tdahub.metrics.builtin.retrieval import (
     AveragePrecision,
@@ -35,7 +35,7 @@ __all__ = [
     "SubsetTruth",
     "TailPatchRise",
     "TaskType",
-    "TopKCardinality",
+    "TopKDistinctShare",
     "TopKOverlap",
     "TopKPrecision",
     "TopKRecall",

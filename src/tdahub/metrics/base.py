@@ -105,22 +105,15 @@ class StatefulMetric(Metric, ABC):
     _asked: str | None = None
 
     def __init__(self, call_type: str | None = None, *, name: str | None = None) -> None:
-        self.call_type = call_type
+        self._asked = call_type
+        _ = self.call_type  # an impossible one is refused at once
         if name is not None:
             self.name = name
 
     @property
     def call_type(self) -> str:
         """The call type in force."""
-        return self._resolve(self._asked)
-
-    @call_type.setter
-    def call_type(self, asked: str | None) -> None:
-        self._resolve(asked)
-        self._asked = asked
-
-    def _resolve(self, asked: str | None) -> str:
-        single = self.default_call_type.removeprefix(_PAIRWISE)
+        asked, single = self._asked, self.default_call_type.removeprefix(_PAIRWISE)
         modes = {None: self.default_call_type, "single": single, "pairwise": _PAIRWISE + single}
         found = modes.get(asked, str(asked))
         if found in _CALL_TYPES:

@@ -68,12 +68,7 @@ class QueryFeed:
             )
         for key, value in returned.items():
             what = f"The output {key!r} of the metric {self.name!r}"
-            values = numbers(value, (len(block.ids),), what)
-            for row in np.flatnonzero(~np.isfinite(values)).tolist():
-                raise MetricError(
-                    f"{what} is {values[row]} for query {block.ids[row]}. It must be finite."
-                )
-            self._values.setdefault(key, []).append(values)
+            self._values.setdefault(key, []).append(numbers(value, what, block.ids))
 
     def _compute(self, block: Block) -> dict[str, Any]:
         metric = self.metric

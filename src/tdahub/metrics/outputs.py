@@ -1,6 +1,6 @@
 """What a metric may return, and the keys that it may use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -38,16 +38,19 @@ class Output:
         return mean(self.values)
 
 
-def numbers(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
-    """Return a float64 copy of `value`, which must be numeric and of `shape`."""
+def numbers(value: Any, what: str, ids: Sequence[int] | None = None) -> np.ndarray:
+    """Return a float64 copy of `value`: a finite number for each query of `ids`, or else one."""
     try:
-        found = as_float(value).double().numpy().copy()
+        found = as_float(value).double().numpy()
     except MetricError:
         raise MetricError(f"{what} must be numeric, not {value!r:.80}.") from None
-    if found.shape != shape:
-        wanted = f"have shape {list(shape)}, one value a query" if shape else "be one number"
+    if found.shape != (() if ids is None else (len(ids),)):
+        wanted = "be one number" if ids is None else f"have shape [{len(ids)}], one value a query"
         raise MetricError(f"{what} must {wanted}, but has shape {list(found.shape)}.")
-    return found
+    for row in np.flatnonzero(~np.isfinite(found)).tolist():
+        where = "" if ids is None else f" for query {ids[row]}"
+        raise MetricError(f"{what} is {found.flat[row]}{where}. It must be finite.")
+    return found.flatten()
 
 
 def keyed(returned: Any, metric: str) -> Mapping[str, Any]:
@@ -69,10 +72,7 @@ def whole_run(returned: Any, metric: str, higher_is_better: bool | None) -> dict
     values = result if isinstance(result, Mapping) else {name: result}
     outputs = {}
     for key, value in keyed(values, metric).items():
-        what = f"The output {key!r} of the metric {metric!r}"
-        number = numbers(value, (), what).reshape(1)
-        if not np.isfinite(number[0]):
-            raise MetricError(f"{what} is {number[0]}. It must be finite.")
+        number = numbers(value, f"The output {key!r} of the metric {metric!r}")
         outputs[key] = Output(metric, higher_is_better, number, False, dict(params or {}))
     return outputs
 

@@ -52,11 +52,7 @@ def reduce(scores: np.ndarray, reducer: Reducer) -> np.ndarray:
     """Reduce `scores` ``[R, Q]`` to ``[Q]``."""
     if isinstance(reducer, str):
         return _BUILT_IN[reducer](scores)
-    reduced = np.array([_one_query(query, reducer) for query in scores.T])
-    if not np.isfinite(reduced).all():
-        bad = scores[:, np.isfinite(reduced).argmin()].tolist()
-        raise MetricError(f"The reducer gave NaN or infinity for the scores {bad}.")
-    return reduced
+    return np.concatenate([_one_query(query, reducer) for query in scores.T])
 
 
 def _one_query(scores: np.ndarray, reducer: Callable[[Any], Any]) -> np.ndarray:
@@ -67,7 +63,7 @@ def _one_query(scores: np.ndarray, reducer: Callable[[Any], Any]) -> np.ndarray:
         except Exception as error:
             failure = error
         else:
-            return numbers(value, (), "What the reducer returns")
+            return numbers(value, f"What the reducer makes of the scores {scores.tolist()}")
     raise MetricError(
         f"The reducer must make one number of a query's {len(scores)} scores, given as an array or "
         f"a tensor, but raised {failure!r}."

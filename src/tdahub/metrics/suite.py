@@ -1,6 +1,5 @@
 """All the metrics of a run, fed by one pass over the attributions."""
 
-import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -72,11 +71,6 @@ class MetricSuite:
                 "pass metrics=[...]."
             )
         self.reset()
-
-    @property
-    def names(self) -> list[str]:
-        """The metrics' names, the official one first."""
-        return [registry.name_of(metric) for metric in self._metrics]
 
     def reset(self) -> None:
         """Forget every block so far."""
@@ -212,10 +206,8 @@ def compute_metrics(
     return suite.compute()
 
 
-def metric_list(metrics: "Metrics | MetricSuite") -> list[MetricLike]:
+def metric_list(metrics: Metrics) -> list[MetricLike]:
     """Return `metrics` as a list in which a name or an object stands once."""
-    if isinstance(metrics, MetricSuite):
-        return [metric for metric in metrics._metrics if metric is not metrics._official]
     if metrics is None:
         return []
     if isinstance(metrics, str) or not isinstance(metrics, Iterable):
@@ -234,13 +226,10 @@ def _instance(metric: MetricLike, args: Mapping[str, Any] | None = None) -> Metr
         )
     if not isinstance(found, type):
         return found
-    if inspect.isabstract(cls):
-        missing = " and ".join(sorted(getattr(cls, "__abstractmethods__", ())))
-        raise MetricError(f"The metric {registry.name_of(cls)!r} must define {missing}.")
     try:
         return cls(**(args or {}))
     except TypeError as error:
         raise MetricError(
-            f"Cannot make the metric {registry.name_of(cls)!r}: {error}. Give its arguments "
-            "defaults, or pass an instance in metrics=[...]."
+            f"Cannot make the metric {registry.name_of(cls)!r}: {error}. Define its abstract "
+            "methods, and give its arguments defaults or pass an instance in metrics=[...]."
         ) from error

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from tdahub._randomness import permutation
-from tdahub.errors import MetricError
+from tdahub.errors import MetricError, whole_number
 from tdahub.metrics.base import UndefinedScore
 
 
@@ -105,9 +105,7 @@ def check_fits(k: int, n_train: int) -> None:
 
 
 def checked_k(k: int) -> int:
-    if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
-        raise MetricError(f"k must be a whole number of at least 1, not {k!r}.")
-    return int(k)
+    return whole_number("k", k, 1, MetricError)
 
 
 def rows_of(attributions: Tensor, metric: str) -> np.ndarray:

@@ -16,7 +16,6 @@ from tdahub.store.manifest import (
     FileEntry,
     Manifest,
     damaged_files,
-    hash_file,
     hash_json,
     list_files,
     read_manifest,
@@ -85,12 +84,11 @@ def write_json(path: Path, document: Any) -> None:
     write_text(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
 
 
-def fingerprint(folder: Path, files: dict[str, FileEntry] | None = None) -> str:
+def fingerprint(folder: Path, files: dict[str, FileEntry]) -> str:
     """Hash the card, the data's content, the tensors, and a transformer's settings and tokenizer.
 
     The card is hashed as stored, so that keys which later releases add change nothing.
     """
-    files = files or list_files(folder)
     card, data = read_yaml(folder / CONFIG), read_json(folder / DATA, DATA)
     return hash_json(
         {
@@ -108,11 +106,11 @@ def fingerprint(folder: Path, files: dict[str, FileEntry] | None = None) -> str:
 def finish_bundle(folder: Path, readme: Callable[[str], str] | None = None) -> None:
     """Write the `readme` for the fingerprint, then the manifest, which makes `folder` a bundle."""
     files = list_files(folder)
-    digest = fingerprint(folder, files)
+    manifest = Manifest(fingerprint(folder, files), files)
     if readme:
-        write_text(folder / README, readme(digest))
-        files[README] = FileEntry(hash_file(folder / README), (folder / README).stat().st_size)
-    write_manifest(folder, Manifest(digest, dict(sorted(files.items()))))
+        write_text(folder / README, text := readme(manifest.fingerprint))
+        manifest = manifest.with_file(README, text.encode())
+    write_manifest(folder, manifest)
 
 
 def attach(folder: Path, name: str, document: Any) -> None:
@@ -124,15 +122,11 @@ def attach(folder: Path, name: str, document: Any) -> None:
     spare = f"new.{name}"
     with exclusive(folder.with_name(f".{folder.name}.lock"), f"writing to {folder.name}"):
         manifest = read_manifest(folder)
-        others = {
-            file: entry for file, entry in manifest.files.items() if file not in (name, spare)
-        }
+        files = {file: entry for file, entry in manifest.files.items() if file not in (name, spare)}
+        others = Manifest(manifest.fingerprint, files)
         for file in [spare, name] if name in manifest.files else [name]:
             write_json(folder / file, document)
-            files = others | {
-                file: FileEntry(hash_file(folder / file), (folder / file).stat().st_size)
-            }
-            write_manifest(folder, Manifest(manifest.fingerprint, dict(sorted(files.items()))))
+            write_manifest(folder, others.with_file(file, (folder / file).read_bytes()))
         (folder / spare).unlink(missing_ok=True)
 
 

@@ -136,9 +136,7 @@ class Arguments:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.objects: list[Any] = []
         self.carried = False  # see CodeHash
-        described = {}
-        for name, value in arguments.items():
-            described[str(name)] = self._describe(name, value)
+        described = {str(name): self._describe(name, value) for name, value in arguments.items()}
         self.digest = hash_json(described)
 
     def _describe(self, name: str, value: Any, depth: int = 32) -> Any:

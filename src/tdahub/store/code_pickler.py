@@ -49,11 +49,9 @@ def _places(module: str) -> list[Path]:
         spec = find_spec(module)
     except (ValueError, ImportError):  # made at run time
         return []
-    return (
-        [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)]]
-        if spec
-        else []
-    )
+    if spec is None:
+        return []
+    return [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)]]
 
 
 @cache

@@ -146,11 +146,8 @@ class Entry:
         run |= {"eval_seed": key.eval_seed, "seed": key.seed}
         words = [f"{name}={value}" for name, value in run.items() if value not in (None, "queries")]
         words += [f"{self.record.expl_kwargs!r:.120}"] if self.record.expl_kwargs else []
-        return (
-            "complete" if self.rows == rows else f"{self.rows}/{rows} rows",
-            size,
-            " ".join(words),
-        )
+        state = "complete" if self.rows == rows else f"{self.rows}/{rows} rows"
+        return state, size, " ".join(words)
 
     def remove(self) -> None:
         try:

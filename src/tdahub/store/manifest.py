@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 
 from tdahub.config import documents
 from tdahub.config.documents import check_bytes, read_json
@@ -24,22 +26,30 @@ _DOCUMENT_BYTES = {
     ".md": documents.JSON_BYTES,
 }
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 @dataclass(frozen=True)
 class FileEntry:
-    sha256: str
-    size: int
+    sha256: _Digest
+    size: Annotated[StrictInt, Field(ge=0)]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    fingerprint: str
+    fingerprint: _Digest
     files: dict[str, FileEntry]
+
+    def with_file(self, name: str, content: bytes) -> "Manifest":
+        entry = FileEntry(hashlib.sha256(content).hexdigest(), len(content))
+        return Manifest(self.fingerprint, dict(sorted((self.files | {name: entry}).items())))
 
     def to_bytes(self) -> bytes:
         document = {"format_version": 2 if FROZEN in self.files else 1, **asdict(self)}
         return json.dumps(document, indent=1).encode() + b"\n"
+
+
+_MANIFESTS = TypeAdapter(Manifest)
 
 
 class NewerFormat(IntegrityError):
@@ -93,11 +103,8 @@ def read_manifest(folder: Path, name: str | None = None) -> Manifest:
     try:
         document = read_json(path, where, max_bytes=MAX_BYTES)
         format_version(document, FORMAT_VERSION, where)
-        files = {
-            file: FileEntry(_digest(entry["sha256"]), _whole(entry["size"]))
-            for file, entry in document["files"].items()
-        }
-        for file, entry in files.items():
+        manifest = _MANIFESTS.validate_python(document)
+        for file, entry in manifest.files.items():
             if not re.fullmatch(rf"({_PART}/){{0,7}}{_PART}", file):
                 raise IntegrityError(
                     f"{where} lists {file!r:.200}, which is not a path inside the bundle."
@@ -105,23 +112,11 @@ def read_manifest(folder: Path, name: str | None = None) -> Manifest:
             # So that they are refused before anything is downloaded or hashed.
             if "/" not in file and (limit := _DOCUMENT_BYTES.get(Path(file).suffix)):
                 check_bytes(entry.size, f"{file} of {name}", limit)
-        return Manifest(_digest(document["fingerprint"]), files)
     except ConfigError as error:
         raise IntegrityError(f"The bundle is damaged: {error}") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise IntegrityError(f"{where} is damaged ({error!r}).") from error
-
-
-def _whole(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r:.40} is not a whole number of 0 or more")
-    return value
-
-
-def _digest(value: Any) -> str:
-    if not re.fullmatch("[0-9a-f]{64}", value):
-        raise ValueError(f"{value!r:.80} is not a SHA-256")
-    return value
+    except ValidationError as error:
+        raise IntegrityError(f"{where} is damaged: {error!s:.300}") from None
+    return manifest
 
 
 def damaged_files(folder: Path, manifest: Manifest) -> dict[str, str]:

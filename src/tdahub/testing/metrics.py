@@ -89,7 +89,7 @@ def _one_repeat(
     singly: bool = False,
 ) -> dict[str, Output]:
     isolated = suite._isolated()
-    if len(isolated) != (len(suite.names) if callable(repeat) else 0):
+    if len(isolated) != (len(suite._metrics) if callable(repeat) else 0):
         raise MetricError(
             "Isolated metrics take a function that makes an explainer as each repeat, and the "
             "others take attributions. Run the two sorts in separate calls."

@@ -36,6 +36,7 @@ from tdahub.store.bundle import Bundle, finish_bundle, open_bundle, write_json
 from tdahub.store.code_hash import running
 from tdahub.store.disk import exclusive, leftovers, write_text
 from tdahub.store.manifest import MANIFEST, hash_json
+from tdahub.store.seal import unseal
 from tdahub.store.tensors import save_tensors
 from tdahub.training.devices import usable_device
 from tdahub.training.estimate import Estimate, estimate
@@ -77,7 +78,7 @@ def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = N
         )
     if bundle := built_bundle(card, destination, user):
         if options.sealed_dir:
-            task.require_seal(bundle, options.sealed_dir)
+            unseal(bundle, options.sealed_dir)  # which refuses a folder without its truth
         return bundle
     folder = destination.with_name(f".{destination.name}.building")
     lock = destination.with_name(f".{destination.name}.lock")
@@ -193,10 +194,8 @@ def fix_queries(task: Task[Any], build: Build) -> Tensors:
     rows = torch.arange(len(data.pool))
     is_tune = tune_rows(build)
     is_query = task.is_query(build, predictions)
-    if not torch.is_tensor(is_query) or (is_query.shape, is_query.dtype) != (
-        rows.shape,
-        torch.bool,
-    ):
+    is_bool = torch.is_tensor(is_query) and is_query.dtype == torch.bool
+    if not is_bool or is_query.shape != rows.shape:
         raise ConfigError(f"is_query of {task.name} must return a bool tensor [{len(rows)}].")
     test_ids = rows[is_query & ~is_tune]
     needed = getattr(task.args, "min_queries", 1)

@@ -40,7 +40,7 @@ def hub_card(
         f"Model: {_model(task, evidence['origin'])}.",
         f"Objective: {_text(card.objective.name)}." if card.objective else "",
         f"Score: {task.summary}",
-        f"The truth was computed elsewhere. Credit: {_text(by)}" if (by := task.credit()) else "",
+        f"The truth was computed elsewhere. Credit: {_text(by)}" if (by := task.credit) else "",
         "## Use",
         "```python\n"
         "from tdahub import Benchmark\n"

@@ -88,10 +88,8 @@ class Architecture:
         """
         if self.transformer and self.transformer.args.special_tokens is None:
             refuse_special_tokens([data.train, data.pool], self.tokenizer)
-        model, named = (
-            self.fresh(card.seed),
-            objective if card.objective or objective.summarises else None,
-        )
+        model = self.fresh(card.seed)
+        named = objective if card.objective or objective.summarises else None
         objective = check_fit(model, data.train, card.training, objective=named)
         check_fit(model, data.pool, what="evaluation", objective=objective)
         return self, objective

@@ -80,17 +80,10 @@ def model_figures(model: nn.Module, objective: FullObjective, data: TaskData) ->
         if rows
         for figure, value in quality(model, rows, objective).items()
     }
-    return figures | _truncation(data)
-
-
-def _truncation(data: TaskData) -> dict[str, float]:
-    """Return the shares of text rows that are longer than the model reads."""
-    sets = {"train": data.train, "eval": data.pool}
-    return {
-        f"{name}_truncated": share(rows.truncated)
-        for name, rows in sets.items()
-        if isinstance(rows, TextExamples)
-    }
+    for name, rows in {"train": data.train, "eval": data.pool}.items():
+        if isinstance(rows, TextExamples):  # the share that is longer than the model reads
+            figures[f"{name}_truncated"] = share(rows.truncated)
+    return figures
 
 
 class _Absent(FullObjective):

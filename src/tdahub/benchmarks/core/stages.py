@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from tdahub._randomness import derive_seed
 from tdahub.benchmarks.core.architecture import Architecture
 from tdahub.benchmarks.core.model_checks import check_model, check_objective, freeze_as_built
-from tdahub.benchmarks.core.rows import TaskData, Tensors
+from tdahub.benchmarks.core.rows import Queries, TaskData, Tensors
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
-from tdahub.metrics.truth import Retrained
+from tdahub.metrics.truth import Retrained, SubsetTruth
 from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import EVIDENCE, Bundle
 from tdahub.store.manifest import hash_json
@@ -174,6 +174,15 @@ class Built(Prepared):
         fresh = [derive_seed(self.card.seed, "retrain", repeat) for repeat in range(seeds)]
         chosen = [self.card.seed] if fixed else fresh
         return self.once(retrainer).retrained(keep, rows, chosen, fixed, measurement)
+
+    def subset_truth(self, stored: Tensors, queries: Queries, measurement: str) -> SubsetTruth:
+        """Return the truth of `queries`, from `stored` masks and their outcomes or logits."""
+        if "outcomes" in stored:
+            outcomes = stored["outcomes"][:, :, queries.ids]
+        else:
+            outputs = stored["logits"][:, :, queries.ids]
+            outcomes = self.objective.outcomes(outputs, queries.targets, measurement)
+        return SubsetTruth(stored["masks"].clone(), outcomes)
 
     def once(self, make: Callable[[Self], _T]) -> _T:
         """Return ``make(self)``, which is called only the first time that it is asked for."""

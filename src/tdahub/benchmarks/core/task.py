@@ -18,12 +18,12 @@ from tdahub.benchmarks.core.passes import Pass
 from tdahub.benchmarks.core.rows import Draw, Queries, Tensors
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
 from tdahub.benchmarks.core.user_objects import HASHED, UserObjects
-from tdahub.config.card import Card, Kind
+from tdahub.config.card import Card
 from tdahub.config.dataset import DatasetSpec
 from tdahub.config.strict import Strict
 from tdahub.data.table import Table
 from tdahub.errors import ConfigError, IntegrityError, MetricError
-from tdahub.metrics.truth import RelevanceTruth, SubsetTruth, Truth
+from tdahub.metrics.truth import RelevanceTruth, Truth
 from tdahub.models.registry import is_registered
 from tdahub.objectives.base import OBJECTIVES, FullObjective
 from tdahub.objectives.resolving import card_objective
@@ -77,7 +77,7 @@ class Task(Generic[_Args]):
     card: Card
 
     # A column's heading, short enough for eight tasks in 100 characters. By default, the name.
-    label: ClassVar[str] = ""
+    label: str = ""
     passes: ClassVar[tuple[Pass, ...]] = (Pass(),)
     # Data sets that a card must not name, since the task makes them.
     makes: ClassVar[tuple[str, ...]] = ()
@@ -87,10 +87,16 @@ class Task(Generic[_Args]):
     hides_truth: ClassVar[bool] = False
     relabels: ClassVar[bool] = False
     example_explainer: ClassVar[str] = "GradDot"
+    # Whether the truth comes from runs with other initial weights than the main one's.
+    fresh_runs: bool = False
+    # Whether the build keeps a part of the truth outside the bundle.
+    seals: bool = False
+    # Who computed the truth, if the build did not.
+    credit: str | None = None
 
     def __init__(self, card: Card) -> None:
         args: Any = self.args_type.parse(card.task_args, f"task_args of {card.id} ({self.name})")
-        self.args = args
+        self.args, self.kind = args, card.kind
         normalised = args.model_dump(mode="json", exclude_none=True)
         self.card = card.model_copy(update={"task_args": normalised})
         for key in self.makes:
@@ -140,20 +146,6 @@ class Task(Generic[_Args]):
         return {}
 
     # The data and the model.
-
-    @property
-    def heading(self) -> str:
-        """The `label` of this card's column."""
-        return self.label
-
-    @property
-    def fresh_runs(self) -> bool:
-        """Whether the truth comes from runs with other initial weights than the main one's."""
-        return False
-
-    @property
-    def kind(self) -> Kind:
-        return self.card.kind
 
     def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
         """Return the objective of a build or, given its `truth`, of a loaded benchmark."""
@@ -213,10 +205,6 @@ class Task(Generic[_Args]):
     def changed_files(self, bundle: Bundle) -> list[str]:
         """Name the task's own local files that have changed since `bundle` was built."""
         return []
-
-    def credit(self) -> str | None:
-        """Return who computed the truth, if the build did not."""
-        return None
 
     def check_reuse(self, built: Built) -> None:
         """Refuse a bundle that `Benchmark.train` found, unless it is what this call would build."""
@@ -286,21 +274,6 @@ class Task(Generic[_Args]):
     def offered(self, built: Built) -> dict[str, Any]:
         """Return further arguments for explainers whose constructors name them."""
         return {}
-
-    @property
-    def seals(self) -> bool:
-        """Whether the build keeps a part of the truth outside the bundle."""
-        return False
-
-    def require_seal(self, bundle: Bundle, sealed_dir: Any) -> None:
-        """Refuse a `sealed_dir` that does not hold the sealed truth of `bundle`."""
-
-    def seal(self, built: Built) -> str | None:
-        """Return the SHA-256 of the sealed truth, if there is any."""
-        return None
-
-    def sealed_truth(self, built: Built, queries: Queries, sealed_dir: Any = None) -> SubsetTruth:
-        raise ConfigError(f"{self.card.id} has no sealed truth: its card seals nothing.")
 
     def marked(self, built: Built, query: Queries) -> tuple[str, list[int]]:
         """Return a word, and the training rows that a gallery marks with it for one `query`."""

@@ -51,6 +51,7 @@ class UserObjects:
     objective: ObjectiveLike | None = None
     copies_a_module: bool = False
     checkpoints: tuple[Any, ...] = ()
+    _tables: dict[str, Table] = field(default_factory=dict, init=False)  # read once
 
     @classmethod
     def to_build(
@@ -152,10 +153,6 @@ class UserObjects:
         """The part of a bundle's origin that says which checkpoints it was given."""
         files = [file for path in self.checkpoints for file in weight_files(path)]
         return {"checkpoints": hash_json([hash_file(file) for file in files])} if files else {}
-
-    @cached_property
-    def _tables(self) -> dict[str, Table]:
-        return {}
 
     def code(self, card: Card, task: type | None = None) -> dict[str, Any]:
         """Return what `card` is built with that is not tdahub's, whether given or registered."""

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
@@ -24,7 +24,7 @@ from tdahub.benchmarks.evaluate.sample import FirstQueries
 from tdahub.benchmarks.explain.attribution import Attribution, in_step, passes_of
 from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.data.batches import Inputs
-from tdahub.errors import ConfigError, ExplainerError, suggest
+from tdahub.errors import ConfigError, ExplainerError, suggest, whole_number
 from tdahub.metrics import IsolatedMetric
 from tdahub.metrics.base import UndefinedScore
 from tdahub.metrics.outputs import Output, whole_run
@@ -51,12 +51,8 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, least in (("repeats", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-                raise ConfigError(
-                    f"{name} must be a whole number of {least} or more, not {value!r}."
-                )
+        whole_number("repeats", self.repeats, 1)
+        whole_number("seed", self.seed, 0)
         check_reducer(self.reducer, self.repeats)
 
     @property
@@ -219,12 +215,12 @@ class Scorer:
             seconds=self._seconds / len(self.repeats),
             bench_id=bench.card.id,
             task=bench.card.task,
-            label=task.heading,
+            label=task.label,
             summary=task.summary,
             ranked=task.ranked,
             fingerprint=bench.bundle.fingerprint,
             recipe=hash_json(bench.once(recipe_of)),
-            credit=task.credit(),
+            credit=task.credit,
             repo_id=bench.repo_id,
             commit=bench.commit,
             audit=verdict_of(bench.bundle),
@@ -239,25 +235,13 @@ class Scorer:
         )
 
 
-@dataclass(frozen=True)
-class _QueryBatches:
-    queries: Queries
-    batch_size: int
-    device: torch.device
-
-    def __len__(self) -> int:
-        return -(-len(self.queries) // self.batch_size)
-
-    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
-        for start in range(0, len(self.queries), self.batch_size):
-            yield self.queries[start : start + self.batch_size].copied_to(self.device)
-
-
 def _run_isolated(metric: IsolatedMetric, attribution: Attribution) -> dict[str, Output]:
     """Run `metric` on explainers that start cold: a ``cache_dir`` of theirs is a new folder."""
     method, device = attribution.method, attribution.bench.device
     queries = attribution.queries if attribution.kind.has_queries else attribution.queries[:0]
-    loader = _QueryBatches(queries, method.queries_at_once, device)
+
+    def batch(rows: list[int]) -> tuple[Inputs, Tensor]:
+        return queries[rows[0] : rows[-1] + 1].copied_to(device)
 
     def make_explainer() -> Any:
         cold = method
@@ -267,6 +251,8 @@ def _run_isolated(metric: IsolatedMetric, attribution: Attribution) -> dict[str,
             cold = replace(method, kwargs={**method.kwargs, "cache_dir": name})
         return replace(attribution, method=cold).explainer()
 
+    places: Any = range(len(queries))
+    loader = DataLoader(places, method.queries_at_once, collate_fn=batch)
     with ExitStack() as folders, explaining(attribution.seed, device):
         returned = metric.compute(make_explainer, loader)
     return whole_run(returned, name_of(metric), metric.higher_is_better)

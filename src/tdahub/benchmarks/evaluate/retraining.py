@@ -1,7 +1,6 @@
 """Retraining on a loaded benchmark: at a user's request, and the cost of scoring by it."""
 
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.rows import Draw, Queries
-from tdahub.errors import ConfigError
+from tdahub.errors import ConfigError, whole_number
 from tdahub.training.estimate import Estimate, estimate
 from tdahub.training.scheduler import Scheduler
 from tdahub.training.subsets import checked_masks, is_fixed
@@ -17,8 +16,7 @@ from tdahub.training.subsets import checked_masks, is_fixed
 
 def retrain(bench: LoadedBenchmark, keep: Any, queries: Queries, seeds: int, run: str) -> Tensor:
     masks, fixed = checked_masks(keep, len(bench.data.train)), is_fixed(run)
-    if isinstance(seeds, bool) or not isinstance(seeds, Integral) or seeds < 1:
-        raise ConfigError(f"seeds must be a whole number of 1 or more, not {seeds!r}.")
+    seeds = whole_number("seeds", seeds, 1)
     if fixed and seeds > 1:
         raise ConfigError("A fixed run has the main run's seed alone, so seeds must be 1.")
     if not _are_of(bench, queries):
@@ -27,7 +25,7 @@ def retrain(bench: LoadedBenchmark, keep: Any, queries: Queries, seeds: int, run
             "mislabeling benchmark has none."
         )
     rows, measurement = queries.ids.expand(len(masks), -1), bench.task.measurement(bench.objective)
-    return bench.retrained(masks, rows, int(seeds), fixed, measurement).measurements
+    return bench.retrained(masks, rows, seeds, fixed, measurement).measurements
 
 
 def _are_of(bench: LoadedBenchmark, queries: Any) -> bool:

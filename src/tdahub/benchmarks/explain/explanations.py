@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,9 +21,9 @@ from tdahub.benchmarks.explain.cached_pass import (
 )
 from tdahub.config import documents
 from tdahub.errors import CacheError, HubError
-from tdahub.hub.repo import Content, Repo, holds_all, own_repo
+from tdahub.hub.repo import Content, Repo, holds_all
 from tdahub.hub.snapshots import Snapshot, pinned
-from tdahub.hub.versions import Listing, check_version, publish
+from tdahub.hub.versions import Destination, Listing, publish
 from tdahub.metrics.blocks import reblock
 from tdahub.store.bundle import README
 from tdahub.store.code_hash import Arguments, any_code_changes_itself, running
@@ -56,13 +55,6 @@ To score one without computing it, give the arguments that it was made with:
 result = bench.evaluate(explainer_cls, expl_kwargs, explanations_repo="{repo_id}")
 ```
 """
-
-
-class Destination(NamedTuple):
-    repo_id: str
-    version: str | None = None
-    private: bool | None = None
-    token: str | None = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +105,7 @@ def explain(
     """Compute what the cache lacks, publish at any `destination`, and return the first entry."""
     # Whatever is refused, is so before any work: the arguments first, and then the repo.
     wanted = [wanted_for(attribution, []) for attribution in passes]
-    repo = destination and _repo_for(*destination)
+    repo = destination and _repo_for(destination)
     with Caching(cache_folder(cache_dir)).running(passes[0].method):
         for each, attribution in zip(wanted, passes, strict=True):
             for _ in write_pass(each, cache_dir, attribution, reuse=True):
@@ -130,12 +122,9 @@ def explain(
     return entries[0].path
 
 
-def _repo_for(repo_id: str, version: str | None, private: bool | None, token: str | None) -> Repo:
+def _repo_for(destination: Destination) -> Repo:
     """Return a repo that the token may write to, and that is empty or holds explanations."""
-    check_version(version)
-    repo = own_repo(repo_id, token)
-    repo.prepare(private)
-    present = repo.files(repo.resolve()).keys() - {".gitattributes", README}
+    repo, present = destination.open()
     if present and not _entry_names(present):
         raise HubError(
             f"{repo.id} holds other things than explanations, such as {min(present)!r}. "

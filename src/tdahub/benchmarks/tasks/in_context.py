@@ -19,7 +19,7 @@ from tdahub.benchmarks.core.task import Task
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.tasks import prompt_outcomes as evaluators
 from tdahub.benchmarks.tasks.prompt_outcomes import all_scores
-from tdahub.config.card import Card, Kind
+from tdahub.config.card import Card
 from tdahub.data.table import Table
 from tdahub.data.text.chat import holds_chat
 from tdahub.errors import ConfigError, DataError, ExplainerError, IntegrityError
@@ -79,14 +79,10 @@ class InContextDatamodelingTask(Task[_InContextArgs]):
 
     def __init__(self, card: Card) -> None:
         super().__init__(card)
-        if unused := [
-            key for key in ("training", "val_dataset", "objective") if getattr(card, key)
-        ]:
-            raise ConfigError(f"{self.name} trains nothing. Remove {unused[0]} from {card.id}.")
-
-    @property
-    def kind(self) -> Kind:
-        return "text" if self.args.labels else "generation"
+        for key in ("training", "val_dataset", "objective"):
+            if getattr(card, key):
+                raise ConfigError(f"{self.name} trains nothing. Remove {key} from {card.id}.")
+        self.kind = "text" if self.args.labels else "generation"
 
     def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
         """The evaluator says what is measured, so this only says how labels are read."""
@@ -145,8 +141,7 @@ class InContextDatamodelingTask(Task[_InContextArgs]):
                 "your own model, as Benchmark.train(card, evaluator=...)."
             )
         prompts = self.prompts(build.data, build.truth)
-        check = partial(measured, measurement=self.args.measurement)
-        scores = all_scores(evaluator, prompts, build.folder, check)
+        scores = all_scores(evaluator, prompts, build.folder, self.args.measurement)
         return Additions({"scores": scores, "own_evaluator": torch.tensor(given is not None)})
 
     def check_reuse(self, built: Built) -> None:

@@ -75,10 +75,8 @@ class MixedDatasetsTask(ClassifierTask[_MixedArgs]):
     def plant(self, tables: dict[str, Table], truth: Tensors) -> Tensor:
         clean, foreign, places = tables["train"], tables["foreign"], truth["planted"]
         size = len(clean) + len(places)
-        is_clean, added = (
-            ~torch.isin(torch.arange(size), places),
-            foreign.take(truth["foreign_rows"]),
-        )
+        is_clean = ~torch.isin(torch.arange(size), places)
+        added = foreign.take(truth["foreign_rows"])
         inputs = allocate([size, *clean.inputs.shape[1:]], clean.inputs.dtype)
         inputs[is_clean], inputs[places] = clean.inputs, added.inputs.to(inputs.dtype)
         texts = None

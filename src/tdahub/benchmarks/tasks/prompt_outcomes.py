@@ -1,7 +1,7 @@
 """An in-context benchmark's evaluator, and its score for every query under every prompt."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -97,10 +97,8 @@ def spread(count: int) -> list[int]:
     return torch.linspace(0, count - 1, min(count, _PROBES)).round().long().tolist()
 
 
-def all_scores(
-    evaluator: ModelEvaluator, prompts: Prompts, folder: Path, check: Callable[[Tensor], object]
-) -> Tensor:
-    """Return ``[M, Q]``, going on from an earlier attempt in `folder`. `check` sees each row."""
+def all_scores(evaluator: ModelEvaluator, prompts: Prompts, folder: Path, scale: str) -> Tensor:
+    """Return ``[M, Q]``, going on from an earlier attempt in `folder`. `scale` is a measurement."""
     table = _journalled(folder / _JOURNAL, prompts.shape)
     if len(done := (~table.isnan()).nonzero()):
         places = done[spread(len(done))]
@@ -129,7 +127,7 @@ def all_scores(
                 journal.write(json.dumps([row, query, score]) + "\n")
                 table[row, query] = score
                 advance(1)
-            check(table[row])
+            measured(table[row], scale)  # Scores that it cannot take stop the build early.
     return table
 
 

@@ -14,7 +14,7 @@ from tdahub.metrics.ties import checked_k, rows_of, spearman, top_k_chances
 
 
 @register_metric(TaskType.TOP_K_CARDINALITY, official=True)
-class TopKCardinality(StatefulMetric):
+class TopKDistinctShare(StatefulMetric):
     """Distinct training examples in all queries' top `k`, as a share of the Q·k places.
 
     Each query breaks its ties independently of the others.

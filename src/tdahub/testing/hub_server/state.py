@@ -192,9 +192,8 @@ class ServedRepo:
 class Hub:
     organizations: Mapping[str, Collection[str]]
     repos: dict[tuple[str, str], ServedRepo] = field(default_factory=dict)
-    uploads: dict[str, tuple[ServedRepo, str]] = field(
-        default_factory=dict
-    )  # by their signed address
+    # By their signed address.
+    uploads: dict[str, tuple[ServedRepo, str]] = field(default_factory=dict)
 
     def visitor(self, request: Request) -> str | None:
         """Return the owner of the request's token, if it has one."""

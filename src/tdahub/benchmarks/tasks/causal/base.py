@@ -13,6 +13,7 @@ from tdahub.benchmarks.core.rows import Queries, Tensors
 from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared, retrainer
 from tdahub.benchmarks.core.task import Task, TaskArgs
 from tdahub.benchmarks.core.user_objects import UserObjects
+from tdahub.config.card import Card
 from tdahub.errors import ConfigError, MetricError, suggest
 from tdahub.metrics.truth import Retrained, RetrainingTruth
 from tdahub.objectives.base import FullObjective
@@ -74,14 +75,10 @@ _Args = TypeVar("_Args", bound=RunArgs)
 class RetrainingTask(Task[_Args]):
     """For a fixed run the truth holds ``replay``: the gap to the main model, and the smoothness."""
 
-    @property
-    def fresh_runs(self) -> bool:
-        return self.args.run != "fixed"
-
-    @property
-    def main_seed(self) -> int | None:
-        """The seed of a fixed run; None for fresh ones."""
-        return self.card.seed if self.args.run == "fixed" else None
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self.fresh_runs = self.args.run != "fixed"
+        self.main_seed = None if self.fresh_runs else card.seed
 
     def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
         objective, name = super().objective(user, truth), self.args.measurement
@@ -101,11 +98,11 @@ class RetrainingTask(Task[_Args]):
                 f"{self.name} retrains the model, so beside checkpoints= it needs what trained "
                 "them: a training section in the card, or train_fn."
             )
-        if self.args.run == "fixed":
+        if not self.fresh_runs:
             require_replayable(prepared.retraining())
 
     def extend(self, build: Build) -> Additions:
-        if self.args.run != "fixed":
+        if self.fresh_runs:
             return Additions()
         workers = build.options.workers
         replayed, smoothness = replay_checks(build.retraining(), self.card.seed, workers)
@@ -115,12 +112,11 @@ class RetrainingTask(Task[_Args]):
         return Additions({"replay": torch.tensor([(main - again).abs().max(), smoothness])})
 
     def caveats(self, built: Built, queries: Queries) -> list[str]:
-        found, gap = super().caveats(built, queries), built.truth.get("replay", [0.0])[0]
+        found = super().caveats(built, queries)
+        if not (gap := built.truth.get("replay", [0.0])[0]):
+            return found
         name = self.measurement(built.objective)
-        if (
-            gap
-            and gap > _FAR * main_measurements(built.objective, built.data, built.truth, name).std()
-        ):
+        if gap > _FAR * main_measurements(built.objective, built.data, built.truth, name).std():
             found.append(
                 f"rounding alone moves a measurement of {self.card.id} by {gap:.3g}, so its truth "
                 "is of another run than its model's"
@@ -145,7 +141,7 @@ class OnDemandTask(RetrainingTask[_Args]):
         return RetrainingTruth(queries.ids, partial(self._retrained, built))
 
     def _retrained(self, built: Built, keep: Tensor, rows: Tensor, seeds: int | None) -> Retrained:
-        fixed, measurement = self.args.run == "fixed", self.measurement(built.objective)
+        fixed, measurement = not self.fresh_runs, self.measurement(built.objective)
         try:
             return built.retrained(keep, rows, seeds or self.args.seeds, fixed, measurement)
         except DivergenceError as error:  # of the rows that these attributions chose

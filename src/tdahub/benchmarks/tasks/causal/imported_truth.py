@@ -4,17 +4,16 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from tdahub._progress import notice
 from tdahub.benchmarks.core.model_checks import main_measurements
 from tdahub.benchmarks.core.stages import Additions, Build
-from tdahub.benchmarks.tasks.causal.base import RunArgs
 from tdahub.benchmarks.tasks.causal.stored_subsets import SUBSETS
 from tdahub.config.dataset import LOCAL_PREFIX
 from tdahub.config.strict import Strict
@@ -23,7 +22,6 @@ from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import EVIDENCE, Bundle
 from tdahub.store.tensors import UNREADABLE, load_tensors, load_whole, save_tensors
 
-_NOT_ABOUT_RETRAINING = ("truth", "measurement", "correlation")
 _BY_CHANCE = 1e-9
 _LEAST_AGREEMENT = 0.5
 _STANDARD_ERRORS = 3  # by which a figure below 0 is no chance
@@ -129,26 +127,6 @@ class TruthFiles(Strict):
         except UNREADABLE as error:
             reason = str(error).rstrip(".")
             raise ConfigError(f"Cannot use {name} as task_args.truth.{key}: {reason}.") from error
-
-
-class ImportableArgs(RunArgs):
-    """Arguments of which `truth` replaces all that say how to retrain."""
-
-    truth: TruthFiles | None = None
-
-    @model_validator(mode="after")
-    def _does_not_also_retrain(self) -> Self:
-        if self.truth and (extra := sorted(self.model_fields_set - {*_NOT_ABOUT_RETRAINING})):
-            raise ValueError(
-                "with truth, the files give the subsets, and nothing is retrained or sealed. "
-                f"Remove {', '.join(extra)}"
-            )
-        return self
-
-    @model_serializer(mode="wrap")
-    def _without_unused_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        plain = dump(self)
-        return {key: plain[key] for key in plain if not self.truth or key in _NOT_ABOUT_RETRAINING}
 
 
 def _agreement(outcomes: Tensor, build: Build, measurement: str) -> float:

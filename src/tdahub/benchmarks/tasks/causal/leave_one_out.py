@@ -9,6 +9,7 @@ from tdahub._randomness import permutation
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.tasks.causal.base import RunArgs
 from tdahub.benchmarks.tasks.causal.stored_subsets import PUBLIC, SEALED, StoredSubsets
+from tdahub.config.card import Card
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.training.subsets import LeftOut, Subsets
@@ -37,7 +38,10 @@ class LeaveOneOutTask(StoredSubsets[_LeaveOneOutArgs]):
         "the same run loses without the row."
     )
     args_type = _LeaveOneOutArgs
-    sealed_key = "sealed_rows"
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self.seals = self.args.sealed_rows > 0
 
     def families(self, rows: int) -> list[Subsets]:
         if (wanted := self.args.rows + self.args.sealed_rows) > rows:

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 from torch import nn
 
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.rows import Queries
 from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared
-from tdahub.benchmarks.tasks.causal.imported_truth import ImportableArgs
+from tdahub.benchmarks.tasks.causal.base import RunArgs
+from tdahub.benchmarks.tasks.causal.imported_truth import TruthFiles
 from tdahub.benchmarks.tasks.causal.stored_subsets import PUBLIC, SEALED, StoredSubsets
 from tdahub.config.card import Card
 from tdahub.errors import ConfigError
@@ -22,11 +23,13 @@ from tdahub.training.subsets import Subsets
 SUBSET_CHECKPOINTS = "subset_checkpoints"
 ENSEMBLE = "ensemble"
 _ENSEMBLE = "ensemble member"  # Masks and seeds derive from this role, so it never changes.
+_NOT_ABOUT_RETRAINING = ("truth", "measurement", "correlation")
 _MAX_MODELS = 1_000_000
 _MAX_CHECKPOINTS = 10_000  # a manifest lists no more, nor does a folder on the Hub hold more
 
 
-class _DatamodelingArgs(ImportableArgs):
+class _DatamodelingArgs(RunArgs):
+    truth: TruthFiles | None = None  # in place of every argument that says how to retrain
     subsets: int = Field(100, ge=2)
     alpha: float = Field(0.5, gt=0, lt=1)
     correlation: Literal["spearman", "kendall"] = "spearman"
@@ -36,6 +39,11 @@ class _DatamodelingArgs(ImportableArgs):
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
+        if self.truth and (extra := sorted(self.model_fields_set - {*_NOT_ABOUT_RETRAINING})):
+            raise ValueError(
+                "with truth, the files give the subsets, and nothing is retrained or sealed. "
+                f"Remove {', '.join(extra)}"
+            )
         if self.sealed_subsets == 1:
             raise ValueError("sealed_subsets must be 0, or at least 2 for a correlation")
         if (self.subsets + self.sealed_subsets) * self.seeds > _MAX_MODELS:
@@ -43,6 +51,11 @@ class _DatamodelingArgs(ImportableArgs):
         if self.keep_checkpoints and self.subsets * self.seeds > _MAX_CHECKPOINTS:
             raise ValueError(f"keep_checkpoints keeps at most {_MAX_CHECKPOINTS:,} models")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        plain = dump(self)
+        return {key: plain[key] for key in plain if not self.truth or key in _NOT_ABOUT_RETRAINING}
 
 
 @register_task
@@ -54,17 +67,15 @@ class LinearDatamodelingTask(StoredSubsets[_DatamodelingArgs]):
         "and the output of models retrained on those subsets."
     )
     args_type = _DatamodelingArgs
-    sealed_key = "sealed_subsets"
 
     def __init__(self, card: Card) -> None:
         if not card.objective:  # Such a card's fingerprint covers the name of its measurement.
             default = {"measurement": card_objective(card).measurement()}
             card = card.model_copy(update={"task_args": default | card.task_args})
         super().__init__(card)
-
-    @property
-    def heading(self) -> str:
-        return "fixed LDS" if self.args.run == "fixed" else self.label
+        self.label = "LDS" if self.fresh_runs else "fixed LDS"
+        self.seals = self.args.sealed_subsets > 0
+        self.credit = self.args.truth.credit if self.args.truth else None
 
     def metric_args(self) -> dict[str, Any]:
         return {"correlation": self.args.correlation}
@@ -85,9 +96,6 @@ class LinearDatamodelingTask(StoredSubsets[_DatamodelingArgs]):
     def caveats(self, built: Built, queries: Queries) -> list[str]:
         imported = self.args.truth.caveats(built.bundle, built.objective) if self.args.truth else []
         return [*super().caveats(built, queries), *imported]
-
-    def credit(self) -> str | None:
-        return self.args.truth.credit if self.args.truth else None
 
     def families(self, rows: int) -> list[Subsets]:
         if self.args.truth:

@@ -140,9 +140,8 @@ class DataSelectionTask(OnDemandTask[SelectionArgs]):
     def scoring_plan(self, built: Built, queries: Queries) -> list[Subsets]:
         rows, args = len(built.data.train), self.args
         halves = -(-2 * len(SPLITS) // args.seeds)  # as they are trained under one seed
-        counts = {round(share * rows): 1 + RANDOM_SELECTIONS + halves for share in args.keep} | {
-            rows: 1
-        }
+        counts = {round(share * rows): 1 + RANDOM_SELECTIONS + halves for share in args.keep}
+        counts[rows] = 1
         return [
             Subsets(rows, size, count, args.seeds, 0, f"{size} rows", main_seed=self.main_seed)
             for size, count in counts.items()

@@ -1,11 +1,9 @@
 """What LDS and leave-one-out share: models retrained at build time, some of them sealed."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +11,9 @@ from torch import Tensor, nn
 from tdahub.benchmarks.core.rows import Queries, Tensors
 from tdahub.benchmarks.core.stages import Additions, Build, BuildOptions, Built, Prepared
 from tdahub.benchmarks.tasks.causal.base import RetrainingTask, RunArgs
-from tdahub.benchmarks.tasks.causal.seal import Vault, open_vault, read_seal, unseal
 from tdahub.data.table import Table
 from tdahub.metrics import SubsetTruth
-from tdahub.store.bundle import Bundle
+from tdahub.store.seal import Vault, open_vault
 from tdahub.store.tensors import load_tensors, save_tensors
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining, Run
@@ -34,8 +31,6 @@ _Args = TypeVar("_Args", bound=RunArgs)
 
 class StoredSubsets(RetrainingTask[_Args]):
     retrains = True
-    # The argument that counts the sealed subsets.
-    sealed_key: str
 
     def families(self, rows: int) -> list[Subsets]:
         """Return the subsets of `rows` training rows, with those of the role `PUBLIC`."""
@@ -74,25 +69,11 @@ class StoredSubsets(RetrainingTask[_Args]):
         save_tensors(build.folder / SUBSETS, truths[PUBLIC])
         if vault:
             vault.seal(truths[SEALED], build.folder)
-        return replace(additions, notes={"subset_models": _quality(truths[PUBLIC], build)})
+        return additions
 
     def ground_truth(self, built: Built, queries: Queries) -> SubsetTruth:
-        return self._truth_of(built.once(_public_subsets), built, queries)
-
-    def seal(self, built: Built) -> str | None:
-        return read_seal(built.bundle) if self.seals else None
-
-    def sealed_truth(self, built: Built, queries: Queries, sealed_dir: Any = None) -> SubsetTruth:
-        if not self.seals:
-            return super().sealed_truth(built, queries)
-        return self._truth_of(unseal(built.bundle, sealed_dir), built, queries)
-
-    @property
-    def seals(self) -> bool:
-        return bool(getattr(self.args, self.sealed_key))
-
-    def require_seal(self, bundle: Bundle, sealed_dir: Any) -> None:
-        unseal(bundle, sealed_dir)
+        stored = built.once(_public_subsets)
+        return built.subset_truth(stored, queries, self.measurement(built.objective))
 
     def _runs(self, retraining: Retraining, vault: Vault | None) -> dict[Subsets, list[Run]]:
         rows = len(retraining.train)
@@ -121,28 +102,6 @@ class StoredSubsets(RetrainingTask[_Args]):
         if objective.given is not objective:  # so that scoring does not need the user's code
             truth["outcomes"] = objective.outcomes(stacked.clone(), build.data.pool.labels)
         return truth | {"logits": stacked}
-
-    def _truth_of(self, stored: Tensors, built: Built, queries: Queries) -> SubsetTruth:
-        if "outcomes" in stored:
-            outcomes = stored["outcomes"][:, :, queries.ids]
-        else:
-            outputs, name = stored["logits"][:, :, queries.ids], self.measurement(built.objective)
-            outcomes = built.objective.outcomes(outputs, queries.targets, name)
-        return SubsetTruth(stored["masks"].clone(), outcomes)
-
-
-def _quality(truth: Tensors, build: Build) -> dict[str, float]:
-    """Summarise how good the retrained models are, as far as their stored logits show it."""
-    if (outputs := truth.get("logits")) is None:
-        return {"count": truth["outcomes"][..., 0].numel()}
-    rows = torch.arange(len(build.data.eval))
-    targets = build.data.eval.take(rows)[1]
-    models = [build.objective.quality(each[rows], targets) for each in outputs.flatten(0, 1)]
-    return {"count": len(models)} | {
-        f"{word}_{figure}": summary([model[figure] for model in models])
-        for figure in models[0]
-        for word, summary in (("mean", fmean), ("lowest", min), ("highest", max))
-    }
 
 
 def _public_subsets(built: Built) -> Tensors:

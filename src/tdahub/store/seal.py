@@ -8,13 +8,13 @@ import hashlib
 import os
 import re
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
-from tdahub.benchmarks.core.rows import Tensors
 from tdahub.config.documents import read_json
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.bundle import Bundle, write_json
@@ -38,7 +38,7 @@ class Vault:
         """Sealed jobs stay out of the shared cache, where others could read or recognise them."""
         return self.folder / "cache"
 
-    def seal(self, truth: Tensors, bundle_folder: Path) -> None:
+    def seal(self, truth: Mapping[str, torch.Tensor], bundle_folder: Path) -> None:
         """Keep `truth` here, and write its hash into the bundle."""
         # Few rows have few subsets. With the salt, trying them all against the hash finds nothing.
         salt = torch.tensor(list(hashlib.sha256(b"salt%x" % self.secret).digest())).byte()
@@ -77,7 +77,7 @@ def read_seal(bundle: Bundle) -> str:
     return _read_hex(bundle.file(SEAL), "sha256")
 
 
-def unseal(bundle: Bundle, sealed_dir: Folder | None) -> Tensors:
+def unseal(bundle: Bundle, sealed_dir: Folder | None) -> dict[str, torch.Tensor]:
     """Return the sealed masks and logits of `bundle`, after checking them against its hash."""
     sha256, bench_id = read_seal(bundle), bundle.card.id
     root = Path(sealed_dir).expanduser() if sealed_dir else _beside(bundle.path)
