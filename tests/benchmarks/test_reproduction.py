@@ -79,7 +79,7 @@ def test_an_edit_while_the_benchmark_is_loaded_is_refused_before_it_reaches_the_
 
 def test_elsewhere_a_small_edit_passes_but_shares_no_model_with_the_original(train, monkeypatch):
     path = train().path
-    monkeypatch.setattr("tdahub.training.reproduction.processor", lambda device: "arm 1")
+    monkeypatch.setattr("tdahub.training.reproduction.processor", lambda *_: "arm 1")
 
     def retrained(lr):
         configure(lr=lr)

@@ -34,6 +34,25 @@ def test_an_encoder_decoders_log_probability_is_that_of_its_own_loss(kind):
         torch.testing.assert_close(answer_log_probs(model, inputs, form), torch.stack(expected))
 
 
+def test_a_log_probability_taken_in_pieces_has_autograds_two_derivatives(monkeypatch):
+    monkeypatch.setattr("tdahub.models.generation._CPU_LOGITS", 2 * 12)
+    with seeded(0):
+        model, tokens = torch.nn.Embedding(12, 12).double(), torch.randint(12, (2, 5))
+    targets = tokens.where(torch.arange(5) >= torch.tensor([[1], [2]]), -100)
+
+    def plain(model, tokens, targets):
+        logits = model(tokens)[:, :-1].mT
+        return -torch.nn.functional.cross_entropy(logits, targets[:, 1:], reduction="none").sum(1)
+
+    def derivatives(log_probs):
+        value = log_probs(model, tokens, targets) @ torch.tensor([1, -3.0]).double()
+        (first,) = torch.autograd.grad(value, model.weight, retain_graph=True)
+        (again,) = torch.autograd.grad(value, model.weight, create_graph=True)
+        return value, first, again, *torch.autograd.grad(again.square().sum(), model.weight)
+
+    torch.testing.assert_close(derivatives(answer_log_probs), derivatives(plain))
+
+
 def test_an_encoder_decoders_answers_that_are_padded_on_the_left_are_refused():
     targets = torch.tensor([[-100, 3], [4, 5]])
     with pytest.raises(DataError, match="Pad them on the right"):

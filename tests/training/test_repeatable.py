@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.backends import cuda, cudnn
 
-from tdahub.training.devices import repeatable
+from tdahub.training.devices import attempt, repeatable
+from tdahub.training.workers import Workers
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="old torch")
 
@@ -39,3 +40,33 @@ def test_the_older_flags_are_overruled_and_restored_too():
         assert not cudnn.allow_tf32
     assert torch.get_float32_matmul_precision() == "medium"
     assert cudnn.allow_tf32
+
+
+def test_on_a_gpu_attention_has_only_the_kernel_that_a_replay_can_differentiate():
+    def kernels():
+        fused = [cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled]
+        return [cuda.math_sdp_enabled(), any(is_enabled() for is_enabled in fused)]
+
+    with repeatable(torch.device("cuda")):
+        assert kernels() == [True, False]
+    with repeatable(torch.device("cpu")):
+        assert kernels() == [True, True]
+
+
+def test_an_attempt_lets_a_lack_of_memory_through():
+    with attempt(RuntimeError):
+        torch.ones(2) @ torch.ones(3)
+    with pytest.raises(RuntimeError, match="allocate"), attempt(RuntimeError):
+        torch.empty(2**58)
+
+
+@pytest.mark.parametrize(
+    ("device", "count", "expected"),
+    [("cuda", None, [1]), ("cuda", 4, [1, 3, 0, 1]), ("cuda:2", 2, [2, 2])],
+)
+def test_workers_take_the_gpus_of_one_kind_in_turn(device, count, expected, monkeypatch):
+    names = ["A100", "A100", "a display's", "A100"]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: names[gpu.index])
+    assert [gpu.index for gpu in Workers(count).on(torch.device(device))] == expected

@@ -31,6 +31,7 @@ def epochs(monkeypatch):
         {"optimizer": "adam", "scheduler": "one_cycle"},
         {"optimizer": "sgd", "optimizer_kwargs": {"momentum": 0.9}, "scheduler": "cosine"},
         {"optimizer": "rmsprop", "scheduler": "reduce_on_plateau"},
+        {"scheduler": "linear", "warmup": 0.6, "precision": "bfloat16", "micro_batch_size": 3},
     ],
 )
 def test_a_resumed_training_ends_on_the_bits_of_an_unbroken_one(epochs, tmp_path, settings):

@@ -16,7 +16,6 @@ MODELS = {
     "mlp gelu": (MLP_ARGS | {"activation": "gelu"}, (1, 4, 4)),
     "lenet gelu average": ({"activation": "gelu", "pooling": "average"}, (1, 28, 28)),
     "lenet gelu": ({"activation": "gelu"}, (1, 28, 28)),
-    # A CPU trains other sizes of image as a GPU trains all.
     "lenet 29×31": ({}, (1, 29, 31)),
 }
 RECIPES = [
@@ -114,9 +113,14 @@ def test_predicting_together_gives_each_models_logits(name):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"max_grad_norm": 1}, {"scheduler": "reduce_on_plateau"}, {"augmentation": {"flip": True}}],
+    [
+        {"max_grad_norm": 1},
+        {"scheduler": "reduce_on_plateau"},
+        {"augmentation": {"flip": True}},
+        {"micro_batch_size": 2},
+    ],
 )
-def test_recipes_that_would_couple_the_members_are_not_stacked(changes):
+def test_recipes_that_would_couple_the_members_or_that_save_memory_are_not_stacked(changes):
     model, cpu = members("mlp")[0], torch.device("cpu")
     assert stack_size(model, recipe(), (16,), cpu) > 1
     assert stack_size(model, recipe(**changes), (16,), cpu) == 1

@@ -1,9 +1,9 @@
 """The ``training`` section of a card."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_serializer, model_validator
 
 from tdahub.config.strict import Strict
 from tdahub.errors import suggest
@@ -13,6 +13,8 @@ _Decay = Annotated[float, Field(ge=0, lt=1)]
 _Positive = Annotated[float, Field(gt=0)]
 _NotNegative = Annotated[float, Field(ge=0)]
 _Count = Annotated[int, Field(ge=1)]
+# Fingerprints and cache keys hash a recipe's items, and these are among them only where used.
+_UNSAID_DEFAULTS = {"precision": "float32", "warmup": 0.0, "micro_batch_size": None}
 
 
 class _SGD(Strict):
@@ -116,6 +118,10 @@ class Augmentation(Strict):
     flip: bool = False
 
 
+def _said(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in values.items() if (key, x) not in _UNSAID_DEFAULTS.items()}
+
+
 class Training(Strict):
     """How a model is trained: on the objective's mean loss over shuffled batches."""
 
@@ -129,6 +135,25 @@ class Training(Strict):
     scheduler_kwargs: dict[str, Any] = Field({}, validate_default=True)
     max_grad_norm: _Positive | None = None
     augmentation: Augmentation | None = None
+    precision: Literal["float32", "bfloat16"] = Field(
+        "float32", description="of the products; weights, sums and the optimizer stay in float32"
+    )
+    warmup: _Decay = Field(0.0, description="the share of the steps over which the rate rises")
+    micro_batch_size: _Count | None = Field(
+        None, le=2**31, description="the rows of a batch that run at once"
+    )
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _in_lower_case(cls, name: Any) -> Any:
+        return name.strip().lower() if isinstance(name, str) else name
+
+    @field_validator("warmup", mode="before")
+    @classmethod
+    def _is_no_count(cls, given: Any) -> Any:
+        if isinstance(given, int | float) and given >= 1:
+            raise ValueError(f"give a share of the steps, such as 0.1, and not {given}")
+        return given
 
     @field_validator("optimizer", "scheduler")
     @classmethod
@@ -150,13 +175,26 @@ class Training(Strict):
         return checked.model_dump(mode="json", exclude_defaults=True)
 
     @model_validator(mode="after")
-    def _check_checkpoints(self) -> Self:
+    def _check_keys_agree(self) -> Self:
         if self.num_checkpoints > self.epochs:
             raise ValueError(
                 f"num_checkpoints ({self.num_checkpoints}) cannot pass epochs ({self.epochs}), "
                 "as a checkpoint is taken at the end of an epoch"
             )
+        if self.warmup and self.scheduler == "one_cycle":
+            raise ValueError("one_cycle warms up over scheduler_kwargs.pct_start. Remove warmup")
         return self
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: Any) -> Any:
+        return _said(dump(self))
+
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
+        yield from _said(vars(self)).items()
+
+    @property
+    def bfloat16(self) -> bool:
+        return self.precision == "bfloat16"
 
     def options(self, kind: Literal["optimizer", "scheduler"]) -> dict[str, Any]:
         """Return the keyword arguments of the optimizer or the scheduler, defaults included."""

@@ -16,6 +16,9 @@ from tdahub.data.text.padding import IGNORE, config_of
 from tdahub.errors import DataError
 from tdahub.models.calling import logits_of
 
+# Logits that are turned into probabilities at once. On a CPU, they stay in its cache.
+_CPU_LOGITS, _GPU_LOGITS = 2**18, 2**26
+
 
 def is_encoder_decoder(model: nn.Module) -> bool:
     return getattr(config_of(model), "is_encoder_decoder", False)
@@ -83,7 +86,7 @@ def answer_logits(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
 
     with head.register_forward_pre_hook(select, prepend=True):
         logits = logits_of(model, inputs)
-    return logits[0] if selected else at_answers(logits)
+    return logits.squeeze(0) if selected else at_answers(logits)
 
 
 def answer_tokens(targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,12 +101,46 @@ def answer_tokens(targets: Tensor) -> tuple[Tensor, Tensor]:
 
 def summed_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     """Return ``[B]`` from the answers' `logits` ``[A, V]``."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    losses = nn.functional.cross_entropy(logits, answer_tokens(targets)[1], reduction="none")
-    answer = targets[:, 1:] != IGNORE
-    return losses.new_zeros(answer.shape).masked_scatter(answer, -losses).sum(1)
+    return _by_row(_log_probs(logits, answer_tokens(targets)[1]), targets)
 
 
 def answer_log_probs(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     """Return ``[B]``: the summed log-probability of each row's answer."""
-    return summed_log_probs(answer_logits(model, inputs, targets), after_start(model, targets))
+    logits, targets = answer_logits(model, inputs, targets), after_start(model, targets)
+    return _by_row(_LogProbs.apply(logits, answer_tokens(targets)[1]), targets)
+
+
+def _by_row(values: Tensor, targets: Tensor) -> Tensor:
+    answer = targets[:, 1:] != IGNORE
+    return values.new_zeros(answer.shape).masked_scatter(answer, values).sum(1)
+
+
+def _log_probs(logits: Tensor, tokens: Tensor) -> Tensor:
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    return -nn.functional.cross_entropy(logits.to(wide), tokens, reduction="none")
+
+
+class _LogProbs(torch.autograd.Function):
+    """`_log_probs` in pieces, for which autograd would fill three more tensors like the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, tokens)
+        ctx.rows = max(1, (_CPU_LOGITS if logits.is_cpu else _GPU_LOGITS) // logits.shape[1])
+        return torch.cat(list(map(_log_probs, logits.split(ctx.rows), tokens.split(ctx.rows))))
+
+    @staticmethod
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor, None]:
+        logits, tokens = ctx.saved_tensors
+
+        def of_logits(rows: slice) -> Tensor:
+            found = logits[rows].softmax(1, dtype=grads.dtype) * -grads[rows, None]
+            return found.scatter_add_(1, tokens[rows, None], grads[rows, None])
+
+        if torch.is_grad_enabled():  # for a second derivative
+            return of_logits(slice(None)), None
+        whole = torch.empty_like(logits)
+        for start in range(0, len(logits), ctx.rows):
+            rows = slice(start, start + ctx.rows)
+            whole[rows] = of_logits(rows)
+        return whole, None

@@ -71,6 +71,7 @@ class PretrainedSource:
                 dtype=torch.float32,
                 use_safetensors=True,
                 local_files_only=True,
+                use_kernels=False,  # which are code from the Hub
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 key_mapping=_TEXT_KEYS if is_part else None,
@@ -88,10 +89,12 @@ class PretrainedSource:
                 model = merged(model, files.adapter)
                 # The adapter may have brought a trained head.
                 new = {name for name, w in model.named_parameters() if w is before.get(name)}
+        versions = [weight._version for weight in model.parameters()]
         model = transformer.prepared(model)
         if args.head == "causal_lm":
             _require_causal(model, args)
-        return Pretrained(model, sorted(new), transformer.adapted)
+        is_constant = versions == [weight._version for weight in model.parameters()]
+        return Pretrained(model, sorted(new), transformer.adapted, is_constant)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,17 +104,28 @@ class Pretrained:
     model: nn.Module
     new: list[str]
     adapted: Callable[[nn.Module], nn.Module]
+    is_constant: bool  # RWKV is not: it rescales its weights in place as it runs.
 
     @torch.no_grad()
-    def __call__(self) -> nn.Module:
-        model = copy.deepcopy(self.model)
+    def __call__(self, *, share_frozen: bool = False) -> nn.Module:
+        """With `share_frozen`, nothing may write to the frozen weights, which are not copied."""
+        shared = {
+            id(weight): nn.Parameter(weight.data, weight.requires_grad)
+            for name, weight in self.model.named_parameters()
+            if share_frozen and self.is_constant and name not in self.new
+        }
+        model = copy.deepcopy(self.model, dict(shared))
         spread = getattr(model.config, "initializer_range", 0.02)
         for name, parameter in model.named_parameters():
             if name in self.new and parameter.ndim > 1:
                 parameter.normal_(0, spread)
             elif name in self.new and name.endswith("bias"):
                 parameter.zero_()
-        return self.adapted(model)
+        model = self.adapted(model)  # Only now is it known what is frozen.
+        for weight in shared.values():
+            if weight.requires_grad:
+                weight.data = weight.data.clone()
+        return model
 
 
 @register_model(TRANSFORMERS)

@@ -13,7 +13,7 @@ from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError, DataError
 from tdahub.models import readers
-from tdahub.models.layers import freeze
+from tdahub.models.layers import freeze, fuse_activations
 from tdahub.models.lora import add_adapters
 from tdahub.models.readers import ImageReader, TextReader
 from tdahub.models.transformer_args import MAX_CLASSES, Head, TransformerArgs
@@ -90,6 +90,7 @@ class Transformer:
     def prepared(self, model: nn.Module) -> nn.Module:
         if self.args.freeze is not None and not next(model.parameters()).is_meta:
             freeze(model, self.args.freeze)
+        fuse_activations(model)
         return model.to(torch.float32).eval()
 
     def adapted(self, model: nn.Module, *, random: bool = False) -> nn.Module:

@@ -12,7 +12,10 @@ from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
-from tdahub.training.predict import text_batches
+
+# Tokens that a text model takes at once in float32. Few, so that little is padding and a vocabulary
+# fits.
+_TOKENS = {"cpu": 384, "cuda": 8192}
 
 
 class BatchPart(NamedTuple):
@@ -38,6 +41,23 @@ def epoch_batches(
     return orders.to(device).split(recipe.batch_size, dim=1)
 
 
+def row_groups(
+    model: nn.Module,
+    data: Examples,
+    rows: Tensor,
+    device: torch.device,
+    size: int | None = None,
+    bfloat16: bool = False,
+) -> Sequence[Tensor]:
+    """Split `rows` into passes of at most `size`. Text goes by length, so as to pad little."""
+    if not isinstance(data, TextExamples):
+        return rows.split(size) if size else [rows]
+    if size:
+        return [part for alike in data.by_length(rows, 2**62, model) for part in alike.split(size)]
+    tokens = _TOKENS.get(device.type, _TOKENS["cpu"])
+    return data.by_length(rows, 2 * tokens if bfloat16 else tokens, model)
+
+
 def parts_of(
     model: nn.Module,
     data: Examples,
@@ -46,9 +66,8 @@ def parts_of(
     changes: torch.Generator,
     device: torch.device,
 ) -> Iterator[BatchPart]:
-    """Yield a batch on `device`. Text comes in parts of like length, so as to pad little."""
-    groups = text_batches(model, data, rows, device) if isinstance(data, TextExamples) else [rows]
-    for group in groups:
+    """Yield a batch on `device`, in the parts that the recipe alone decides."""
+    for group in row_groups(model, data, rows, device, recipe.micro_batch_size, recipe.bfloat16):
         inputs, targets = data.take(group)
         if recipe.augmentation:
             inputs = augment(inputs, recipe.augmentation, changes)
@@ -65,7 +84,7 @@ def resident(data: Examples, device: torch.device) -> Examples:
     if device.type == "cpu" or isinstance(data, TextExamples):
         return data
     inputs, labels = data.take(torch.arange(len(data)))
-    return Examples(inputs.to(device), labels.to(device))
+    return Examples(to_device(inputs, device), labels.to(device))
 
 
 def augment(images: Tensor, augmentation: Augmentation, generator: torch.Generator) -> Tensor:

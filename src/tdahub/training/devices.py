@@ -1,25 +1,27 @@
 """A device that works, and arithmetic on it that gives the same bits on every run."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tdahub.errors import ConfigError
 
 
 @contextmanager
-def repeatable(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
+def repeatable(device: torch.device, *, tf32: bool = False, threads: int = 1) -> Iterator[None]:
     """Fix the settings that decide the order and precision of sums, and restore them on exit.
 
-    Training amplifies rounding, and rounding depends on the number of threads. So every model
-    gets one thread, and more cores are used by training more models at once. `tf32` lets a GPU
-    run convolutions at reduced precision, which is as repeatable.
+    Training amplifies rounding, and rounding depends on the number of threads. So a model gets
+    one thread by default, and more cores are used by training more models at once. `tf32` lets a
+    GPU run convolutions at reduced precision, which is as repeatable.
     """
     with ExitStack() as restore:
         restore.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+        torch.set_num_threads(threads)
         if device.type == "cuda":
             _fix_cuda(restore)
             restore.enter_context(cuda_float32(tf32=tf32))
@@ -47,9 +49,17 @@ def _leave_autocast(restore: ExitStack, device: torch.device) -> None:
 
 def _fix_cuda(restore: ExitStack) -> None:
     cudnn = torch.backends.cudnn
-    for flag, value in {"enabled": True, "benchmark": False, "deterministic": True}.items():
-        restore.callback(setattr, cudnn, flag, getattr(cudnn, flag))
-        setattr(cudnn, flag, value)
+    for owner, flag, value in [
+        (cudnn, "enabled", True),
+        (cudnn, "benchmark", False),
+        (cudnn, "deterministic", True),
+        (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False),
+    ]:
+        restore.callback(setattr, owner, flag, getattr(owner, flag))
+        setattr(owner, flag, value)
+    # Under `warn_only` the fused kernels' backward does not repeat itself. They also draw other
+    # dropout masks than this one, which a replay needs for its second derivative.
+    restore.enter_context(sdpa_kernel(SDPBackend.MATH))
     if not torch.are_deterministic_algorithms_enabled():
         restore.callback(torch.use_deterministic_algorithms, False)
         torch.use_deterministic_algorithms(True, warn_only=True)
@@ -104,6 +114,23 @@ def attempt(*kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         if is_out_of_memory(error):
             raise
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+
+
+def pool(device: torch.device) -> list[torch.device]:
+    """Return the devices that `device` stands for, starting with the one that it means here.
+
+    ``"cuda"`` stands for all visible GPUs of that kind. Another kind would round otherwise, and a
+    truth would then depend on which worker took which job.
+    """
+    if device.type != "cuda" or device.index is not None:
+        return [device]
+    first, count = torch.cuda.current_device(), torch.cuda.device_count()
+    gpus = [torch.device("cuda", (first + step) % count) for step in range(count)]
+    return [gpu for gpu in gpus if device_name(gpu) == device_name(gpus[0])]
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -34,8 +34,8 @@ def estimate(scheduler: Scheduler, runs: Sequence[Run], *, main: bool = True) ->
     """Estimate those of `runs` that are not cached and, for a build, the `main` model."""
     retraining, missing = scheduler.retraining, scheduler.missing(runs)
     assert retraining.recipe
-    left, workers = scheduler.jobs(missing), scheduler.workers.on(retraining.device)
-    model = retraining.fresh_model(0).to(retraining.device)
+    left, workers = scheduler.jobs(missing), len(scheduler.workers.on(retraining.device))
+    model = retraining.fresh_model(0, private=True).to(retraining.device)
     rows = torch.arange(min(_TRIAL_QUERIES, len(retraining.queries)))
     sample = retraining.queries.subset(rows)
     outputs = partial(predict, model, sample, retraining.objective)

@@ -4,13 +4,11 @@ The initial weights, the batches and the dropout masks are those of `train_model
 seed. A row of weight 0 stays in its batch, and the divisor of the batch's loss does not change.
 """
 
-import hashlib
 import math
-import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,11 +19,12 @@ from tdahub._randomness import generator
 from tdahub.config.training import Training
 from tdahub.data.batches import Inputs
 from tdahub.data.examples import Examples
-from tdahub.objectives.base import FullObjective
+from tdahub.objectives.base import FullObjective, widened
 from tdahub.training.batches import BatchPart, epoch_batches, noise_seed, parts_of, resident
 from tdahub.training.devices import repeatable
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.optimization import schedule
+from tdahub.training.precision import Precision
 from tdahub.training.single import converged
 from tdahub.training.stack import Stack
 from tdahub.training.updates import UPDATES, Moments, Settings
@@ -47,7 +46,7 @@ class State:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The training `rows` ``[B]`` of one step. Text comes in `parts` of like length."""
+    """The training `rows` ``[B]`` of one step. They run in `parts`."""
 
     rows: Tensor
     parts: Sequence[BatchPart]
@@ -75,6 +74,7 @@ class FixedRun(nn.Module):
         self.model, self.recipe, self._seed, self.objective = model, recipe, seed, objective
         self.device = next(model.parameters()).device
         self._frozen = FrozenLayers(model, data)
+        self.precision = Precision(model, recipe.bfloat16, self._frozen.blocks)
         self.data = self._frozen.run_once(resident(data, self.device))
         model.train()
         # Found once, since functional_call would look for tied weights at every step.
@@ -152,7 +152,8 @@ class FixedRun(nn.Module):
         self, weights: Mapping[str, Tensor], batch: Batch, row_weights: Tensor
     ) -> dict[str, Tensor]:
         """Return the gradients of the batch's loss, for those of `weights` that it uses."""
-        return self.holding(weights, partial(self._gradients, weights, batch, row_weights))
+        with self.precision.products:
+            return self.holding(weights, partial(self._gradients, weights, batch, row_weights))
 
     def holding(self, weights: Mapping[str, Tensor], work: Callable[[], _T]) -> _T:
         """Do `work` with `weights` in the model, as a backward pass may rerun its layers."""
@@ -204,7 +205,8 @@ class FixedRun(nn.Module):
 
     def _loss(self, inputs: Inputs, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the outputs, and the mean loss."""
-        outputs = self.objective.run(self.model, inputs, targets)
+        with self.precision.forward():
+            outputs = widened(self.objective.run(self.model, inputs, targets))
         return outputs, self.objective.mean_loss(outputs, targets)
 
     def _generator(self) -> torch.Generator:
@@ -217,7 +219,8 @@ class _StackedRun(FixedRun):
     """The same run for each member of a stack, with row weights ``[K, N]``."""
 
     def _loss(self, inputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.model(inputs[None])
+        with self.precision.forward():
+            outputs = widened(self.model(inputs[None]))
         repeated = targets.expand(len(outputs), *targets.shape)
         return outputs, self.objective.stacked_losses(outputs, repeated).sum()
 
@@ -241,13 +244,3 @@ def train_fixed(
         _StackedRun(stack, data, recipe, seed, objective).run(row_weights)
         stack.write_back()
     return [converged(model, 0) for model in models]
-
-
-@cache
-def processor(device: torch.device) -> str:
-    """Name the kind of processor by how it rounds, since a fixed run amplifies just that."""
-    values = torch.randn(96, 96, generator=generator(0, "processor")).to(device)
-    with repeatable(device):
-        sample = nn.functional.gelu(values @ values.T).softmax(1) @ values
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    return f"{name} {hashlib.sha256(sample.cpu().numpy().tobytes()).hexdigest()[:8]}"

@@ -1,7 +1,7 @@
 """The frozen lower layers of a transformer: without dropout, and so run once for each row."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import takewhile
 from typing import Any
 
@@ -13,7 +13,8 @@ from tdahub.data.batches import Inputs, to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.models.layers import blocks_of, embedding_layers
-from tdahub.training.devices import repeatable
+from tdahub.training.devices import attempt, repeatable
+from tdahub.training.products import fast_products
 
 # The input that holds, for each token, what the frozen layers made of it.
 _OUTPUT = "frozen_output"
@@ -33,22 +34,23 @@ class FrozenLayers:
         blocks = blocks_of(model) if isinstance(data, TextExamples) else []
         lower = embedding_layers(model) if blocks else []
         self._embeddings = lower if all(map(_is_frozen, lower)) else []
-        self._blocks = list(takewhile(_is_frozen, blocks)) if self._embeddings else []
+        self.blocks = list(takewhile(_is_frozen, blocks)) if self._embeddings else []
         self._in_tuple: bool | None = None
 
     def eval(self) -> None:
-        for module in (*self._embeddings, *self._blocks):
+        for module in (*self._embeddings, *self.blocks):
             module.eval()
 
     def run_once(self, data: Examples, *, same_bits: bool = True) -> Examples:
         """Return `data` with these layers' output in it, unless that is too large or no use."""
-        if not self._blocks or not (isinstance(data, TextExamples) and data.is_one_sequence):
+        if not self.blocks or not (isinstance(data, TextExamples) and data.is_one_sequence):
             return data
         sample = data.subset(data.lengths.argsort()[[0, -1]])
         if _OUTPUT in sample[0][0]:
             return data
         self._model.eval()
-        with repeatable(self._device) if same_bits else nullcontext(), torch.no_grad():
+        threads = repeatable(self._device) if same_bits else nullcontext()
+        with threads, fast_products(self._model), torch.no_grad():
             if not self._can_skip(sample):
                 return data
             lengths = data.lengths
@@ -77,7 +79,7 @@ class FrozenLayers:
                 self._output({name: tensor[:1, :2] for name, tensor in own.items()})
         output = (inputs[_OUTPUT], None) if self._in_tuple else inputs[_OUTPUT]
         with ExitStack() as restore:
-            for block in self._blocks:
+            for block in self.blocks:
                 block.forward = lambda *_, **__: output
                 restore.callback(delattr, block, "forward")
             yield own
@@ -92,7 +94,7 @@ class FrozenLayers:
             raise _Computed(output[0] if self._in_tuple else output)
 
         try:
-            with self._blocks[-1].register_forward_hook(stop):
+            with self.blocks[-1].register_forward_hook(stop):
                 self._model(**to_device(inputs, self._device))  # type: ignore[arg-type]
         except _Computed as computed:
             return computed.args[0]
@@ -102,7 +104,7 @@ class FrozenLayers:
         """Try it: some models hand more from block to block than one vector a token."""
         inputs: Any = to_device(sample.take(torch.arange(len(sample)))[0], self._device)
         real, expected = inputs["attention_mask"].bool(), self._model(**inputs).logits
-        with suppress(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+        with attempt(RuntimeError, TypeError, ValueError, IndexError, AttributeError):
             # A trained weight may feed frozen blocks, as DeBERTa's relative positions do.
             with torch.inference_mode(False), torch.enable_grad():
                 if self._output({k: v.clone() for k, v in inputs.items()}).requires_grad:

@@ -48,7 +48,11 @@ class Optimization:
 
         options = recipe.options("scheduler")
         self._each_step = options.pop("interval", "epoch") == "step"
-        length = recipe.epochs * (math.ceil(rows / recipe.batch_size) if self._each_step else 1)
+        each_epoch = math.ceil(rows / recipe.batch_size)
+        self._taken, self._steps = 0, recipe.epochs * each_epoch
+        self._warmup = min(math.ceil(recipe.warmup * self._steps), self._steps - 1)
+        # The schedule starts once the warm-up is over.
+        length = math.ceil((self._steps - self._warmup) / (1 if self._each_step else each_epoch))
         scheduler, span = _SCHEDULERS[recipe.scheduler]
         if span:
             options[span] = options.get(span) or length
@@ -61,7 +65,8 @@ class Optimization:
                 f"{length} steps are too few for the phases of {recipe.scheduler}. "
                 "Raise training.epochs or scheduler_kwargs.pct_start."
             ) from None
-        self._ticks_left = length - 1
+        self._first_lr = self.settings["lr"]
+        self._warm_up()
 
     @property
     def settings(self) -> Settings:
@@ -79,30 +84,37 @@ class Optimization:
         if self._max_grad_norm:
             nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm)
         self._optimizer.step()
-        if self._each_step:
-            self._tick()
+        self._taken += 1
+        self._warm_up()
+        if self._each_step and self._is_scheduled:
+            self._scheduler.step()
         return sum(parts[1:], parts[0])
 
     def state(self) -> list[Any]:
-        return [self._optimizer.state_dict(), self._scheduler.state_dict(), self._ticks_left]
+        return [self._optimizer.state_dict(), self._scheduler.state_dict(), self._taken]
 
     def restore(self, state: list[Any]) -> None:
-        optimizer, scheduler, self._ticks_left = state
+        optimizer, scheduler, self._taken = state
         self._optimizer.load_state_dict(optimizer)
         self._scheduler.load_state_dict(scheduler)
 
     def end_epoch(self, loss: float = math.nan) -> None:
         """Move the schedule on. Only reduce_on_plateau reads `loss`, the epoch's mean."""
+        if self._each_step or not self._is_scheduled:
+            return
         if isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau):
             self._scheduler.step(loss)
-        elif not self._each_step:
-            self._tick()
-
-    def _tick(self) -> None:
-        # No step follows the last tick, and one_cycle can divide by zero beyond its end.
-        if self._ticks_left:
-            self._ticks_left -= 1
+        else:
             self._scheduler.step()
+
+    @property
+    def _is_scheduled(self) -> bool:
+        """No step follows the last, and one_cycle can divide by zero beyond its end."""
+        return self._warmup < self._taken < self._steps
+
+    def _warm_up(self) -> None:
+        if self._warmup and self._taken <= self._warmup:
+            self._optimizer.param_groups[0]["lr"] = self._first_lr * self._taken / self._warmup
 
 
 def schedule(recipe: Training, rows: int) -> list[Settings]:

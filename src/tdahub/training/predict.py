@@ -20,12 +20,12 @@ from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
 from tdahub.objectives.resolving import default_objective, require_suited
-from tdahub.training.devices import repeatable
+from tdahub.training.batches import row_groups
+from tdahub.training.devices import is_out_of_memory, repeatable
 from tdahub.training.frozen import FrozenLayers
+from tdahub.training.products import fast_products
 
 _BATCH_SIZE = 256
-# Tokens that a text model takes at once. Few, so that little is padding and a vocabulary fits.
-_TOKENS = {"cpu": 384, "cuda": 8192}
 _CHECKED_ROWS = 8
 _PERPLEXITY_ROWS = 256
 
@@ -90,20 +90,13 @@ def check_fit(
     return objective
 
 
-def text_batches(
-    model: nn.Module, data: TextExamples, rows: Tensor, device: torch.device
-) -> list[Tensor]:
-    return data.by_length(rows, _TOKENS.get(device.type, _TOKENS["cpu"]), model)
-
-
 def _over_rows(model: nn.Module, data: Examples, output: _Output) -> Tensor:
     device, rows = next(model.parameters()).device, torch.arange(len(data))
-    groups = list(rows.split(_BATCH_SIZE))
-    if isinstance(data, TextExamples):
-        groups = text_batches(model, data, rows, device)
+    size = None if isinstance(data, TextExamples) else _BATCH_SIZE
+    groups = list(row_groups(model, data, rows, device, size))
     model.eval()
     blocks = []
-    with repeatable(device), torch.no_grad():
+    with repeatable(device), fast_products(model), torch.no_grad():
         frozen = FrozenLayers(model, data)
         for group in groups:
             batch, targets = data.take(group)
@@ -115,9 +108,9 @@ def _over_rows(model: nn.Module, data: Examples, output: _Output) -> Tensor:
 def _outputs(objective: FullObjective, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     try:
         outputs = objective.run(model, inputs, targets)
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, ValueError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
         shape = (inputs if isinstance(inputs, Tensor) else next(iter(inputs.values()))).shape[1:]
         raise ConfigError(
             f"The model cannot read inputs of shape {list(shape)}: {error}. "

@@ -1,6 +1,5 @@
 """Trials of what a training really does. No hash of its code can show that."""
 
-from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from itertools import combinations
@@ -14,9 +13,11 @@ from tdahub.data.batches import Inputs
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.training.batches import BatchPart
-from tdahub.training.fixed_run import FixedRun, processor
+from tdahub.training.devices import attempt, repeatable
+from tdahub.training.fixed_run import FixedRun
+from tdahub.training.precision import processor
 from tdahub.training.predict import predict
-from tdahub.training.retraining import Retraining, Run
+from tdahub.training.retraining import FORMAT_VERSION, Retraining, Run
 from tdahub.training.scheduler import Scheduler, same_within_rounding
 from tdahub.training.workers import Workers
 
@@ -34,7 +35,10 @@ _WEIGHT_STEP = 0.1
 def arithmetic(device: torch.device) -> str:
     """Name what decides a training's rounding and its random draws, beside its own code."""
     versions = [f"{name} {version(name)}" for name in ("torch", "numpy", "transformers")]
-    return ", ".join([processor(device), torch.backends.cpu.get_cpu_capability(), *versions])
+    rounding = [processor(device), torch.backends.cpu.get_cpu_capability()]
+    if device.type == "cpu":  # A GPU's name tells how it treats bfloat16.
+        rounding.append(processor(device, True))
+    return ", ".join([*rounding, *versions, f"retraining {FORMAT_VERSION}"])
 
 
 def require_reproduced(
@@ -99,7 +103,7 @@ def require_learning_from_rows(retraining: Retraining, seed: int) -> None:
     few = min(size // 2, _TRIAL_ROWS)
     sets = permutation(size, seed, "trial")[: 2 * few].view(2, few)
     for length in sorted({few, min(size, _TRIAL_BATCH)} - {size}):
-        with suppress(Exception):  # A function may need more rows, for any reason.
+        with attempt(Exception):  # A function may need more rows, for any reason.
             if not _fault_on(retraining, sets, length, seed):
                 return
     if fault := _fault_on(retraining, sets, size, seed):
@@ -188,7 +192,8 @@ def _impurity(retraining: Retraining) -> str:
         if not weight.any():  # Zeros hide the layers below them, until training has moved them.
             weight.data = 0.1 * torch.randn(weight.shape, generator=noise).to(weight)
     data, device = retraining.train.subset(rows), retraining.device
-    run = FixedRun(model.to(device), data, retraining.recipe, 0, retraining.objective)
+    recipe = retraining.recipe.model_copy(update={"precision": "float32"})  # to see small effects
+    run = FixedRun(model.to(device), data, recipe, 0, retraining.objective)
     state, batch, places = run.start(), next(run.batches()), torch.arange(len(rows), device=device)
     inputs, targets = run.data.take(places.to(run.data.labels.device))
     weights = {name: weight.clone().requires_grad_() for name, weight in state.weights.items()}
@@ -196,7 +201,7 @@ def _impurity(retraining: Retraining) -> str:
 
     def gradient(order: Tensor) -> Tensor:
         part = BatchPart(places, _rows_of(inputs, order), targets.to(device)[order], len(rows))
-        with run.drawing_from(state):
+        with repeatable(device), run.drawing_from(state):
             grads = run.gradients(weights, replace(batch, parts=[part]), (places < kept).float())
         return torch.cat([grad.flatten() for grad in grads.values()])
 

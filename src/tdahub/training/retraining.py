@@ -15,20 +15,22 @@ from tdahub.config.training import Training
 from tdahub.data.batches import to_device
 from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
+from tdahub.models.pretrained import Pretrained
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.devices import repeatable
-from tdahub.training.fixed_run import processor, train_fixed
+from tdahub.training.fixed_run import train_fixed
 from tdahub.training.frozen import FrozenLayers, own_state
+from tdahub.training.precision import processor
 from tdahub.training.predict import predict
 from tdahub.training.single import DivergenceError, train_model
 from tdahub.training.stack import predict_each, stack_size, train_stack
 from tdahub.training.train_fn import TrainFn, train_by
 
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +112,15 @@ class Retraining:
         module = getattr(self.factory, "__module__", "")
         return bool(self.train_fn) or not module.startswith("tdahub.models.")
 
-    def fresh_model(self, seed: int) -> nn.Module:
+    @property
+    def processor(self) -> str:
+        return processor(self.device, bool(self.recipe and self.recipe.bfloat16))
+
+    def fresh_model(self, seed: int, *, private: bool = False) -> nn.Module:
+        """A `private` model reaches no user's code, and so may share its frozen weights."""
         with seeded(derive_seed(seed, "model")):
+            if private and not self.train_fn and isinstance(self.factory, Pretrained):
+                return self.factory(share_frozen=True)
             return self.factory(**self.model_args)
 
     def model_of(self, outcome: Outcome) -> nn.Module:
@@ -127,7 +136,7 @@ class Retraining:
     def shortened(self, rows: int, epochs: int, **changes: Any) -> Self:
         """Return a trial of the recipe: on the first `rows`, at one rate, and with one query."""
         assert self.recipe
-        changes |= {"epochs": epochs, "num_checkpoints": 1}
+        changes |= {"epochs": epochs, "num_checkpoints": 1, "warmup": 0.0}
         changes |= {"scheduler": "constant", "scheduler_kwargs": {}}
         return replace(
             self.on(self.queries.subset(torch.tensor([0]))),
@@ -139,7 +148,7 @@ class Retraining:
         """Return the same retraining, in which no model need run a transformer's frozen layers."""
         if self.train_fn or not isinstance(self.train, TextExamples):
             return self
-        frozen = FrozenLayers(self.fresh_model(0).to(self.device), self.train)
+        frozen = FrozenLayers(self.fresh_model(0, private=True).to(self.device), self.train)
         return replace(
             self, train=frozen.run_once(self.train), queries=frozen.run_once(self.queries)
         )
@@ -153,7 +162,7 @@ class Retraining:
 
     @torch.inference_mode(False)
     def run(self, job: Job) -> list[Outcome]:
-        models = [self.fresh_model(run.seed).to(self.device) for run in job]
+        models = [self.fresh_model(run.seed, private=True).to(self.device) for run in job]
         flags, outcomes = self._train(models, job), []
         with seeded(job[0].seed, self.device):
             logits = self._predict(models, job)
@@ -161,9 +170,9 @@ class Retraining:
             converged = converged and bool(outputs.isfinite().all())
             if not run.keep_logits:
                 outputs = self.summary(outputs, slice(None) if run.query is None else [run.query])
-            first = partial(self.fresh_model, 0)
+            first = partial(self.fresh_model, 0, private=True)
             weights = own_state(model.cpu(), first) if run.keep_weights else {}
-            kind = processor(self.device) if run.fixed else ""
+            kind = self.processor if run.fixed else ""
             outcomes.append(Outcome(outputs, converged, weights, kind))
         return outcomes
 
@@ -209,7 +218,7 @@ class Retraining:
 
     def identity(self) -> str:
         """Hash what decides an outcome, but for the run and what only a probe shows."""
-        model = self.fresh_model(0)
+        model = self.fresh_model(0, private=True)
         recipe = self.recipe and self.recipe.model_dump(mode="json", exclude={"num_checkpoints"})
         return hash_json(
             {

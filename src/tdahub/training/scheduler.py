@@ -15,7 +15,6 @@ from tdahub.config.settings import home
 from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors, load_tensors, save_tensors
-from tdahub.training.fixed_run import processor
 from tdahub.training.retraining import Job, Outcome, Retraining, Run
 from tdahub.training.single import DivergenceError
 from tdahub.training.workers import Workers
@@ -133,7 +132,7 @@ class Scheduler:
             )
 
     def _require_own_processor(self, outcome: Outcome, who: str) -> None:
-        if outcome.processor and outcome.processor != (own := processor(self.retraining.device)):
+        if outcome.processor and outcome.processor != (own := self.retraining.processor):
             raise ConfigError(
                 f"{who} trained a fixed run on another kind of processor ({outcome.processor}, and "
                 f"this one is {own}). Their rounding differs, and would pass for the effect of the "
@@ -153,7 +152,7 @@ class Scheduler:
     def _path(self, run: Run) -> Path:
         assert run.cache
         # A build gathers shards from any machine. What is trained on demand stays with its own.
-        rounding = processor(self.retraining.device) if run.place is None else run.place
+        rounding = self.retraining.processor if run.place is None else run.place
         name = hash_json([run.digest, rounding, run.query, run.keep_logits])
         return run.cache / self._identity / f"{name[:32]}.safetensors"
 

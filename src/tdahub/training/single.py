@@ -6,8 +6,8 @@ import pickle
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,13 @@ from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.errors import ConfigError
 from tdahub.models.architectures import LeNet, ResNet9
-from tdahub.objectives.base import FullObjective
+from tdahub.objectives.base import FullObjective, widened
 from tdahub.store.disk import write_bytes
 from tdahub.training.batches import BatchPart, epoch_batches, noise_seed, parts_of, resident
-from tdahub.training.devices import repeatable
+from tdahub.training.devices import attempt, repeatable
 from tdahub.training.frozen import FrozenLayers
 from tdahub.training.optimization import Optimization
+from tdahub.training.precision import Precision
 from tdahub.training.predict import check_fit, quality
 
 # Epochs quicker than this are kept in runs, so that keeping them takes a small share of the time.
@@ -63,7 +64,7 @@ class ResumePoint:
         state = {
             "progress": progress,
             "model": {k: v for k, v in self._model.state_dict().items() if k not in frozen},
-            "optimization": self._optimization.state(),
+            "optimizer": self._optimization.state(),
             "changes": self._changes.get_state(),
             "random": [random.getstate(), (kind, np.asarray(keys).tolist(), *rest)],
             "torch": [module.get_rng_state(*where) for module, where in self._generators()],
@@ -74,14 +75,14 @@ class ResumePoint:
 
     def restore(self) -> dict[str, Any] | None:
         """Put everything back as it was kept, and return that `progress`; None if nothing was."""
-        state = None
+        state = {}
         if self._path:
-            with suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            with attempt(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
                 state = torch.load(self._path, "cpu", weights_only=True)
-        if not state:
+        if "optimizer" not in state:
             return None
         self._model.load_state_dict(state["model"], strict=False)
-        self._optimization.restore(state["optimization"])
+        self._optimization.restore(state["optimizer"])
         self._changes.set_state(state["changes"])
         random.setstate(state["random"][0])
         np.random.set_state(state["random"][1])
@@ -110,25 +111,39 @@ def train_model(
     on_checkpoint: Callable[[int, float], None] | None = None,
     snapshot: Path | None = None,
     objective: FullObjective | None = None,
+    threads: int = 1,
 ) -> list[dict[str, float]]:
     """Train `model` in place, and leave it on `device` in eval mode.
 
     ``on_checkpoint(epoch, lr)`` gets the number of finished epochs and the mean learning rate of
     the last. Each epoch returns its ``epoch``, ``loss``, ``lr`` and, with `val`, the objective's
     figures, such as ``val_accuracy``. Finished epochs are kept in the file `snapshot`, from which
-    the same call goes on.
+    the same call goes on. The number of `threads` decides the rounding.
     """
     device = torch.device(device)
     model.to(device)
     objective = check_fit(model, data, recipe, objective=objective)
     frozen = FrozenLayers(model, data)
-    data = frozen.run_once(resident(data, device))
+    precision = Precision(model, recipe.bfloat16, frozen.blocks)
+    data = frozen.run_once(resident(data, device), same_bits=threads == 1)
+
+    def loss_of(part: BatchPart) -> Tensor:
+        try:
+            with frozen.skipped(part.inputs) as inputs, precision.forward():
+                outputs = objective.run(model, inputs, part.targets)
+        except ValueError as error:  # Batch normalisation refuses a last batch of one.
+            raise ConfigError(
+                f"The model cannot train on a batch of {len(part.rows)}: {error}. "
+                f"Change training.{'micro_' * bool(recipe.micro_batch_size)}batch_size."
+            ) from error
+        return part.share_of(objective.mean_loss(widened(outputs), part.targets))
+
     steps = math.ceil(len(data) / recipe.batch_size)
     checkpoint_epochs = set(recipe.checkpoint_epochs())
     with (
         seeded(noise_seed(seed), device),
         # LeNet keeps full precision, as it must take the same steps alone and in a stack.
-        repeatable(device, tf32=type(model) is not LeNet),
+        repeatable(device, tf32=type(model) is not LeNet, threads=threads),
         torch.enable_grad(),
         _fast_layout(model),
         progress("Training", recipe.epochs * steps) as advance,
@@ -148,7 +163,8 @@ def train_model(
             for (rows,) in epoch_batches(len(data), recipe, [seed], epoch, data.labels.device):
                 rates.append(optimization.settings["lr"])
                 parts = parts_of(model, data, rows, recipe, changes, device)
-                loss = optimization.step(_loss(objective, model, frozen, part) for part in parts)
+                with precision.products:
+                    loss = optimization.step(map(loss_of, parts))
                 untrained = loss.item() if untrained == math.inf else untrained
                 total += loss * len(rows)
                 advance(1)
@@ -178,25 +194,14 @@ def train_model(
     return history
 
 
-def _loss(
-    objective: FullObjective, model: nn.Module, frozen: FrozenLayers, part: BatchPart
-) -> Tensor:
-    try:
-        with frozen.skipped(part.inputs) as inputs:
-            outputs = objective.run(model, inputs, part.targets)
-    except ValueError as error:  # Batch normalisation refuses a last batch of one.
-        raise ConfigError(
-            f"The model cannot train on a batch of {len(part.rows)}: {error}. "
-            "Change training.batch_size."
-        ) from error
-    return part.share_of(objective.mean_loss(outputs, part.targets))
-
-
 def converged(model: nn.Module, loss: float, untrained: float = math.inf) -> bool:
-    """Return whether the weights are finite, and `loss` not far above the `untrained` one."""
-    return loss < _BLOWN_UP * max(untrained, 1) and all(
-        weight.isfinite().all() for weight in model.parameters()
-    )
+    """Return whether the trained weights are finite, and `loss` not far above the `untrained`."""
+    trained = (weight for weight in model.parameters() if weight.requires_grad)
+    return loss < _BLOWN_UP * max(untrained, 1) and is_finite(trained)
+
+
+def is_finite(weights: Iterable[Tensor]) -> bool:
+    return all(weight.isfinite().all() for weight in weights)
 
 
 @contextmanager

@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tdahub.config.training import Training
 from tdahub.data.examples import Examples
 from tdahub.models.architectures import MLP, LeNet, Linear
-from tdahub.objectives.base import FullObjective
+from tdahub.objectives.base import FullObjective, widened
 from tdahub.training.batches import epoch_batches, noise_seed, resident
 from tdahub.training.devices import repeatable
 from tdahub.training.optimization import Optimization
+from tdahub.training.precision import Precision
 from tdahub.training.predict import check_fit, predict
 from tdahub.training.single import converged
-from tdahub.training.stacked_convolutions import Convolutions, Filters
 
 # Floats of weights and inputs in one stack. A CPU gains only while a stack fits its caches.
 _FLOATS = {"cpu": 2**20, "cuda": 2**27}
@@ -43,6 +44,7 @@ def stack_size(
         # These would treat the members as one model.
         and not (recipe.augmentation or recipe.max_grad_norm)
         and recipe.scheduler != "reduce_on_plateau"
+        and not recipe.micro_batch_size  # It says that memory is short.
     )
     if not stackable:
         return 1
@@ -65,7 +67,7 @@ class Stack(nn.Module):
     def __init__(self, members: Sequence[nn.Module], generators: Sequence[torch.Generator]) -> None:
         super().__init__()
         is_lenet = isinstance(members[0], LeNet)
-        self.features = Convolutions(members) if is_lenet else nn.Identity()
+        self.features = _Convolutions(members) if is_lenet else nn.Identity()
         # Examples as columns suit what the convolutions give, and a batch that all share.
         self._size, self._columns = len(members), is_lenet or not generators
         self.head = nn.Sequential()
@@ -88,8 +90,59 @@ class Stack(nn.Module):
     def write_back(self) -> None:
         """Give each member its trained weights."""
         for module in self.modules():
-            if isinstance(module, _OnColumns | Filters):
+            if isinstance(module, _OnColumns | _Filters):
                 module.write_back()
+
+
+class _Convolutions(nn.Module):
+    """LeNets' lower layers, from images ``[K or 1, B, 1, H, W]`` to ``[K, B, 256]``."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        super().__init__()
+        self._size = len(members)
+        self.first = _Filters([member.conv_1 for member in members])
+        self.second = _Filters([member.conv_2 for member in members])
+        _, self.activation, self.pooling, *_ = members[0].children()
+        # Once glibc has freed a block this large, it no longer hands a step's memory back to the
+        # system, which would make the next step fault on every page. The block is never touched.
+        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+    def forward(self, images: Tensor) -> Tensor:
+        first, second, size = self.first, self.second, self._size
+        if len(images) == 1:  # A convolution of one channel is slower than this product.
+            patches = images[0, :, 0].unfold(1, 5, 1).unfold(2, 5, 1).flatten(3)
+            maps = F.linear(patches, first.weight.flatten(1), first.bias).movedim(3, 1)
+        else:
+            maps = images[:, :, 0].transpose(0, 1).contiguous(memory_format=torch.channels_last)
+            maps = F.conv2d(maps, first.weight, first.bias, groups=size)
+        maps = self._pooled(F.conv2d(self._pooled(maps), second.weight, second.bias, groups=size))
+        return maps.reshape(len(maps), size, -1).transpose(0, 1)
+
+    def _pooled(self, maps: Tensor) -> Tensor:
+        if isinstance(self.activation, nn.ReLU) and isinstance(self.pooling, nn.MaxPool2d):
+            # ReLU commutes with the maximum, and after it has a quarter of the work.
+            return self.pooling(maps).relu_()
+        # GELU is fast only on a tensor whose axes are in the order of its memory.
+        return self.pooling(self.activation(maps.movedim(1, 3)).movedim(3, 1))
+
+
+class _Filters(nn.Module):
+    """The weights of one convolution of each member, end to end."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        super().__init__()
+        self._layers = layers
+        filters = torch.cat([layer.weight.detach() for layer in layers])
+        self.weight = nn.Parameter(filters.clone(memory_format=torch.channels_last))
+        self.bias = nn.Parameter(torch.cat([layer.bias.detach() for layer in layers]))
+
+    def write_back(self) -> None:
+        size = len(self._layers)
+        for layer, weight, bias in zip(
+            self._layers, self.weight.chunk(size), self.bias.chunk(size), strict=True
+        ):
+            layer.weight.copy_(weight)
+            layer.bias.copy_(bias)
 
 
 class _OnColumns(nn.Module):
@@ -141,7 +194,7 @@ class _Dropouts(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if not self._generators:
             ones = hidden.new_ones(hidden.mT.shape[1:])
-            return hidden * nn.functional.dropout(ones, self._share).T
+            return hidden * F.dropout(ones, self._share).T
         masks, keep = torch.empty_like(hidden), 1 - self._share
         for mask, generator in zip(masks, self._generators, strict=True):
             mask.bernoulli_(keep, generator=generator)
@@ -169,7 +222,8 @@ def train_stack(
     stack = Stack([model.to(device).eval() for model in models], generators)
     objective = objective or check_fit(models[0], data)
     data, rows = resident(data, device), rows.to(device)
-    with repeatable(device), torch.enable_grad():
+    precision = Precision(stack, recipe.bfloat16)
+    with repeatable(device), precision.products, torch.enable_grad():
         optimization = Optimization(stack.parameters(), recipe, count)
         untrained = None
         for epoch in range(1, recipe.epochs + 1):
@@ -177,7 +231,8 @@ def train_stack(
             for places in epoch_batches(count, recipe, seeds, epoch, device):
                 batch = rows.gather(1, places)
                 inputs, labels = data.take(batch.flatten())
-                outputs = stack(inputs.unflatten(0, batch.shape))
+                with precision.forward():
+                    outputs = widened(stack(inputs.unflatten(0, batch.shape)))
                 losses = objective.stacked_losses(outputs, labels.unflatten(0, batch.shape))
                 untrained = losses.detach() if untrained is None else untrained
                 optimization.step(losses.sum())

@@ -19,7 +19,7 @@ from tdahub.objectives.base import FullObjective
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.devices import repeatable
 from tdahub.training.predict import check_fit
-from tdahub.training.single import DivergenceError, converged
+from tdahub.training.single import DivergenceError, is_finite
 
 TrainFn = Callable[[nn.Module, Any, int], object]
 
@@ -112,7 +112,7 @@ def train_by(
             stepped -= {*returned.parameters()}
             _take_over(model, returned)
     model.to(device).eval().zero_grad()
-    if not converged(model, 0):
+    if not is_finite(model.parameters()):
         raise DivergenceError("train_fn left weights that are NaN or infinite. Lower its rate.")
     after = _hashes(model)
     if not (changed := {name for name in before if before[name] != after[name]}):

@@ -100,7 +100,8 @@ class Trainer:
         run = FixedRun(model, retraining.train.subset(rows), recipe, own, retraining.objective)
         if (given := recipe.options("optimizer").get("eps_root")) is not None:
             batch = next(run.batches())
-            first = run.step(run.start(), batch, torch.ones(len(rows), device=run.device))
+            with repeatable(run.device):
+                first = run.step(run.start(), batch, torch.ones(len(rows), device=run.device))
             squares = torch.cat([x["square"].flatten() for x in first.moments.values() if x])
             mean = float(squares.mean()) / (1 - batch.settings["betas"][1])
             options = recipe.optimizer_kwargs | {"eps_root": max(given, smoothing * mean)}

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from numbers import Integral
 from types import ModuleType
 from typing import IO, Any
@@ -24,6 +25,7 @@ import torch
 
 from tdahub._progress import notice
 from tdahub.errors import ConfigError
+from tdahub.training.devices import pool
 from tdahub.training.retraining import FORMAT_VERSION, Finish, Job, Outcome, Retraining
 
 # A helper takes seconds to import torch, which work that ends this soon would not repay.
@@ -54,9 +56,10 @@ class Workers:
         if self.count is not None and not (isinstance(self.count, Integral) and self.count > 0):
             raise ConfigError(f"workers must be a whole number of 1 or more, not {self.count!r}.")
 
-    def on(self, device: torch.device) -> int:
-        """Return how many processes train here. By default a GPU gets one."""
-        return self.count or (usable_cores() if device.type == "cpu" else 1)
+    def on(self, device: torch.device) -> list[torch.device]:
+        """Return the device of each process here, this one first. By default a GPU gets one."""
+        count = self.count or (usable_cores() if device.type == "cpu" else 1)
+        return list(islice(cycle(pool(device)), count))
 
     def run(self, retraining: Retraining, jobs: Sequence[Job], finish: Finish) -> None:
         """Call `finish` with each job's outcomes. That may happen in another thread."""
@@ -71,15 +74,18 @@ def usable_cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def _run_locally(retraining: Retraining, jobs: Sequence[Job], finish: Finish, workers: int) -> None:
-    """Work in `workers` processes, this one included.
+def _run_locally(
+    retraining: Retraining, jobs: Sequence[Job], finish: Finish, devices: Sequence[torch.device]
+) -> None:
+    """Work in a process for each of `devices`, of which this one is the first.
 
     The job of a helper that fails goes back in the queue. If the fault is the job's own, it so
     comes to this process in the end, and is raised here.
     """
     team = _Team(retraining, jobs, finish)
     threads = [
-        threading.Thread(target=team.help, daemon=True) for _ in range(min(workers, len(jobs)) - 1)
+        threading.Thread(target=team.help, args=[device], daemon=True)
+        for device in devices[1 : len(jobs)]
     ]
     for thread in threads:
         thread.start()
@@ -128,7 +134,7 @@ class _Team:
             for helper in self._helpers:
                 helper.kill()
 
-    def help(self) -> None:
+    def help(self, device: torch.device) -> None:
         """Start a helper and feed it jobs until none is left."""
         self._dismissed.wait(HELP_AFTER_SECONDS)
         job = None
@@ -146,7 +152,7 @@ class _Team:
                 self._helpers.append(helper)
             with helper:
                 _send(helper.stdin, sys.path)
-                _ask(helper, self._retraining)
+                _ask(helper, replace(self._retraining, device=device))
                 while job := self.next_job(wait=False):
                     self.deliver(job, _ask(helper, job))
         except Exception as error:
@@ -182,6 +188,8 @@ def serve() -> None:
     os.dup2(2, 1)  # What a model prints must stay out of the answers.
     try:
         retraining = pickle.load(sys.stdin.buffer)
+        if retraining.device.type == "cuda":
+            torch.cuda.set_device(retraining.device)  # for code that says only "cuda"
         _send(answers, None)
         while True:
             _send(answers, retraining.run(pickle.load(sys.stdin.buffer)))
@@ -195,7 +203,8 @@ def run_on_ray(retraining: Retraining, jobs: Sequence[Job], finish: Finish, addr
         gpus = int(retraining.device.type == "cuda")
         if gpus and not ray.cluster_resources().get("GPU"):
             notice(f"The Ray cluster at {address} has no GPU yet. Waiting for one.")
-        task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES)(_run)
+        # Without max_calls=0, Ray ends a process after each job that had a GPU.
+        task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_run)
         shared = ray.put(retraining)
         running = {task.remote(shared, job, _versions()): job for job in jobs}
         try:

@@ -15,7 +15,7 @@ from tdahub.models.model_files import require_own_base
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.checkpoint_files import learning_rates, load_weights, weight_files
 from tdahub.training.predict import predict
-from tdahub.training.single import converged
+from tdahub.training.single import is_finite
 
 _CHECKED_ROWS = 256
 
@@ -74,7 +74,7 @@ def adopt(build: Build, keep: Callable[[int, float], None]) -> None:
     targets = rows.take(torch.arange(len(rows)))[1]
     for number, (path, rate) in enumerate(zip(paths, learning_rates(paths), strict=True), 1):
         load_weights(model, path)
-        if not converged(model, 0):
+        if not is_finite(model.parameters()):
             raise ConfigError(f"{path} has weights that are NaN or infinite. Leave it out.")
         keep(number, rate)
         if len(paths) > 1 and number in (1, len(paths)):

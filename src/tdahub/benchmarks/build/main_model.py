@@ -26,6 +26,8 @@ History = list[dict[str, float]]
 # Hidden files of a build in progress. They are no part of the bundle.
 _RECIPE, _SNAPSHOT, _TRAINED = WORKING_FILES = (".recipe", ".snapshot", ".trained.json")
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, IntegrityError)
+# A model with fewer weights gains little from more threads.
+_THREADED_WEIGHTS = 2**20
 
 
 def claim(folder: Path, recipe: str) -> None:
@@ -78,7 +80,21 @@ def _trained(build: Build, checkpoints: Path) -> History:
     return train_model(
         model, data.train, card.training, card.seed, device=build.device, val=data.val,
         on_checkpoint=keep, snapshot=build.folder / _SNAPSHOT, objective=build.objective,
+        threads=_threads(build),
     )  # fmt: skip
+
+
+def _threads(build: Build) -> int:
+    """Return all of torch's threads, unless something relies on the rounding of one.
+
+    Retraining has one thread a model. A fixed run repeats the main run, and so does the check of a
+    user's model. The cards of a group share one model, and any of them may have a fixed run.
+    """
+    card, size = build.card, sum(weight.numel() for weight in build.model.parameters())
+    is_repeated = card.task_args.get("run") == "fixed" or build.architecture.is_users
+    if is_repeated or card.explanations_group or size < _THREADED_WEIGHTS:
+        return 1
+    return torch.get_num_threads()
 
 
 def _hashes(checkpoints: Path) -> dict[str, str]:
