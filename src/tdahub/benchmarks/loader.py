@@ -37,7 +37,10 @@ def load(
     stored = load_tensors(bundle.file(TRUTH))
     objective = task.objective(user, stored)
     labels = bundle.read_json(DATA).get("train", {}).get("labels", "classes")
-    read = partial(load_table, kind=task.kind, labels=labels, offline=offline, token=located.token)
+    read = partial(
+        load_table, kind=task.kind, labels=labels, transformer=architecture.transformer,
+        offline=offline, token=located.token,
+    )  # fmt: skip
     decoded = {role: read(bundle, role, spec) for role, spec in task.datasets().items()}
     data, truth = plant(task, decoded, architecture, stored)
     built = Built(

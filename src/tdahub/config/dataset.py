@@ -75,6 +75,13 @@ class Part(Strict):
     seed: int = Field(0, ge=0)
 
 
+class Blocks(Strict):
+    """Rows of `size` tokens, cut from each `lines` lines joined or, by default, from all."""
+
+    size: int = Field(ge=2)
+    lines: PositiveInt | None = None
+
+
 class DatasetSpec(Strict):
     """Which rows to read, and how."""
 
@@ -109,6 +116,8 @@ class DatasetSpec(Strict):
         None, description="what becomes of missing values; by default they are refused"
     )
     min_words: PositiveInt | None = Field(None, description="drops shorter rows of text")
+    max_tokens: PositiveInt | None = Field(None, description="drops longer rows of text")
+    blocks: Blocks | None = None
     offset: int = Field(0, ge=0)
     limit: PositiveInt | None = None
     part: Part | None = None
@@ -149,6 +158,8 @@ class DatasetSpec(Strict):
         for key in ("header", "separator", "encoding"):
             if getattr(self, key) is not None and not self.path:
                 raise ValueError(f"{key} is for files, and {self.source} is none")
+        if self.blocks and (self.min_words or self.max_tokens):
+            raise ValueError("blocks joins all lines. Remove min_words and max_tokens")
         return self
 
     @property
@@ -185,7 +196,8 @@ class DatasetSpec(Strict):
         """Say whether the two may take a row in common."""
         if self.origin != other.origin:
             return False
-        if self.min_words != other.min_words:  # they count rows differently
+        counting = ((spec.min_words, spec.max_tokens, spec.blocks) for spec in (self, other))
+        if len(set(counting)) > 1:  # they count rows differently
             return True
         one_run = (self.offset, self.limit) == (other.offset, other.limit)
         if one_run and self.part and other.part and self.part.seed == other.part.seed:

@@ -34,7 +34,7 @@ class PackedTable(Table):
         }
         return Table(Fields(fields), self.labels)
 
-    def examples(self) -> Examples:
+    def examples(self, decode: object = None) -> Examples:
         examples = self.unpacked().examples()
         examples.known_hash = self._packed_hash()  # Cached attributions are stored under it.
         return examples

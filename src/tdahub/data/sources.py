@@ -22,7 +22,8 @@ from tdahub.data.files import read_local
 from tdahub.data.roles import propose
 from tdahub.data.rows import Rows, as_column, notice_once
 from tdahub.data.survey import holds_messages
-from tdahub.data.table import Labels, Table
+from tdahub.data.table import Fields, Labels, Table
+from tdahub.data.token_counts import Transformer, fitting, in_blocks
 from tdahub.errors import DataError, suggest
 
 _DIABETES_ROWS = 342
@@ -38,6 +39,8 @@ def read_sources(
     """Return each role's rows and Hub commit. All are coded as the ``train`` role decides."""
     found: dict[str, tuple[Table, str | None]] = {}
     trained, train = Coding(), specs.get("train")
+    if len({bool(spec.blocks) for spec in specs.values()}) > 1:
+        raise DataError("Give `blocks` to all of the card's data sets, or to none.")
     options["opened"] = {}
     for role in sorted(specs, key=lambda role: role != "train"):
         spec = specs[role]
@@ -65,11 +68,13 @@ def read_source(
     role: str = "train",
     trained: Coding | None = None,
     templated: bool = False,
+    transformer: Transformer | None = None,
     opened: dict[Any, _Opened] | None = None,
 ) -> tuple[Table, str | None]:
     """Return one data set's rows and Hub commit, coded as `trained` if that is given.
 
-    A `templated` model has a chat template. `opened` keeps the sources that were read.
+    A `templated` model has a chat template, and its `transformer` counts tokens. `opened` keeps the
+    sources that were read.
     """
     if spec.is_builtin:
         table = _builtin(spec, kind, labels)
@@ -82,7 +87,14 @@ def read_source(
     roles = propose(rows, spec, kind, trained, labelled=labelled, templated=templated)
     for name, reason in roles.left_out.items() if kind == "tensors" else ():
         notice_once(f"The column {name!r} of {spec} {reason}, and is no input.")
-    return Decoder(spec, kind, roles, trained, labelled).table(rows, labels), commit
+
+    def unlabelled(taken: DatasetSpec) -> Table:
+        return Decoder(taken, kind, roles, trained, labelled=False).table(rows, labels)
+
+    if spec.blocks:
+        return in_blocks(rows, spec, roles, unlabelled, transformer), commit
+    kept = fitting(rows, spec, unlabelled, transformer) if spec.max_tokens else rows
+    return Decoder(spec, kind, roles, trained, labelled).table(kept, labels), commit
 
 
 def _check_apart(specs: Mapping[str, DatasetSpec], tables: Mapping[str, Table]) -> None:
@@ -101,7 +113,8 @@ def _check_apart(specs: Mapping[str, DatasetSpec], tables: Mapping[str, Table]) 
 def _row_hashes(table: Table) -> Iterator[int]:
     if table.texts is not None:
         return (hash(tuple(row)) for row in table.texts)
-    return (hash(row.tobytes()) for row in table.inputs.numpy())
+    rows = table.inputs["input_ids"] if isinstance(table.inputs, Fields) else table.inputs.numpy()
+    return (hash(row.tobytes()) for row in rows)
 
 
 def _open(spec: DatasetSpec, token: str | None, kind: Kind, trained: Coding | None) -> _Opened:

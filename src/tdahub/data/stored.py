@@ -18,14 +18,13 @@ import torch
 from torch import Tensor
 
 from tdahub.config import settings
-from tdahub.config.card import Kind
 from tdahub.config.dataset import DatasetSpec
 from tdahub.data.coding import Coding
 from tdahub.data.examples import are_classes
 from tdahub.data.first_format import PackedTable, holds_the_same
 from tdahub.data.memory import MAX_BYTES, allocate
 from tdahub.data.sources import read_source
-from tdahub.data.table import DTYPES, MAX_TEXTS, Fields, Labels, Table, ragged
+from tdahub.data.table import DTYPES, MAX_TEXTS, Fields, Table, ragged
 from tdahub.errors import ConfigError, DataError, IntegrityError
 from tdahub.store.bundle import DATA, Bundle
 from tdahub.store.disk import atomic_path
@@ -54,12 +53,13 @@ def load_table(
     role: str,
     spec: DatasetSpec,
     *,
-    kind: Kind = "tensors",
-    labels: Labels = "classes",
     offline: bool = False,
-    token: str | None = None,
+    **reading: Any,
 ) -> Table:
-    """Return the rows that `bundle` was built on, checked against their content hash."""
+    """Return the rows that `bundle` was built on, checked against their content hash.
+
+    `reading` is for `read_source`, if they have to be fetched.
+    """
     entry = bundle.read_json(DATA).get(role)
     if entry is None or not re.fullmatch("[0-9a-f]{64}", str(entry["sha256"])):
         raise IntegrityError(f"{DATA} of {bundle.card.id} has no valid entry for its {role} data.")
@@ -72,9 +72,7 @@ def load_table(
     if offline and not settings.data_mirror():
         raise DataError(f"{spec} is not in the cache. Load {bundle.card.id} once while online.")
     pinned = spec.model_copy(update={"revision": str(entry["revision"])})
-    table, _ = read_source(
-        pinned, token, kind=kind, labels=labels, role=role, trained=coding_of(bundle)
-    )
+    table, _ = read_source(pinned, role=role, trained=coding_of(bundle), **reading)
     write_table(_cached(entry), _checked(table, entry, spec))
     return table
 

@@ -1,6 +1,6 @@
 """Decoded rows: what a bundle stores, and what a task plants its changes in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -51,6 +51,11 @@ class Fields(dict[str, Any]):
         for name, field in self.items():
             field[_index(key)] = value[name]
 
+    @staticmethod
+    def cat(parts: Sequence["Fields"]) -> "Fields":
+        join: Any = torch.cat if parts[0].pad_id is None else np.concatenate
+        return Fields({x: join([part[x] for part in parts]) for x in parts[0]}, parts[0].pad_id)
+
     def tensors(self) -> dict[str, Tensor]:
         """Return the fields, those of tokens end to end."""
         if self.pad_id is None:
@@ -81,8 +86,9 @@ class Table:
     @staticmethod
     def cat(tables: Sequence["Table"]) -> "Table":
         texts = [table.texts for table in tables if table.texts is not None]
+        inputs = [table.inputs for table in tables]
         return Table(
-            torch.cat([table.inputs for table in tables]),
+            Fields.cat(inputs) if isinstance(inputs[0], Fields) else torch.cat(inputs),
             joined_labels([table.labels for table in tables]),
             np.concatenate(texts) if texts else None,
         )
@@ -118,7 +124,7 @@ class Table:
             )
         return self.take(torch.arange(len(self)))
 
-    def examples(self) -> Examples:
+    def examples(self, decode: Callable[[list[int]], str] | None = None) -> Examples:
         """Return rows of numbers or of tokens as a model reads them. Text needs its tokenizer."""
         if not isinstance(self.held, Fields):
             return Examples(self.held, self.labels)
@@ -130,9 +136,10 @@ class Table:
             answers = pad_sequence([torch.tensor(x).long() for x in tokens[DECODED]], True, IGNORE)
         if ANSWER in fields:  # Nothing comes before a row's first token to predict it.
             fields[ANSWER][lengths.cumsum(0) - lengths] = IGNORE
-        # With no tokenizer, the ids stand for the text. Generation has an empty prompt before it.
+        # With no `decode`, the ids stand for the text. Generation has an empty prompt before it.
         prompt = [""] * (ANSWER in tokens or DECODED in tokens)
-        texts = [[*prompt, " ".join(map(str, ids.tolist()))] for ids in tokens["input_ids"]]
+        decode = decode or (lambda ids: " ".join(map(str, ids)))
+        texts = [[*prompt, decode(ids.tolist())] for ids in tokens["input_ids"]]
         cut = torch.zeros(len(self), dtype=torch.bool)
         return TextExamples(
             fields, lengths, self.labels, cut, np.array(texts, object), tokens.pad_id, answers

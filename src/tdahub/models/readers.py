@@ -87,6 +87,8 @@ class TextReader:
         )
 
     def examples(self, table: Table, args: TransformerArgs, where: str) -> Examples:
+        if table.texts is None:  # Blocks are tokens already.
+            return table.examples(self.tokenizer.decode)
         return tokenize(
             table,
             self.tokenizer,

@@ -6,6 +6,7 @@ import torch
 
 from tdahub._progress import notice
 from tdahub.benchmarks.build.adopted_model import check_adoptable
+from tdahub.benchmarks.core.architecture import Architecture
 from tdahub.benchmarks.core.planting import plant
 from tdahub.benchmarks.core.stages import Prepared
 from tdahub.benchmarks.core.task import Task
@@ -31,7 +32,7 @@ def prepare(
     """Read, plant and check everything, without training or writing anything."""
     device, architecture = usable_device(device), task.architecture(user)
     objective = task.objective(user)
-    sources = _read(task, task.datasets(), user, architecture.has_chat_template)
+    sources = _read(task, task.datasets(), user, architecture)
     data, truth = plant(task, {role: table for role, (table, _) in sources.items()}, architecture)
     architecture, objective = architecture.fitted(task.card, data, objective)
     for name, rows in (("training", data.train), ("evaluation", data.pool)):
@@ -70,25 +71,32 @@ def changed_ingredients(task: Task[Any], bundle: Bundle, user: UserObjects) -> l
     }
     if any(spec.is_local for spec in readable.values()):
         # A bundle keeps the template only if its rows are still conversations once planted.
-        templated = coding_of(bundle).chat or task.architecture(user, bundle).has_chat_template
+        sources = _read(
+            task, readable, user, task.architecture(user, bundle), coding_of(bundle).chat
+        )
         changed += [
             f"the rows of its {role} data"
-            for role, (table, _) in _read(task, readable, user, templated).items()
+            for role, (table, _) in sources.items()
             if not was_built_on(bundle, role, table)
         ]
     return changed
 
 
 def _read(
-    task: Task[Any], specs: dict[str, DatasetSpec], user: UserObjects, templated: bool
+    task: Task[Any],
+    specs: dict[str, DatasetSpec],
+    user: UserObjects,
+    model: Architecture,
+    chat: bool = False,
 ) -> Sources:
-    labels = task.objective(user).labels
+    labels, templated = task.objective(user).labels, chat or model.has_chat_template
     given = user.tables(task.card, task.kind, labels, templated)
     named = read_sources(
         {role: specs[role] for role in specs if role not in given},
         task.kind,
         labels=labels,
         templated=templated,
+        transformer=model.transformer,
     )
     for role, (table, _) in named.items():
         if given and table.coding and table.coding.changes_values:

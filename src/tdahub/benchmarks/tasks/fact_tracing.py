@@ -72,6 +72,8 @@ class FactTracing(Task[_Args]):
             raise ConfigError(
                 f"{self.name} needs model: {{name: transformers}} with head: causal_lm."
             )
+        if card.train_dataset.blocks:
+            raise ConfigError(f"{self.name} makes its own rows of sentences. Remove blocks.")
         super().__init__(card)
 
     def choose(self, tables: Mapping[str, Table]) -> Tensors:
