@@ -43,7 +43,8 @@ PROMISED = {
     BenchmarkResult: "bench_id by cached caveats ci commit eval_seed expl_kwargs explainer "
     "fingerprint from_dict from_json higher_is_better labels max_eval_n metric models_trained "
     "n_queries per_query query_ids ranked reducer repeats repo_id seconds seconds_per_query seed "
-    "setup_seconds split targets task to_dict to_json trials worst",
+    "setup_seconds split targets task to_dict to_json trials worst peak_bytes peak_gpu_bytes "
+    "stored_bytes_per_row",
     Queries: "eval_seed ids inputs labels max_eval_n split targets",
     Built: "data truth",
     TaskData: "pool train",

@@ -1,4 +1,5 @@
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from tdahub.errors import MetricError
 from tdahub.explainers import GradDot, SameLabel
-from tdahub.metrics.builtin.cost import DiskUse, Latency, PeakMemory, SetupTime
+from tdahub.metrics.builtin.cost import DiskUse, Latency, MemoryRise, PeakMemory, SetupTime
 from tdahub.testing import run_metrics
 
 BATCHES = [(torch.zeros(4, 1), torch.zeros(4))] * 3
@@ -74,6 +75,48 @@ def test_disk_use_starts_from_an_empty_cache_and_leaves_the_users_alone(digits, 
     bench = digits("class_detection")
     assert bench.evaluate(Cached, {"cache_dir": tmp_path}, metrics="disk_use")["disk_use"] == 500
     assert sorted(path.name for path in tmp_path.iterdir()) == ["index", "old"]
+
+
+class Hungry(SameLabel):
+    """Holds `megabytes` in small tensors, which stay as garbage since it refers to itself."""
+
+    def __init__(self, model, train_dataset, megabytes):
+        super().__init__(model, train_dataset)
+        self.held = [self, *(torch.ones(12_500) for _ in range(20 * megabytes))]
+        time.sleep(0.5)  # so that the sampler gets a turn on a busy machine
+
+
+needs_glibc = pytest.mark.skipif(MemoryRise().host is None, reason="needs glibc's allocator")
+
+
+@needs_glibc
+def test_each_method_has_its_own_peak_whatever_ran_before(digits):
+    sizes = {"first": 40, "large": 200, "again": 40}
+    methods = {name: (Hungry, {"megabytes": size}) for name, size in sizes.items()}
+    found = digits("class_detection").compare(methods, max_eval_n=10, baselines=False, cost=True)
+    peaks = {name: result.peak_bytes / 1e6 for name, result in found.results.items()}
+    assert peaks == pytest.approx(sizes, abs=8)
+    assert "peak MB" in found.table()
+    assert "GPU MB" not in found.table()
+    assert str(found.results["large"].peak_bytes) in found.to_csv()
+
+
+@needs_glibc
+def test_what_scoring_takes_between_blocks_is_not_the_methods():
+    rise = MemoryRise()
+    for _ in rise.during(iter(torch.zeros(2, 1))):
+        scratch = torch.ones(25 * 10**6)
+        time.sleep(0.05)
+        del scratch
+    assert rise.host < 5e6
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_peak_on_a_gpu_is_the_rise_over_what_was_there():
+    held, _ = torch.ones(10**7, device="cuda"), torch.ones(10**8, device="cuda").sum()
+    rise = MemoryRise()
+    list(rise.during(held.repeat(2).sum() for _ in range(2)))
+    assert rise.gpu == pytest.approx(8e7, rel=0.05)
 
 
 def test_a_matrix_has_no_cost_to_measure(digits):

@@ -42,6 +42,11 @@ class BenchmarkResult(Mapping[str, float]):
         all of them or, in a resumed run, some.
     setup_seconds, seconds_per_query
         The two parts of `seconds`, after ``compare(cost=True)``; else None.
+    peak_bytes, peak_gpu_bytes
+        After ``compare(cost=True)``, the most memory that the run took beyond what was in use at
+        its start, in this process and on its CUDA devices. None where it was not measured.
+    stored_bytes_per_row
+        The explainer's ``stored_bytes`` divided by the training rows, or None if it stores nothing.
     caveats
         Why the score is in doubt, such as a solver that did not converge, or a cache entry whose
         code has changed.
@@ -63,6 +68,9 @@ class BenchmarkResult(Mapping[str, float]):
     seconds: float
     setup_seconds: float | None = None
     seconds_per_query: float | None = None
+    peak_bytes: int | None = None
+    peak_gpu_bytes: int | None = None
+    stored_bytes_per_row: float | None = None
     bench_id: str
     task: str
     label: str = ""  # the heading of its column

@@ -106,7 +106,7 @@ class Standings:
         return list(dict.fromkeys(text for run in self.runs.get(name, ()) for text in run.caveats))
 
     def cost(self, name: str, kind: str) -> float | None:
-        """Return the mean of a result's attribute in seconds, if that is the cost of the method."""
+        """Return the mean of the results' attribute `kind`, if that is the cost of the method."""
         runs = self.runs.get(name, ())
         costs = [getattr(run, kind) for run in runs if run.is_timed]
         return fmean(costs) if runs and len(costs) == len(runs) and None not in costs else None

@@ -13,7 +13,7 @@ from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.disk import write_text
 from tdahub.store.manifest import format_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -21,8 +22,15 @@ _SEEDS = (
 )
 _MORE = "The Markdown, LaTeX and HTML tables also give arguments, definitions and fingerprints."
 _COSTS = (
-    "Seconds are means over the benchmarks that an explainer ran on. Set-up includes one query."
+    "Over the benchmarks that an explainer ran on, seconds are means and sizes are the largest. "
+    "Set-up includes one query."
 )
+# By heading: the result's attribute, and the heading's unit in bytes.
+_SIZES = {
+    "peak MB": ("peak_bytes", 1e6),
+    "GPU MB": ("peak_gpu_bytes", 1e6),
+    "bytes a row": ("stored_bytes_per_row", 1),
+}
 _ENDS = ("", "_low", "_high")
 _CSV_COLUMNS = (
     "seconds", "baseline", "refusal", "benchmark", "task", "sample", "fingerprint", "commit",
@@ -134,6 +142,8 @@ def to_csv(columns: Sequence[Standings]) -> str:
     """One row for each explainer on each benchmark, with numbers in full."""
     keys, header = _keys(columns), ["explainer", "rank"]
     after = [*(f"gap_to_first{end}" for end in _ENDS), *_CSV_COLUMNS]
+    sizes = [kind for kind, _ in _SIZES.values()]
+    after += sizes
     for key in keys:
         while any(key + end in (*header, *after) for end in _ENDS):
             key = f"metric_{key}"
@@ -153,7 +163,8 @@ def to_csv(columns: Sequence[Standings]) -> str:
             row += [column.refusals.get(name), column.title, *(source or [""] * 4)]
             row += [". ".join(column.caveats(name)), column.cost(name, "setup_seconds")]
             row += [column.cost(name, "seconds_per_query"), _models(column, name), column.seeds]
-            rows.append([*row, audit and ("passed" if audit.passed else "failed")])
+            row += [audit and ("passed" if audit.passed else "failed")]
+            rows.append([*row, *(column.cost(name, kind) for kind in sizes)])
     out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerows(
         [escaping.spreadsheet(cell) if isinstance(cell, str) else cell for cell in row]
@@ -204,9 +215,11 @@ def _models(standings: Standings, name: str) -> int:
 
 
 def _costs(columns: Sequence[Standings], names: Sequence[str]) -> dict[str, list[Cell]]:
+    def known(name: str, kind: str) -> list[float]:
+        return [cost for column in columns if (cost := column.cost(name, kind)) is not None]
+
     def mean_cell(name: str, kind: str) -> Cell:
-        known = [cost for column in columns if (cost := column.cost(name, kind)) is not None]
-        return Cell(layout.seconds(fmean(known))) if known else Cell()
+        return Cell(layout.seconds(fmean(known(name, kind)))) if known(name, kind) else Cell()
 
     kinds = {"seconds": "seconds"}
     if is_cost_split(columns):
@@ -215,6 +228,10 @@ def _costs(columns: Sequence[Standings], names: Sequence[str]) -> dict[str, list
     most = [max(_models(column, name) for column in columns) for name in names]
     if any(most):
         costs["models"] = [Cell(f"{count:,}") for count in most]
+    for heading, (kind, unit) in _SIZES.items():
+        sizes = [known(name, kind) for name in names]
+        if any(sizes):
+            costs[heading] = [Cell(f"{math.ceil(max(s) / unit):,}" if s else "") for s in sizes]
     return costs
 
 

@@ -27,6 +27,7 @@ from tdahub.data.batches import Inputs
 from tdahub.errors import ConfigError, ExplainerError, suggest, whole_number
 from tdahub.metrics import IsolatedMetric
 from tdahub.metrics.base import UndefinedScore
+from tdahub.metrics.builtin.cost import MemoryRise
 from tdahub.metrics.outputs import Output, whole_run
 from tdahub.metrics.registry import name_of
 from tdahub.metrics.repeats import Reducer, check_reducer, reducer_name, summarise
@@ -111,11 +112,16 @@ def run(
         warm_up_autograd()
     caveats: list[str] = []
     trained, setup, read = 0, 0.0, False
+    rises: list[MemoryRise] = []
     with caching.running(method):
         for number, seed in enumerate(options.seeds):
             passes = passes_of(bench, method, scorer.queries, seed)
             sources = (caching.blocks(each, caveats) for each in passes)
-            with closing(in_step(sources, scorer.runs)) as blocks:
+            with closing(in_step(sources, scorer.runs)) as made:
+                blocks: Iterator[Tensor] = made
+                if method.warms_up:
+                    rises.append(MemoryRise())
+                    blocks = rises[-1].during(made)
                 if reference is None or not pairwise:
                     scorer.add_repeat(blocks)
                 elif reference.ready:
@@ -135,6 +141,8 @@ def run(
         result.models_trained = trained
         result.setup_seconds = setup or None
         result.seconds_per_query = (result.seconds - setup) / result.n_queries if setup else None
+        result.peak_bytes = max((r.host for r in rises if r.host is not None), default=None)
+        result.peak_gpu_bytes = max((rise.gpu for rise in rises), default=0) or None
     return result
 
 

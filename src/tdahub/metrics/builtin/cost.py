@@ -1,11 +1,15 @@
-"""What an explainer costs. These metrics run it themselves, apart from the scoring pass."""
+"""What an explainer costs: metrics that run it themselves, and the memory of a scored run."""
 
+import ctypes
 import gc
+import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +72,86 @@ class Latency(IsolatedMetric):
         return (_clock() - start) / count
 
 
+class _HeapInfo(ctypes.Structure):
+    """What glibc's ``mallinfo2`` returns."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+@cache
+def _heap_counter() -> Callable[[], int] | None:
+    """Return what counts the bytes that are allocated now, if it is seen to count a tensor's."""
+    read = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if read is None:
+        return None
+    read.restype = _HeapInfo
+
+    def count() -> int:
+        counts = read().counts
+        return counts[4] + counts[7]  # in mapped regions, and in the heap
+
+    before, probe = count(), torch.empty(2**26, dtype=torch.uint8, device="cpu")
+    return count if count() - before > probe.nbytes / 2 else None
+
+
+def _gpus() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+
+
+class MemoryRise:
+    """The most bytes that this process has allocated beyond those at the start, and its GPUs.
+
+    It counts allocations, since the resident size hides what fits into memory that an earlier
+    method freed. It samples them, since following each one would slow the run that is timed.
+    `host` is None where the allocator cannot be asked.
+    """
+
+    _after_collection = 0  # the bytes in use when garbage was last collected
+
+    def __init__(self) -> None:
+        self._count = _heap_counter()
+        # An earlier method's garbage, freed during this run, would hide as much of its rise.
+        # Collecting takes longer than a small run, so it waits until there may be 4 MB.
+        if abs(sum(self._in_use()) - MemoryRise._after_collection) > 4e6:
+            gc.collect()
+            MemoryRise._after_collection = sum(self._in_use())
+        self._host_before, self._gpu_before = self._in_use()
+        self.host, self.gpu = 0 if self._count else None, 0
+
+    def _in_use(self) -> tuple[int, int]:
+        return self._count() if self._count else 0, sum(map(torch.cuda.memory_allocated, _gpus()))
+
+    def _sample(self, done: threading.Event) -> None:
+        while self._count and not done.is_set():
+            start = time.thread_time()
+            self.host = max(self.host or 0, self._count() - self._host_before)
+            # Counting a fragmented heap is slow, and holds up the run.
+            done.wait(max(0.002, 50 * (time.thread_time() - start)))
+
+    def during(self, blocks: Iterator[Tensor]) -> Iterator[Tensor]:
+        """Yield `blocks`, and watch only while they are made: scoring one may train models."""
+        while True:
+            for gpu in _gpus():
+                torch.cuda.reset_peak_memory_stats(gpu)
+            done = threading.Event()
+            sampler = threading.Thread(target=self._sample, args=[done], daemon=True)
+            sampler.start()
+            try:
+                block = next(blocks, None)
+            finally:
+                done.set()
+                sampler.join()
+            peak = sum(map(torch.cuda.max_memory_allocated, _gpus()))
+            self.gpu = max(self.gpu, peak - self._gpu_before)
+            if block is None:
+                return
+            yield block
+
+
 class _Allocations(TorchDispatchMode):
     """Follows the bytes of live tensors, and of Python and NumPy objects, from now on.
 
-    The resident size of the process would not do: it hides whatever fits into memory that an
-    earlier explainer freed, and leaves out accelerators.
+    Unlike `MemoryRise` it misses no short peak and works on any system, but it slows the run.
     """
 
     def __init__(self) -> None:
