@@ -1,7 +1,11 @@
-"""Real Chromium, for tests of pages: ``from tests.browser import browser, visit``."""
+"""Real Chromium and Firefox, for tests of pages: ``from tests.browser import browser, visit``."""
 
+import json
 import re
 import shutil
+import socket
+import subprocess
+import time
 from dataclasses import dataclass, field
 
 import pytest
@@ -77,3 +81,61 @@ def visit(browser):
 
     yield open_file
     context.close()
+
+
+def eventually(check):
+    """Return what `check` returns, as soon as that is true."""
+    for _ in range(600):
+        if found := check():
+            return found
+        time.sleep(0.1)
+    raise AssertionError("It never came true.")
+
+
+class Firefox:
+    """WebDriver's commands over Firefox's Marionette port. Playwright needs a patched build."""
+
+    def __init__(self, connection):
+        self._stream = connection.makefile("rwb")
+        self._receive()  # its greeting
+        self.send("NewSession")
+
+    def _receive(self):
+        length = b"".join(iter(lambda: self._stream.read(1).strip(b":"), b""))
+        return json.loads(self._stream.read(int(length)))
+
+    def send(self, command, **arguments):
+        message = json.dumps([0, 0, f"WebDriver:{command}", arguments]).encode()
+        self._stream.write(b"%d:%s" % (len(message), message))
+        self._stream.flush()
+        _, _, error, result = self._receive()
+        assert not error, error
+        return result.get("value")
+
+    def evaluate(self, expression):
+        return self.send("ExecuteScript", script=f"return {expression}", args=[])
+
+    def click(self, selector):
+        (element,) = self.send("FindElement", using="css selector", value=selector).values()
+        self.send("ElementClick", id=element)
+
+    def cut_off(self):
+        return self.evaluate(f"({_CUT_OFF})()")
+
+
+@pytest.fixture
+def firefox(tmp_path):
+    if not (path := shutil.which("firefox-esr") or shutil.which("firefox")):
+        pytest.skip("firefox is not on PATH")
+    (profile := tmp_path / "profile").mkdir()
+    # Any free port, and no look-up of the hosts that a new profile would call.
+    settings = 'user_pref("marionette.port", 0);\nuser_pref("network.dns.disabled", true);\n'
+    (profile / "user.js").write_text(settings)
+    command, port = [path, "--headless", "--marionette"], profile / "MarionetteActivePort"
+    with subprocess.Popen([*command, "--profile", profile], stderr=subprocess.DEVNULL) as process:
+        try:
+            number = eventually(lambda: port.exists() and port.read_text())
+            with socket.create_connection(("127.0.0.1", int(number)), timeout=120) as connection:
+                yield Firefox(connection)
+        finally:
+            process.terminate()

@@ -1,5 +1,10 @@
 import json
 import random
+import shlex
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle
 
 import pytest
@@ -9,13 +14,15 @@ from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo
 from tdahub.leaderboard import Leaderboard, page
 from tdahub.leaderboard.page import cost_plot
-from tdahub.leaderboard.views import View
-from tests.browser import HOSTILE, PAPER, PHONE, browser, cut_off, visit  # noqa: F401
+from tdahub.leaderboard.views import View, text_table, views
+from tests.browser import HOSTILE, PAPER, PHONE, browser, cut_off, eventually, firefox, visit  # noqa: F401
 from tests.leaderboard.boards import QUERIES, built, fitted, noise
 
 # ruff: noqa: F811
 NAMES = "section.current tbody tr:not([hidden])"
 DOTS = "section.current .axes .dot:visible"
+# What the Hub allows a Space's frame.
+SANDBOX = "allow-downloads allow-forms allow-modals allow-popups allow-same-origin allow-scripts"
 
 
 def names(tab):
@@ -32,7 +39,7 @@ def board(tmp_path_factory):
     )
     bench, queries = board.benchmark("lds")
     board.submit("honest", GradDot, seconds=2, code_url="https://example.org/code?a=1")
-    cheat = {"lds": (fitted(bench, queries), queries.ids)}
+    cheat = {"lds": (fitted(bench, queries), queries.ids), "classes": (noise(2), queries.ids)}
     board.submit("fitted", attributions=cheat, seconds=0, code_url="javascript:alert(1)")
     board.submit(
         HOSTILE[:80],
@@ -81,6 +88,7 @@ def test_hostile_names_and_links_are_text(board, visit):
         if name not in ("fitted", "honest"):
             assert tab.inner_text("dt:text-is('Method') + dd") == HOSTILE
         tab.keyboard.press("Escape")
+        tab.wait_for_url(lambda url: "entry=" not in url)
     assert links == {
         'https://example.org/"onfocus="alert(1)': 0,
         "javascript:alert(1)": 0,
@@ -132,7 +140,7 @@ def test_filters_hide_rows_and_dots_but_never_move_the_best_baseline(board, visi
 
 def test_the_address_holds_the_view_through_back_and_reload(board, visit):
     seen = visit(board.render())
-    tab, views = seen.page, []
+    tab, earlier = seen.page, []
 
     def view():
         controls = tab.input_value("[name=search]"), tab.is_checked("[name=baselines]")
@@ -146,15 +154,15 @@ def test_the_address_holds_the_view_through_back_and_reload(board, visit):
         lambda: tab.locator("[name=search]").press_sequentially("ro"),
         lambda: tab.get_by_role("button", name="__proto__").click(),
     ):
-        views.append(view())
+        earlier.append(view())
         act()
     last = view()
     assert last[2:] == (("ro", False), ["__proto__"])
     tab.reload()
     assert view() == last
-    while views:
+    while earlier:
         tab.go_back()
-        assert view() == views.pop()
+        assert view() == earlier.pop()
     assert (seen.requests, seen.problems) == ([], [])
 
 
@@ -179,7 +187,133 @@ def test_the_page_defines_the_terms_that_a_table_uses(board, visit):
     assert {"Sealed score", "Public score", "Baseline", "Flagged", "Rank"} < terms
     tab.click("nav a[href='#benchmark-classes']")
     assert "from the highest attribution down: 1." in tab.inner_text("section.current .about")
-    assert "Flagged" not in tab.locator("section.current dt").all_inner_texts()
+    assert "Sealed score" not in tab.locator("section.current dt").all_inner_texts()
+    assert {"Measurement", "Margin", "Fresh runs"} < terms
+
+
+def test_a_flag_and_a_caveat_follow_their_entry_to_other_tables(board, visit, tmp_path):
+    document = board.to_dict()
+    [row] = [row for row in document["benchmarks"]["lds"]["rows"] if row["name"] == "honest"]
+    row["caveats"] = ["it did not converge"]
+    (tmp_path / "page.html").write_text(page.render(document), encoding="utf-8")
+    tab = visit(tmp_path / "page.html").page
+    tab.click("nav a[href='#benchmark-classes']")
+    assert "On lds, its public score exceeds" in tab.inner_text(f"{NAMES}[data-name=fitted]")
+    assert "‡ On lds: it did not converge" in tab.inner_text(f"{NAMES}[data-name=honest]")
+    tab.uncheck("[name=flagged]")
+    assert {"fitted", "honest"} & {*names(tab)} == {"honest"}
+    in_terminal = [row[0].text for row in text_table(views(document)[-1]).rows]
+    assert {"fitted (flagged)", "honest ‡"} < {*in_terminal}
+
+
+def test_back_does_not_reopen_a_closed_entry(board, visit):
+    tab = visit(board.render()).page
+    tab.click("nav a[href='#benchmark-classes']")
+    for name in ("honest", "fitted"):
+        tab.get_by_role("button", name=name).click()
+        tab.get_by_role("button", name="Close").click()
+        tab.wait_for_url(lambda url: "entry=" not in url)
+    tab.go_back()
+    assert (tab.inner_text("section.current h2"), tab.is_visible("dialog")) == ("lds", False)
+    tab.goto(f"{tab.url}#benchmark-lds?entry=honest")  # a shared link has no step to undo
+    tab.get_by_role("button", name="Close").click()
+    tab.wait_for_url(lambda url: url.endswith("#benchmark-lds"))
+
+
+def test_a_link_to_what_the_board_lacks_says_so(board, visit):
+    tab = visit(board.render()).page
+    assert not tab.is_visible("#missing")
+    tab.goto(f"{tab.url}#benchmark-gone?entry=<b>nobody")
+    said = tab.inner_text("#missing")
+    assert ("no table “benchmark-gone”" in said, "no entry “<b>nobody”" in said) == (True, True)
+    tab.click("nav a[href='#benchmark-classes']")
+    assert not tab.is_visible("#missing")
+
+
+def test_a_phone_shows_the_ceiling_and_the_first_result_at_once(board, visit, tmp_path):
+    document = board.to_dict() | {"title": "Training data attribution on digits_core"}
+    lds = document["benchmarks"]["lds"]
+    document["benchmarks"] |= {
+        f"digits_linear_datamodeling_{n}": lds | {"rows": []} for n in range(6)
+    }
+    (tmp_path / "page.html").write_text(page.render(document), encoding="utf-8")
+    tab = visit(tmp_path / "page.html").page
+    tab.set_viewport_size(PHONE)
+    first = tab.locator(NAMES).first.bounding_box()
+    assert first["y"] + first["height"] < 660  # what a phone's own bars leave
+    assert f"ceiling is {lds['noise_ceiling']:.3f}" in tab.inner_text("section.current .about")
+    tab.select_option("#tables", "benchmark-classes")
+    assert tab.inner_text("section.current h2") == "classes"
+
+
+def test_the_page_names_the_folder_that_it_is_opened_in_and_holds_no_path(board, visit, tmp_path):
+    folder = shutil.copytree(board.render().parent, tmp_path / "Ann's board")
+    path = Leaderboard(folder).render()
+    assert str(tmp_path) not in path.read_text(encoding="utf-8")
+    _, named, submit, *_ = visit(path).page.locator("#join pre").all_text_contents()
+    assert shlex.split(named) == [f"BOARD={folder}"]
+    assert submit.startswith('tdahub submit "$BOARD" ')
+
+
+@pytest.fixture
+def framed(board, tmp_path):
+    """The address of a page that shows the board in a frame, from another origin."""
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    servers = [ThreadingHTTPServer(("127.0.0.1", 0), handler) for _ in range(2)]
+    outer, inner = (f"http://127.0.0.1:{server.server_port}" for server in servers)
+    board.render(tmp_path / "board.html")
+    (tmp_path / "index.html").write_text(
+        f'<iframe src="{inner}/board.html" sandbox="{SANDBOX}" width=900 height=600></iframe>'
+    )
+    for server in servers:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield outer
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def use_the_board(click, evaluate):
+    """Change the table, filter, sort, open and close an entry, and go back to the first table."""
+
+    def shown():
+        return evaluate(f"[...document.querySelectorAll('{NAMES}')].map(row => row.dataset.name)")
+
+    first = shown()
+    click("nav a[href='#benchmark-classes']")
+    click("[name=baselines]")
+    click("section.current [data-key=seconds] button")
+    assert shown() == ["fitted", "honest", HOSTILE[:80].strip(), "__proto__"]
+    click(f"{NAMES}[data-name=honest] button")
+    assert evaluate("document.querySelector('dialog[open] h2').textContent") == "honest"
+    click("dialog button")
+    eventually(lambda: "entry=" not in evaluate("location.hash"))
+    evaluate("history.go(-3)")
+    eventually(lambda: shown() == first)
+
+
+def test_the_page_works_in_a_frame(framed, browser):
+    with browser.new_context() as context:
+        tab = context.new_page()
+        tab.goto(framed)
+        frame = tab.frames[1]
+        use_the_board(frame.click, frame.evaluate)
+        assert cut_off(frame) == []
+        with tab.expect_download() as download:
+            frame.click("#download")
+        assert download.value.suggested_filename == "leaderboard.json"
+
+
+def test_the_page_works_in_a_frame_in_firefox(framed, firefox):
+    firefox.send("Navigate", url=framed)
+    firefox.send("SwitchToFrame", id=0)
+    use_the_board(firefox.click, firefox.evaluate)
+    for width in (900, PHONE["width"]):
+        firefox.send("SwitchToParentFrame")
+        firefox.evaluate(f"document.querySelector('iframe').width = {width}")
+        firefox.send("SwitchToFrame", id=0)
+        eventually(lambda width=width: firefox.evaluate("innerWidth") == width)
+        assert firefox.cut_off() == []
 
 
 def test_the_page_opens_on_what_is_sealed_or_audited_and_gives_each_verdict(board, visit, tmp_path):
@@ -232,8 +366,8 @@ def test_100_entries_work_by_keyboard_on_a_phone(crowded, visit):
                 return
         raise AssertionError(f"Tab does not reach {selector}")
 
-    tab_to("a[href='#benchmark-classes']")
-    tab.keyboard.press("Enter")
+    tab_to("#tables")
+    tab.keyboard.press("ArrowDown")
     assert names(tab) == [row["name"] for row in rows]
     tab_to("#benchmark-classes [data-key=seconds] button")
     by_cost = [row["name"] for row in sorted(rows, key=lambda row: row["seconds"])]

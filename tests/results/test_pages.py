@@ -52,6 +52,15 @@ def test_nothing_is_cut_off_on_a_phone_or_on_paper(seen, media, size):
     )
 
 
+def test_on_a_phone_the_contents_are_at_the_top_and_always_one_tap_away(seen):
+    seen.page.set_viewport_size(PHONE)
+    seen.page.locator("nav a").last.click()
+    assert seen.page.locator("nav").bounding_box()["y"] < 0
+    seen.page.mouse.click(PHONE["width"] - 40, PHONE["height"] - 25)
+    assert seen.page.evaluate("scrollY") < 200
+    assert 0 <= seen.page.locator("nav").bounding_box()["y"] < 200
+
+
 def test_the_dark_theme_is_for_screens_alone(seen):
     for media, dark in (("screen", True), ("print", False)):
         seen.page.emulate_media(media=media, color_scheme="dark")
@@ -65,7 +74,7 @@ def test_a_gallery_marks_counts_and_explains_hits_and_misses(seen):
     assert part.locator("summary").inner_text() == "tracin 1 hit, 1 miss (at most 1 can hit)"
     assert part.locator(".legend dt").all_inner_texts() == ["✓ hit", "✗ miss", "planted"]
     assert "A box on tracin." in part.locator(".legend").inner_text()
-    assert {"score", "gap to first"} <= set(part.locator("dt").all_inner_texts())
+    assert {"score", "gap to first", "audit"} <= set(part.locator("dt").all_inner_texts())
 
 
 def test_tables_and_figures_download_under_the_pages_own_policy(report, browser):  # noqa: F811

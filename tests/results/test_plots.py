@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import matplotlib
 import numpy as np
@@ -30,6 +31,17 @@ def test_a_split_cost_gets_a_panel_for_the_set_up_and_one_for_a_query():
         _, setup, query = scores_plot(timed, {}, narrow).axes
         points = [axes.lines[-1].get_xydata().tolist() for axes in (setup, query)]
         assert points == [[[2, 0.91234]], [[0.01, 0.91234]]]
+
+
+def test_one_size_is_drawn_with_its_interval_beside_a_line_of_random_rows():
+    removal = result([0.5, 0.7], (0.4, 0.8), metric="removal_fall")
+    random = replace(removal.outputs["score"], values=np.array([0.1, 0.1]), interval=(0.0, 0.2))
+    removal.outputs |= {"score@6": removal.outputs["score"], "random_removal@6": random}
+    (axes,) = plot(Standings([[{"a": removal}]]), "curves").axes
+    bar, band = (drawn.get_paths()[0].get_extents() for drawn in axes.collections)
+    assert (bar.y0, bar.y1, band.y0, band.y1, band.width) == (0.4, 0.8, 0, 0.2, 1)
+    assert axes.lines[1].get_xydata().tolist() == [[-0.5, 0.1], [0.5, 0.1]]
+    assert axes.get_xlabel() == "top rows removed: 6"
 
 
 def test_plots_mark_changed_code_as_tables_do_and_name_the_metric_in_words():

@@ -1,6 +1,8 @@
 import csv
 import io
 import re
+import shutil
+import subprocess
 
 import pytest
 from markdown_it import MarkdownIt
@@ -9,7 +11,7 @@ from tdahub.results.layout import number, to_latex, to_markdown, to_text
 from tdahub.results.standings import Standings
 from tdahub.results.tables import overview_table, scores_table, to_csv
 from tests.browser import HOSTILE
-from tests.results.samples import result, standings
+from tests.results.samples import WOBBLE, result, standings
 
 
 @pytest.mark.parametrize(
@@ -104,8 +106,49 @@ def test_markdown_shows_names_as_they_were_typed(name):
     assert f"refused: no layer in {name}" in plain
 
 
+def crowded(names, label="fixed LDS", **fields):
+    """A table with every cost, five further metrics, a caveat and a refusal."""
+    costs = {"setup_seconds": 1234, "seconds_per_query": 1e-5, "models_trained": 200}
+    costs |= {"peak_bytes": 10**10, "peak_gpu_bytes": 10**10, "stored_bytes_per_row": 12288}
+    results = {}
+    for place, name in enumerate(names):
+        more = {"noise_ceiling": 0.886} | {f"random_removal_{n}": -place for n in range(4)}
+        results[name] = result(WOBBLE - place, more=more, label=label, **costs, **fields)
+    results[names[0]].caveats = ["50 % of it is in doubt"]
+    return Standings([[results]], {"trak": "it needs more memory than there is. " * 4}, names[-1:])
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+def test_latex_tables_compile_and_fit_a_page_five_and_a_half_inches_wide(tmp_path):
+    short = ["ekfac tuned", "grad_dot", "input_similarity"]
+    long = [
+        "EK-FAC WITH WARM MEMBERS tuned",
+        "my_own_method_with_a_much_too_long_name",
+        HOSTILE[:9],
+    ]
+    columns = [crowded(short, label) for label in ("LDS", "fixed LDS", "LOO", "removal", "x", "y")]
+    by_id = [crowded(long, bench_id=f"digits_multi_shortcut_detection_{n}") for n in range(4)]
+    tables = [overview_table(columns), overview_table(by_id)]
+    tables += map(scores_table, [columns[0], by_id[0], standings(), Standings([[{}]], {"a": "b"})])
+    start = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\begin{document}"
+    # A caption may have a line that TeX cannot break well, which is not the table's width.
+    text = "\n".join([start, r"\sloppy", *map(to_latex, tables), r"\end{document}"])
+    (tmp_path / "paper.tex").write_text(text)
+    command = ["pdflatex", "-interaction=nonstopmode", "-draftmode", "paper.tex"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"Overfull.*|Float too large.*", log) == []
+
+
+def test_latex_moves_a_column_of_one_value_to_the_caption_beside_the_marks():
+    _, caption, *body = to_latex(scores_table(crowded(["a", "b"]))).splitlines()
+    for said in (r"noise\_ceiling is 0.886.", r"\ddag{} a: 50 \% of it", "A trivial baseline"):
+        assert said in caption
+    assert "0.886" not in "".join(body)
+    assert r"random\_removal\_3" in "".join(body)
+
+
 def test_latex_escapes_every_special_character():
     text = to_latex(scores_table(standings("[a]_1 & 5% \\input{x} $#^~")))
     name = r"{[}a{]}\_1 \& 5\% \textbackslash{}input\{x\} \$\#\textasciicircum{}\textasciitilde{}"
-    assert f"\n{name} & \\textbf{{0.900}}" in text
+    assert name in text.replace(r"\allowbreak{}", "").partition(r"\midrule")[2]
     assert "$-$0.002" in text

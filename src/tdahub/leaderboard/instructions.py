@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from tdahub._version import __version__
 from tdahub.config.documents import parse_yaml
 from tdahub.errors import ConfigError
 from tdahub.leaderboard.formats import Board, Submission
@@ -43,18 +44,24 @@ def steps(
 
     One benchmark and the shape of its attributions are the example.
     """
-    board = shlex.quote(one_line(location or _UNKNOWN))
+    board = shlex.quote(one_line(location)) if location else f'"${_UNKNOWN}"'
     submit = f"tdahub submit {board} --name ENTRY"
-    where = "" if install else ", in the folder of its source code"
-    pip = f"pip install {shlex.quote(one_line(install or '.'))}"
-    setup = [(f"Install tdahub with Python 3.11 or newer{where}.", pip)]
+    how = "Install tdahub with Python 3.11 or newer."
+    if not install:
+        how += (
+            " This board does not say where it is, so ask the board's keeper for the source code "
+            f"of version {__version__}, and run this in its folder."
+        )
+    setup = [(how, f"pip install {shlex.quote(one_line(install or '.'))}")]
     if on_hub:
         setup.append(("Log in with a token that may open pull requests.", "hf auth login"))
-    naming = "Replace ENTRY with a name of your choice"
-    naming += "." if location else f", and {_UNKNOWN} with the folder of this board."
+    if not location:  # The page's script fills this in, if it is opened from that folder.
+        where = "Name the board's folder, which holds board.json. Its keeper knows where it is."
+        setup.append((where, f"{_UNKNOWN}=path/to/the/board"))
     built_in = (
-        f"{naming} The command runs the method on every benchmark, prints its public scores and "
-        "sends the attributions. The entry is on the board after its keeper's next review."
+        "Replace ENTRY with a name of your choice. The command runs the method on every benchmark, "
+        "prints its public scores and sends the attributions. The entry is on the board after its "
+        "keeper's next review."
     )
     export = (
         "Export the training rows, queries and weights. Each benchmark's export.json describes "

@@ -14,6 +14,7 @@ from tdahub.hub.repo import Repo
 from tdahub.leaderboard.instructions import steps
 from tdahub.leaderboard.views import View, views
 from tdahub.results.escaping import one_line
+from tdahub.results.glossary import TERMS
 from tdahub.results.pages import environment
 
 # Hides the tables before they are laid out, which with hundreds of entries takes seconds.
@@ -41,6 +42,7 @@ def render(document: dict[str, Any], *, beside_files: bool = False) -> str:
         title=document["title"],
         views=views(document),
         cost_plot=cost_plot,
+        flag_meaning=TERMS["flagged"],
         steps=steps(*where, bench_id, table["shape"]),
         beside_files=beside_files,
         scripts=scripts,

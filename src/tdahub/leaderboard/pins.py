@@ -36,7 +36,7 @@ def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
     return Pin(
         id=bench.card.id,
         task=bench.card.task,
-        summary=bench.task.summary,
+        summary=bench.task.summary_for(bench.objective),
         kind="sealed" if seal else kind if bench.task.ranked else "diagnostic",
         fingerprint=bench.bundle.fingerprint,
         seal=seal,
@@ -109,7 +109,7 @@ def create(
 
 
 def _renewed(held: Board, new: Board, said: Mapping[str, str]) -> Board:
-    renewed = ("description", "k", "audit", "copied_from")
+    renewed = ("summary", "description", "k", "audit", "copied_from")
     pins = [
         old.model_copy(update={key: getattr(pin, key) for key in renewed})
         for old, pin in zip(held.benchmarks, new.benchmarks, strict=True)

@@ -1,6 +1,6 @@
 """What a board shows: its plain data, and the tables that the page and the terminal share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ from tdahub.leaderboard.formats import RANKED_KINDS, Accepted, Pin, Ranking
 from tdahub.leaderboard.instructions import command_of, location_of
 from tdahub.leaderboard.place import BoardState, Place
 from tdahub.results.escaping import one_line
-from tdahub.results.glossary import KINDS, TERMS, TOP_K, in_a_sentence
+from tdahub.results.glossary import AUDITS_OWN, KINDS, TERMS, TOP_K, in_a_sentence, words_in
 from tdahub.results.layout import Cell, Layout, number, seconds
 
 Plain = dict[str, Any]
@@ -106,7 +106,10 @@ def _mark_copies(rows: list[Plain], since: dict[str, int]) -> None:
 
 @dataclass(frozen=True)
 class View:
-    """One table. A suite has `members`, and each of its rows their scores as ``parts``."""
+    """One table. A suite has `members`, and each of its rows their scores as ``parts``.
+
+    A row's ``flag`` and ``doubts`` are sentences about its entry on the whole board.
+    """
 
     anchor: str
     title: str
@@ -118,6 +121,7 @@ class View:
     audit: str
     source: str = ""
     members: list[str] = field(default_factory=list)
+    description: str = ""
 
     @property
     def meaning(self) -> str:
@@ -136,14 +140,17 @@ class View:
             "Public score": self.kind == "sealed" and TERMS["public score"],
             "Noise ceiling": self.ceiling is not None and TERMS["noise_ceiling"],
             "Baseline": some("baseline") and TERMS["baseline"],
-            "Flagged": some("flagged") and TERMS["flagged"],
-            "‡": some("caveats") and TERMS["caveat"],
+            "Flagged": some("flag") and TERMS["flagged"],
+            "‡": some("doubts") and TERMS["caveat"],
             "Identical": some("same_as") and TERMS["identical"],
             "Seconds": f"{TERMS['seconds']} They are self-reported.",
             # A suite's table has no room for the split of the cost.
             "Set-up": some("setup_seconds") and not self.members and TERMS["set-up s"],
         }
-        return {term: text for term, text in terms.items() if text and self.rows}
+        used = {term: text for term, text in terms.items() if text and self.rows}
+        words = words_in([*self.about, self.audit])
+        words.pop("top k", None)  # `about` gives it with its values
+        return used | {word.capitalize(): text for word, text in words.items()}
 
     @cached_property
     def span(self) -> tuple[float, float]:
@@ -170,7 +177,34 @@ def views(document: Plain) -> list[View]:
     several = {kind: s for kind, s in document["suites"].items() if len(s["benchmarks"]) > 1}
     found = [_suite(kind, suite, benchmarks) for kind, suite in several.items()]
     found += [_benchmark(key, table) for key, table in benchmarks.items()]
-    return sorted(found, key=_place_on_page)
+    marked = _marked_rows(benchmarks)
+    return [
+        replace(view, rows=[row | _marks(row, marked.get(row["name"], {})) for row in view.rows])
+        for view in sorted(found, key=_place_on_page)
+    ]
+
+
+def _marked_rows(benchmarks: Plain) -> dict[str, Plain]:
+    """Return the rows of entries that have a flag or a caveat, by name and then by benchmark."""
+    marked: dict[str, Plain] = {}
+    for key, table in benchmarks.items():
+        for row in table["rows"]:
+            if not row["baseline"] and (row["flagged"] or "caveats" in row):
+                marked.setdefault(row["name"], {})[key] = row
+    return marked
+
+
+def _marks(row: Plain, marked: Plain) -> Plain:
+    """Say what is held against the entry of `row`, whose rows by benchmark are `marked`."""
+    fitted = ", ".join(key for key, each in marked.items() if each["flagged"])
+    flag = (
+        f"On {fitted}, its public score exceeds its sealed one, as if it were fitted to the truth"
+    )
+    doubts = list(row.get("caveats", ()))
+    if others := [key for key, each in marked.items() if {*each.get("caveats", ())} - {*doubts}]:
+        more = f". It is also in doubt on {', '.join(others[1:])}" if others[1:] else ""
+        doubts.append(f"On {others[0]}: {marked[others[0]]['caveats'][0]}{more}")
+    return {"flag": flag if fitted else "", "doubts": doubts}
 
 
 def _place_on_page(view: View) -> tuple[bool, bool, bool, int]:
@@ -182,7 +216,7 @@ def _benchmark(bench_id: str, table: Plain) -> View:
     origin = f"{table['repo_id']} at {table['commit']}" if table["repo_id"] else "A local build"
     shape = " × ".join(f"{size:,}" for size in table["shape"])
     score = f"Score: {in_a_sentence(table['summary'])}."
-    about = [table["description"], score, _k_text(table["summary"], table["k"])]
+    about = [score, _k_text(table["summary"], table["k"])]
     return View(
         f"benchmark-{bench_id}",
         bench_id,
@@ -194,6 +228,7 @@ def _benchmark(bench_id: str, table: Plain) -> View:
         "" if table["kind"] == "diagnostic" else _audit_text(table["audit"]),
         f"{origin}, fingerprint {table['fingerprint'][:12]}. Attributions are {shape}, in at most "
         f"{table['max_bytes']:,} bytes.",
+        description=table["description"] or "",
     )
 
 
@@ -203,11 +238,8 @@ def _suite(kind: str, suite: Plain, benchmarks: Plain) -> View:
     rows = {row["name"]: row for row in suite["rows"]}
     missing = dict.fromkeys(["rank", "score", "ci", "public_score", "public_ci", "seconds"])
     for name in sorted({name for each in scores for name in each} - rows.keys()):
-        found = [each[name] for each in scores if name in each]
-        marks: Plain = {key: any(row[key] for row in found) for key in ("flagged", "baseline")}
-        if caveats := [text for row in found for text in row.get("caveats", ())]:
-            marks["caveats"] = list(dict.fromkeys(caveats))
-        rows[name] = {"name": name, **missing, **marks}
+        baseline = any(each[name]["baseline"] for each in scores if name in each)
+        rows[name] = {"name": name, "baseline": baseline, **missing}
     with_parts = [
         row | {"parts": [each[name]["score"] if name in each else None for each in scores]}
         for name, row in rows.items()
@@ -236,7 +268,7 @@ def text_table(view: View) -> Layout:
     header = ["entry", "rank", *(["sealed", "public"] if sealed else ["score"]), "seconds"]
     rows = [
         [
-            Cell(row["name"] + " (flagged)" * row["flagged"] + " ‡" * ("caveats" in row)),
+            Cell(row["name"] + " (flagged)" * bool(row["flag"]) + " ‡" * bool(row["doubts"])),
             Cell(str(row["rank"] or "")),
             _estimate(row["score"], row["ci"], "incomplete", view.tiny),
             *([_estimate(row["public_score"], None, "", view.tiny)] if sealed else []),
@@ -245,12 +277,13 @@ def text_table(view: View) -> Layout:
         for row in view.rows
     ]
     title = f"{view.title} ({', '.join(view.members) or view.kind})"
-    notes = [*view.about, view.meaning, view.audit]
+    notes = [view.description, *view.about, view.meaning, view.audit]
     if view.ceiling is not None:
         notes.append(f"The noise ceiling is {number(view.ceiling)}.")
     notes += [view.terms.get("Rank", "")]
-    notes += [f"‡ {row['name']}: {text}." for row in view.rows for text in row.get("caveats", ())]
-    notes += [f"Flagged: {view.terms['Flagged']}" if "Flagged" in view.terms else "", view.source]
+    notes += [f"‡ {row['name']}: {text}." for row in view.rows for text in row["doubts"]]
+    notes += [f"{row['name']} is flagged. {row['flag']}." for row in view.rows if row["flag"]]
+    notes.append(view.source)
     return Layout(title, header, rows, list(filter(None, notes)))
 
 
@@ -269,4 +302,5 @@ def _audit_text(audit: Plain | None) -> str:
     if audit is None:
         return "Not audited, so a score that ignores the model or the query might win it."
     verdict = "found" if audit["passed"] else "could not show"
-    return f"An audit {verdict} that it takes attribution to win. {' '.join(audit['reasons'])}"
+    reasons = " ".join([*audit["reasons"], AUDITS_OWN])
+    return f"An audit {verdict} that it takes attribution to win. {reasons}"

@@ -72,7 +72,9 @@ def _heading(name: str, strips: Sequence[Strip]) -> str:
 
 def _legend(galleries: Galleries) -> str:
     strips = [strip for each in galleries.values() for strip in each]
-    verdicts = ["✓ hit: a row that should be found", "✗ miss"] if hit_count(strips) else []
+    verdicts = (
+        ["✓ hit: a row that should be found", "✗ miss: any other"] if hit_count(strips) else []
+    )
     return "     ".join([*verdicts, *(f"{_PLANTED} {mark}" for mark in marks_in(strips))])
 
 

@@ -1,11 +1,16 @@
 """Metrics, columns and marks in words, for readers who know none of tdahub's names."""
 
+import re
 from collections.abc import Iterable
 
 from tdahub.results.layout import Layout
 
 DIAGNOSTIC = "A diagnostic, never ranked."
 TOP_K = "the number of training rows that count, from the highest attribution down"
+AUDITS_OWN = (
+    "These scores are from the audit's own runs, and can differ from the table's: by default it "
+    "tunes each method over its grid, on the tune split."
+)
 _METRICS = {
     "average_precision": "mean average precision",
     "detection_auc": "area under the detection curve",
@@ -20,10 +25,10 @@ _METRICS = {
     "top_k_precision": "share of top rows that are relevant",
     "top_k_recall": "share of queries with a relevant top row",
 }
-# For the metrics that are the mean of a curve: what its axes show.
-CURVE_AXES = {
-    "removal_fall": ("top rows removed", "fall in the measurement"),
-    "selection_quality": ("share of the training rows kept", "held-out accuracy or measurement"),
+# For the metrics that are the mean of a curve: what its sizes are.
+CURVE_SIZES = {
+    "removal_fall": "top rows removed",
+    "selection_quality": "share of the training rows kept",
 }
 # The headings of tables and the words on boards.
 TERMS = {
@@ -50,11 +55,22 @@ TERMS = {
     "public score": "The score against the published truth, which anyone can compute, and fit.",
     "baseline": "A trivial score that ignores the model or the query, added by the board: the best "
     "of its family on other queries. A method has shown something only if it beats them all.",
-    "flagged": "Its public score exceeds its sealed score beyond noise, as it would if it had been "
-    "fitted to the public truth. It keeps its rank.",
+    "flagged": "On a sealed benchmark, its public score exceeds its sealed score beyond noise, as "
+    "it would if it had been fitted to the public truth. Its scores on open benchmarks may then be "
+    "fitted too. It keeps its rank.",
     "caveat": "The method itself gave this reason to doubt its attributions. It keeps its rank.",
     "identical": "An earlier entry sent the same file. The same method gives that, as does a copy.",
-    "k": f"{TOP_K.capitalize()}.",
+}
+# Words that stand in the notes of tables.
+_WORDS = {
+    "top k": f"Here k is {TOP_K}.",
+    "measurement": "The number that is attributed for a query, such as its loss or its margin.",
+    "margin": "log p − log(1 − p), where p is the probability of the query's target.",
+    "fresh runs": "Each retraining has new initial weights, and a new order of the rows.",
+    "fixed run": "Each retraining repeats the main run, with the same initial weights and order, "
+    "and gives the rows that are left out the weight 0.",
+    "audit": "A test of whether a benchmark can be won without attributing. It is passed if the "
+    "truth is causal, and a built-in method beats every trivial score beyond noise.",
 }
 # The kinds of benchmark on a board, from the hardest to win without attributing.
 KINDS = {
@@ -65,7 +81,9 @@ KINDS = {
 }
 _MARKS = {
     "planted": "A training row that the benchmark changed or added.",
-    "same trigger": "A training row that was given this query's trigger, and the trigger's label.",
+    "same trigger": "A training row that was given this query's trigger, and the trigger's label. "
+    "Other rows can look alike, with another trigger or with a decoy. They did not teach the model "
+    "this trigger, so they are misses.",
     "evidence": "A training row that states the query's fact.",
 }
 
@@ -79,10 +97,17 @@ def in_a_sentence(summary: str) -> str:
     return summary[:1].lower() + summary[1:].removesuffix(".")
 
 
+def words_in(notes: Iterable[str]) -> dict[str, str]:
+    """Return what the field's words in `notes` mean."""
+    text = " ".join(notes)
+    return {word: meaning for word, meaning in _WORDS.items() if re.search(rf"\b{word}\b", text)}
+
+
 def terms_of(table: Layout) -> dict[str, str]:
-    """Return what the headings of `table` mean, unless its notes say so, and k if they use it."""
-    used = [*table.header, *(["k"] if "top k" in " ".join(table.notes) else [])]
-    return {term: TERMS[term] for term in used if term in TERMS and TERMS[term] not in table.notes}
+    """Return what the words of `table` mean: its headings, unless its notes say so, and theirs."""
+    headings = {term: TERMS[term] for term in table.header if term in TERMS}
+    unsaid = {term: meaning for term, meaning in headings.items() if meaning not in table.notes}
+    return unsaid | words_in(table.notes)
 
 
 def mark_meanings(marks: Iterable[str]) -> dict[str, str]:

@@ -11,6 +11,10 @@ from rich.cells import cell_len
 from tdahub.results import escaping
 from tdahub.results.escaping import one_line
 
+# The text block of NeurIPS and ICLR is 5.5 in wide. These are in points, at \footnotesize.
+_PAPER, _COLUMN_GAP, _CHARACTER, _LONGEST_NAME = 397, 5, 4.7, 110
+_TINY = 0.68  # the width of \tiny text, as a share of that
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -46,6 +50,7 @@ class Layout:
     notes: list[str]
     stacked: bool = False  # intervals go under their values, to save width
     brief: Sequence[str] = ()  # what a terminal shows in place of the notes
+    caption: Sequence[str] = ()  # the notes that a reader of a paper needs
 
 
 def number(value: float, tiny: bool = False) -> str:
@@ -126,7 +131,7 @@ def _short(interval: tuple[float, float]) -> str:
     return "[{},{}]".format(*ends).replace("[0.", "[.").replace(",0.", ",.").replace("-0.", "-.")
 
 
-def _blocks(widths: list[int], gap: int, width: int) -> list[list[int]]:
+def _blocks(widths: Sequence[float], gap: int, width: int) -> list[list[int]]:
     """Split the columns into runs that fit, each led by the names."""
     blocks = [[0]]
     for column in range(1, len(widths)):
@@ -168,27 +173,93 @@ def _markdown_cell(cell: Cell, stacked: bool) -> str:
 
 
 def to_latex(table: Layout) -> str:
-    """A booktabs ``tabular``. The notes follow as comments, for whoever writes the caption."""
-    width = len(table.header)
+    """A booktabs ``table`` for a page 5.5 in wide. The notes that its caption lacks are comments.
+
+    Where one line a row is too wide, intervals go under their values, and then further columns go
+    in a further table, since one float cannot break across pages.
+    """
+    table = _without_constants(table)
+    if len(_latex_blocks(table)) > 1:
+        table = replace(table, stacked=True)
+    lines: list[str] = []
+    for columns in _latex_blocks(table):
+        caption = [f"{table.title}, continued."] if lines else [f"{table.title}.", *table.caption]
+        lines += [
+            r"\begin{table}",
+            rf"\caption{{{escaping.latex(' '.join(caption))}}}",
+            rf"\smallskip\centering\footnotesize\setlength{{\tabcolsep}}{{{_COLUMN_GAP / 2}pt}}",
+            *_tabular(table, columns),
+            r"\end{table}",
+        ]
+    lines += [f"% {escaping.latex(note)}" for note in table.notes if note not in table.caption]
+    return "\n".join(lines) + "\n"
+
+
+def _without_constants(table: Layout) -> Layout:
+    """Move to the caption each column that has the same value in every row, unless it is ranked."""
+    full = [row for row in table.rows if not row[-1].spans]
+    constant = {
+        column: first
+        for column, (first, *others) in enumerate(zip(*full, strict=True))
+        if column > 1 and set(others) == {first} and first.value is not None and not first.rank
+    }
+    facts = [
+        f"For every method, {table.header[column]} is {cell.value_text} {cell.interval_text}"
+        for column, cell in constant.items()
+    ]
+    return replace(
+        table,
+        header=[text for column, text in enumerate(table.header) if column not in constant],
+        rows=[[cell for at, cell in enumerate(row) if at not in constant] for row in table.rows],
+        caption=[*table.caption, *(f"{fact.rstrip()}." for fact in facts)],
+    )
+
+
+def _points(text: str) -> float:
+    """Estimate the width of `text` from above."""
+    wide = sum(char.isupper() or char in "mw%&#@-" for char in text)
+    narrow = sum(char in " .,fijlrt" for char in text)
+    return _CHARACTER * (len(text) + 0.8 * wide - 0.3 * narrow)
+
+
+def _latex_blocks(table: Layout) -> list[list[int]]:
+    widths = [_points(heading) for heading in table.header]
+    for column, cell in (item for row in table.rows for item in enumerate(row)):
+        value = _points(cell.text + cell.value_text)
+        interval = _TINY * _points(cell.interval_text)
+        if not cell.spans:
+            both = max(value, interval) if table.stacked else value + interval
+            widths[column] = max(widths[column], both)
+    return _blocks([min(widths[0], _LONGEST_NAME), *widths[1:]], _COLUMN_GAP, _PAPER)
+
+
+def _tabular(table: Layout, columns: list[int]) -> list[str]:
+    """Write these `columns`. A refusal stands once, in the block that has the score."""
+    wraps = any(_points(row[0].text) > _LONGEST_NAME for row in table.rows)
+    names = f"p{{{_LONGEST_NAME}pt}}" if wraps else "l"
     end = r" \\" + r" \addlinespace[2pt]" * table.stacked
-    rows = [" & ".join(_latex_cell(cell, table) for cell in row) + end for row in table.rows]
-    lines = [
-        rf"\begin{{tabular}}{{{'l' * width}}}",
+    rows = []
+    for row in table.rows:
+        cells = [_latex_cell(row[at], table.stacked) for at in columns if at < len(row)]
+        if wraps:  # A name may have no space to break at.
+            cells[0] = r"\raggedright " + cells[0].replace(r"\_", r"\_\allowbreak{}")
+        if row[-1].spans:
+            if 1 not in columns:
+                continue
+            cells[1] = rf"\multicolumn{{{len(columns) - 1}}}{{p{{0.6\linewidth}}}}{{{cells[1]}}}"
+        rows.append(" & ".join(cells) + end)
+    return [
+        rf"\begin{{tabular}}{{@{{}}{names}{'l' * (len(columns) - 1)}@{{}}}}",
         r"\toprule",
-        " & ".join(map(escaping.latex, table.header)) + r" \\",
+        " & ".join(escaping.latex(table.header[column]) for column in columns) + r" \\",
         r"\midrule",
         *rows,
         r"\bottomrule",
         r"\end{tabular}",
-        *(f"% {escaping.latex(note)}" for note in [table.title, *table.notes]),
     ]
-    return "\n".join(lines) + "\n"
 
 
-def _latex_cell(cell: Cell, table: Layout) -> str:
-    if cell.spans:
-        text = escaping.latex(cell.text)
-        return rf"\multicolumn{{{len(table.header) - 1}}}{{p{{0.6\linewidth}}}}{{{text}}}"
+def _latex_cell(cell: Cell, stacked: bool) -> str:
     if cell.value is None:
         return escaping.latex(cell.text)
     value, interval = (
@@ -197,7 +268,7 @@ def _latex_cell(cell: Cell, table: Layout) -> str:
     value = rf"\textbf{{{value}}}" if cell.strong else value
     if not interval:
         return value
-    if table.stacked:
-        lines = rf"{value}\\[-4pt]{{\tiny {interval}}}"
+    if stacked:
+        lines = rf"{value}\\[-3pt]{{\tiny {interval}}}"
         return rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{lines}\end{{tabular}}"
-    return rf"{value} {{\scriptsize {interval}}}"
+    return rf"{value} {{\tiny {interval}}}"

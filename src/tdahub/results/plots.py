@@ -7,7 +7,7 @@ size. Neither pyplot nor the caller's settings are touched.
 import io
 import math
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,8 +21,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from tdahub.errors import MetricError
 from tdahub.results.escaping import one_line
 from tdahub.results.gallery import Sample
-from tdahub.results.glossary import CURVE_AXES, metric_words
+from tdahub.results.glossary import CURVE_SIZES, metric_words
 from tdahub.results.layout import number
+from tdahub.results.result import BenchmarkResult
 from tdahub.results.standings import Score, Standings
 from tdahub.results.tables import is_cost_split, marks, scored_rows
 
@@ -97,7 +98,7 @@ def scores_plot(standings: Standings, samples: Samples, narrow: bool = False) ->
             f"No explainer has a score on {standings.title}, so nothing can be drawn."
         )
     scores, styles = [standings.score(name) for name in names], _styles(standings)
-    metric = metric_words(standings.runs[names[0]][0].metric or "")
+    metric = _quantity(standings.runs[names[0]][0])
     costs, height = _costs(standings, names), max(2.5, 1 + 0.27 * len(names))
     size = (_NARROW, height + 2.2 * len(costs)) if narrow else (5 + 2 * len(costs), height)
     with styled(*size) as figure:
@@ -130,6 +131,13 @@ def scores_plot(standings: Standings, samples: Samples, narrow: bool = False) ->
             _log_seconds(axes, list(filter(None, seconds)))
         _title(figure, standings, "" if standings.ranks else " (a diagnostic, never ranked)")
     return figure
+
+
+def _quantity(result: BenchmarkResult) -> str:
+    """Name the score on an axis. For selection, only the summary says whether it is accuracy."""
+    if result.metric == "selection_quality":
+        return result.measure.partition(" after ")[0].removeprefix("the ")
+    return metric_words(result.metric or "")
 
 
 def _costs(standings: Standings, names: list[str]) -> dict[str, list[float | None]]:
@@ -179,31 +187,41 @@ def detection_plot(standings: Standings, samples: Samples, narrow: bool = False)
 
 
 def curves_plot(standings: Standings, samples: Samples, narrow: bool = False) -> Plot | None:
-    """Each explainer's score at each size, beside what the task compares it with."""
-    if standings.first is None or standings.first.metric not in CURVE_AXES:
+    """Each explainer's score at each size, beside what the task compares it with.
+
+    One size makes no curve, so then the explainers stand side by side, and the rest are levels.
+    """
+    if standings.first is None or standings.first.metric not in CURVE_SIZES:
         return None
     styles, names = _styles(standings), scored_rows(standings)
+    shared = _curves(standings, names[0])  # But for the score, these are alike for all explainers.
+    sizes, across = list(shared.pop("score")), CURVE_SIZES[standings.first.metric]
     with styled(*_size_with_legend(len(names) + 2, narrow)) as figure:
         axes = figure.subplots()
         lines, labels = [], [_with_score(standings, name) for name in names]
-        for name in names:
+        for place, name in enumerate(names):
             color, index = styles[name]
             width = 0.9 if color == MUTED else 1.4
             style = {"color": color, "marker": _MARKERS[index % 6], "ms": 4, "lw": width}
-            lines.append(_curve(axes, _curves(standings, name)["score"], style))
-        # These do not depend on the explainer.
-        shared = _curves(standings, names[0])
-        sizes = list(shared.pop("score"))
-        for key, points in shared.items():
-            lines.append(_curve(axes, points, {"color": INK, "lw": 0.8, "ls": ":"}))
+            points = list(_curves(standings, name)["score"].values())
+            lines.append(_curve(axes, sizes if sizes[1:] else [place], points, style))
+        for key, by_size in shared.items():
+            points, dotted = list(by_size.values()), {"color": INK, "lw": 0.8, "ls": ":"}
+            if sizes[1:]:
+                lines.append(_curve(axes, sizes, points, dotted))
+            else:
+                lines.append(_curve(axes, [-0.5, len(names) - 0.5], points * 2, dotted))
             labels.append(key.replace("_", " "))
         if "all_rows" in standings.first:
             whole = standings.score(names[0], "all_rows").value
             lines.append(axes.axhline(whole, color=INK, lw=0.8, ls="--"))
             labels.append("all rows")
-        axes.set_xticks(sizes, [f"{size:g}" for size in sizes])
-        across, up = CURVE_AXES[standings.first.metric]
-        axes.set(xlabel=across, ylabel=up)
+        if sizes[1:]:
+            axes.set_xticks(sizes, [f"{size:g}" for size in sizes])
+        else:
+            axes.set(xticks=[], xmargin=0)
+            across += f": {sizes[0]:g}"
+        axes.set(xlabel=across, ylabel=fitted(_quantity(standings.first), 40))
         axes.grid()
         _title(figure, standings)
         _legend(figure, lines, labels, narrow)
@@ -228,10 +246,16 @@ def _legend(figure: Plot, lines: list[Line2D], labels: list[str], narrow: bool) 
     figure.legend(lines, labels, loc="outside lower center" if narrow else "outside right center")
 
 
-def _curve(axes: Axes, points: dict[float, Score], style: dict[str, Any]) -> Line2D:
-    ends = np.array([point.interval or [point.value] * 2 for point in points.values()])
-    axes.fill_between(list(points), *ends.T, color=style["color"], alpha=0.1, lw=0)
-    return axes.plot(list(points), [point.value for point in points.values()], **style)[0]
+def _curve(
+    axes: Axes, sizes: Sequence[float], points: list[Score], style: dict[str, Any]
+) -> Line2D:
+    """Draw `points` with their intervals: as a band, or for one point as a bar."""
+    ends = np.array([point.interval or [point.value] * 2 for point in points])
+    if len(points) > 1:
+        axes.fill_between(sizes, *ends.T, color=style["color"], alpha=0.1, lw=0)
+    else:
+        axes.vlines(sizes, *ends.T, color=style["color"], lw=style["lw"])
+    return axes.plot(sizes, [point.value for point in points], **style)[0]
 
 
 def scatter_plot(standings: Standings, samples: Samples, narrow: bool = False) -> Plot | None:

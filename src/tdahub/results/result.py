@@ -158,7 +158,7 @@ class BenchmarkResult(Mapping[str, float]):
 
     def is_on_curve(self, key: str) -> bool:
         """Return whether `key` is a point ``curve@x`` of removal or selection."""
-        return "@" in key and self.outputs[key].metric in glossary.CURVE_AXES
+        return "@" in key and self.outputs[key].metric in glossary.CURVE_SIZES
 
     @cached_property
     def sorted_ids(self) -> np.ndarray:

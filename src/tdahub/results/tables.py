@@ -77,16 +77,20 @@ def scores_table(standings: Standings) -> Layout:
     ]
     for name, reason in standings.refusals.items():
         rows.append([Cell(name + marks(standings, name)), Cell(f"refused: {reason}", spans=True)])
-    notes = []
+    caption, sources = [], []
     if first := standings.first:
         origin = f"published commit {first.commit[:12]}" if first.commit else "local build"
-        notes += [f"Score: {first.measure}."] if SCORE in keys else []
-        notes += [] if first.ranked else [glossary.DIAGNOSTIC]
-        notes += [standings.audit.note] if standings.audit else []
-        notes += [f"Sample: {_sample(standings)}; {origin}, fingerprint {first.fingerprint[:12]}."]
-    notes += [*_remarks(standings), *_edges([standings], [_label(standings)]), *_key([standings])]
+        caption += [f"Score: {first.measure}."] if SCORE in keys else []
+        caption += [] if first.ranked else [glossary.DIAGNOSTIC]
+        sample = f"Sample: {_sample(standings)}; {origin}, fingerprint {first.fingerprint[:12]}."
+        sources = [standings.audit.note, sample] if standings.audit else [sample]
+    remarks, key = _remarks(standings), _key([standings])
+    notes = [*caption, *sources, *remarks, *_edges([standings], [_label(standings)]), *key]
+    if standings.audit and not standings.audit.passed and ranks:
+        caption.append("This benchmark fails its audit.")
+    caption += [*_caveats(remarks), *key]
     header = ["explainer", *(heading for heading, _ in columns)]
-    return Layout(standings.title, header, layout.scaled(rows), notes)
+    return Layout(standings.title, header, layout.scaled(rows), notes, caption=caption)
 
 
 def overview_table(columns: Sequence[Standings]) -> Layout:
@@ -118,23 +122,23 @@ def overview_table(columns: Sequence[Standings]) -> Layout:
     urgent = [f"({note}) {reason}" for reason, note in reasons.items()]
     if any(label.endswith("*") for label in labels):
         urgent.append(f"* {glossary.DIAGNOSTIC}")
-    urgent += [*_audits(columns, labels), *_edges(columns, labels)]
+    urgent += _audits(columns, labels)
+    edges = _edges(columns, labels)
     remarks = [
         remark if len(where) == len(labels) else f"{remark[:-1]} (on {', '.join(where)})."
         for remark, where in _places(map(_remarks, columns), labels).items()
     ]
-    notes = [*urgent, *remarks, *_key(columns), *([_COSTS] if costs else [])]
+    notes = [*urgent, *edges, *remarks, *_key(columns), *([_COSTS] if costs else [])]
     for label, column in zip(labels, columns, strict=True):
         notes += [f"{label}: {column.first.measure}."] if column.first else []
-    brief = [*urgent, *(remark for remark in remarks if remark.startswith("‡"))]
-    brief += [" ".join(_key(columns)), _MORE]
     return Layout(
         "Official scores, with their ranks (#) and intervals",
         ["explainer", *labels, *costs],
         layout.scaled(rows),
         notes + _sources(columns),
         stacked=True,
-        brief=brief,
+        brief=[*urgent, *edges, *_caveats(remarks), " ".join(_key(columns)), _MORE],
+        caption=[*urgent, *_caveats(remarks), *_key(columns)],
     )
 
 
@@ -274,6 +278,10 @@ def _remarks(standings: Standings) -> list[str]:
     return remarks
 
 
+def _caveats(remarks: Iterable[str]) -> list[str]:
+    return [remark for remark in remarks if remark.startswith("‡")]
+
+
 def _arguments(result: BenchmarkResult) -> str:
     return layout.pairs(result.expl_kwargs) or "defaults"
 
@@ -293,7 +301,7 @@ def _audits(columns: Sequence[Standings], labels: Sequence[str]) -> list[str]:
         if column.audit and column.audit.passed:
             passed.append(label)
         elif column.audit and column.ranks:
-            notes.append(f"{label} FAILS its audit. {' '.join(column.audit.reasons)}")
+            notes.append(f"{label} FAILS its audit. {column.audit.findings}")
     if passed:
         which = "every benchmark" if len(passed) == len(labels) else ", ".join(passed)
         notes.append(f"The audit is passed by {which}.")

@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tdahub.results.glossary import AUDITS_OWN
+
 FORMAT_VERSION = 2
 
 
@@ -28,13 +30,13 @@ class Verdict(BaseModel):
         return "passes" if self.passed else "fails"
 
     @property
+    def findings(self) -> str:
+        return " ".join([*self.reasons, AUDITS_OWN] if self.scores else self.reasons)
+
+    @property
     def note(self) -> str:
         """What a table says of it."""
-        reasons = " ".join(self.reasons)
-        if not self.passed:
-            return f"This benchmark FAILS its audit. {reasons}"
-        source = "Those scores are from the audit's own runs."
-        return f"This benchmark passes its audit. {reasons} {source}"
+        return f"This benchmark {'passes' if self.passed else 'FAILS'} its audit. {self.findings}"
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)

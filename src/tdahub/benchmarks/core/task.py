@@ -156,6 +156,10 @@ class Task(Generic[_Args]):
     def measurement(self, objective: FullObjective) -> str:
         return objective.measurement()
 
+    def summary_for(self, objective: FullObjective) -> str:
+        """Return the `summary` with what is particular to this card, for tables and boards."""
+        return self.summary
+
     def datasets(self) -> dict[str, DatasetSpec]:
         """Return the data to read, by role."""
         specs = {

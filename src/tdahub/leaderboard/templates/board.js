@@ -1,6 +1,6 @@
 "use strict";
 // The address is the only state: #TABLE?search=…&sort=…&entry=…. Every control changes the address,
-// and show() makes the page agree with it. No submitter's text is ever written into the page here.
+// and show() makes the page agree with it. Only text is ever written into the page here, never markup.
 const $ = (selector, root = document) => root.querySelector(selector);
 const $$ = (selector, root = document) => [...root.querySelectorAll(selector)];
 const sections = $$("section");
@@ -13,23 +13,30 @@ const names = new Intl.Collator("en", { numeric: true });
 function address() {
   const [id, ...query] = location.hash.slice(1).split("?");
   const section = sections.find((each) => each.id === id) ?? sections[0];
-  return { section, options: new URLSearchParams(query.join("?")) };
+  return { id, section, options: new URLSearchParams(query.join("?")) };
 }
 
 // An empty value takes its key out of the address.
 function go(changes, { id = address().section.id, replace = false } = {}) {
   const { options } = address();
-  for (const [key, value] of Object.entries(changes)) {
+  for (const [key, value] of Object.entries({ entry: "", ...changes })) {
     if (value) options.set(key, value);
     else options.delete(key);
   }
   const query = options.toString();
-  history[replace ? "replaceState" : "pushState"](null, "", `#${id}${query && "?"}${query}`);
+  history[replace ? "replaceState" : "pushState"]({ opened: Boolean(changes.entry) }, "", `#${id}${query && "?"}${query}`);
   show();
 }
 
 function show() {
-  const { section, options } = address();
+  const { id, section, options } = address();
+  const entry = options.get("entry");
+  const missing = [
+    id && id !== section.id && `This board has no table “${id}”, so this is its first one.`,
+    entry && !entries.has(entry) && `This board has no entry “${entry}”.`,
+  ].filter(Boolean);
+  Object.assign($("#missing"), { textContent: missing.join(" "), hidden: !missing.length });
+  $("#tables").value = section.id;
   for (const each of sections) each.classList.toggle("current", each === section);
   for (const link of $$("nav a")) link.ariaCurrent = link.hash === `#${section.id}` ? "page" : null;
   const table = $(".fit", section);
@@ -39,7 +46,7 @@ function show() {
     filter(section, options);
     sort(table, options);
   }
-  describe(entries.get(options.get("entry")));
+  describe(entries.get(entry));
   // A Space shows this page in a frame, and keeps the address that visitors see in step on request.
   if (location.hostname.endsWith(".hf.space")) parent.postMessage({ hash: location.hash }, "https://huggingface.co");
 }
@@ -89,6 +96,22 @@ function describe(entry) {
   if (!dialog.open) dialog.showModal();
 }
 
+// Closing undoes the step that opened the dialog, so that Back does not open it again.
+function closed() {
+  if (dialog.open || !entries.has(address().options.get("entry"))) return;
+  if (history.state?.opened) history.back();
+  else go({}, { replace: true });
+}
+
+// A folder's path is not in the page, which may be published. Whoever opens it there knows it.
+function nameFolder() {
+  const line = $$("#join[data-in-folder] pre").find((each) => each.textContent.startsWith("BOARD="));
+  if (!line || location.protocol !== "file:" || location.host) return;
+  const folder = decodeURIComponent(location.pathname).replace(/\/[^/]*$/, "").replace(/^\/(?=\w:)/, "");
+  line.textContent = `BOARD='${folder.replaceAll("'", "'\\''")}'`;
+  line.previousElementSibling.textContent = "Name the board's folder, which holds this page.";
+}
+
 function click({ target }) {
   const cell = target.closest("button")?.parentElement;
   if (!cell) return;
@@ -124,8 +147,10 @@ filters.addEventListener("input", ({ target }) => {
   // A search is one step for Back, however many keys it took.
   go({ search: target.value }, { replace: address().options.has("search") });
 });
-dialog.addEventListener("close", () => !dialog.open && address().options.has("entry") && go({ entry: "" }));
+$("#tables").addEventListener("change", ({ target }) => go({ sort: "", order: "" }, { id: target.value }));
+dialog.addEventListener("close", closed);
 addEventListener("hashchange", show);
 $("#download").href = URL.createObjectURL(new Blob([$("#data").textContent], { type: "application/json" }));
 $("#download").hidden = false;
 show();
+nameFolder();

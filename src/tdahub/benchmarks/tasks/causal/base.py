@@ -92,6 +92,15 @@ class RetrainingTask(Task[_Args]):
     def measurement(self, objective: FullObjective) -> str:
         return self.args.measurement or objective.measurement()
 
+    def summary_for(self, objective: FullObjective) -> str:
+        measured = f"measurement: {self.measurement(objective)}"
+        return f"{self.summary.removesuffix('.')} ({self.run_kind}; {measured})."
+
+    @property
+    def run_kind(self) -> str:
+        """How the truth is retrained, in the glossary's words."""
+        return "imported truth" if self.credit else "fresh runs" if self.fresh_runs else "fixed run"
+
     def check(self, prepared: Prepared) -> None:
         if not (self.card.training or prepared.user.train_fn or getattr(self.args, "truth", None)):
             raise ConfigError(

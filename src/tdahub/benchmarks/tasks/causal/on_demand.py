@@ -21,6 +21,7 @@ from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.builtin.retraining import RANDOM_REMOVALS, RANDOM_SELECTIONS, SPLITS
 from tdahub.metrics.truth import RetrainingTruth
+from tdahub.objectives.base import FullObjective
 from tdahub.training.subsets import Subsets
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
@@ -84,6 +85,13 @@ class DataSelectionTask(OnDemandTask[SelectionArgs]):
 
     def metric_args(self) -> dict[str, Any]:
         return {"keep": self.args.keep, "seed": self.card.seed}
+
+    def summary_for(self, objective: FullObjective) -> str:
+        quality = "accuracy" if objective.labels == "classes" else self.measurement(objective)
+        return (
+            f"The mean {quality} on held-out rows after training on the rows with the highest "
+            f"summed attributions ({self.run_kind})."
+        )
 
     def choose(self, tables: Mapping[str, Table]) -> Tensors:
         train, rows = tables["train"], len(tables["eval"])
