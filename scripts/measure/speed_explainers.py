@@ -192,10 +192,8 @@ def absolute_damping(name: str, work: Work) -> float:
         return 0.0
     data = Examples(*work.train)
     fitted = getattr(explainers, name)(work.model, data, **contests()[name][0])
-    if name == "Influence":
-        return fitted._ridge.shift / len(data)
-    eigenvalues = torch.cat([layer.eigenvalues.flatten() for layer in fitted._layers])
-    return fitted._damping * float(eigenvalues.mean()) / len(data)
+    fitted._prepare()
+    return (fitted._solver.ridge if name == "Influence" else fitted._inverse).shift / len(data)
 
 
 def fastest(work: Work, rivals: dict[str, tuple[type, dict[str, Any]]]) -> tuple[str, int]:

@@ -6,7 +6,8 @@ from scipy import stats
 from tdahub import BenchmarkResult, Explainer
 from tdahub.benchmarks import Comparison
 from tdahub.errors import ConfigError, ExplainerError, MetricError
-from tdahub.explainers import InputSimilarity, Random, SameLabel
+from tdahub.explainers import EKFAC, InputSimilarity, Random, SameLabel
+from tdahub.gradients.curvature.kronecker import KroneckerFit
 
 
 class Blend(Explainer):
@@ -173,3 +174,18 @@ def test_tune_chooses_on_the_tune_split_and_runs_only_the_winner_on_test(digits)
 def test_bad_arguments_are_config_errors(digits, call):
     with pytest.raises(ConfigError):
         call(digits("class_detection"))
+
+
+def test_tuning_fits_the_curvature_once_for_all_dampings(digits, monkeypatch):
+    class Doubled(EKFAC):
+        def __init__(self, damping, **arguments):
+            super().__init__(damping=2 * damping, **arguments)
+
+    bench, fits, fit = digits("class_detection"), [], KroneckerFit.fit
+    monkeypatch.setattr(KroneckerFit, "fit", lambda *given: fits.append(1) or fit(*given))
+    shared = bench.tune(EKFAC, {"damping": [0.02, 20], "temperature": [1, 3]}, max_eval_n=40)
+    assert len(fits) == 2 + 1  # The last is for the test split.
+    apart = bench.tune(Doubled, {"damping": [0.01, 10], "temperature": [1, 3]}, max_eval_n=40)
+    assert len(fits) == 3 + 4 + 1
+    assert [x["score"] for x in shared.trials] == [x["score"] for x in apart.trials]
+    assert len({x["score"] for x in shared.trials}) > 1

@@ -9,6 +9,7 @@ import yaml
 from typer.testing import CliRunner
 
 from tdahub import Benchmark, Explainer
+from tdahub.benchmarks.explain import cache_key
 from tdahub.cli import cache as cache_command
 from tdahub.errors import CacheError, HubError
 from tdahub.explainers import GradDot, Random
@@ -378,3 +379,15 @@ def test_a_failed_push_does_not_cost_the_pass(hub, bench, cache):  # noqa: F811
     push(bench, cache, Noisy)
     assert SEEN == [30]
     assert Repo("alice/scores").tags() == ["v1"]
+
+
+def test_memory_is_no_part_of_a_built_in_methods_key_and_precision_is(bench, cache, monkeypatch):
+    read = {"cache_dir": cache, "use_cached_expl": True}
+    with monkeypatch.context() as older:  # which keyed an entry by all the arguments
+        older.setattr(cache_key, "_SPEED_ONLY", ())
+        first = bench.evaluate(GradDot, {"memory_gb": 2}, cache_dir=cache)
+    assert bench.evaluate(GradDot, {"memory_gb": 2}, **read)["score"] == first["score"]
+    bench.evaluate(GradDot, {"memory_gb": 3}, cache_dir=cache)
+    assert bench.evaluate(GradDot, **read).cached
+    with pytest.raises(CacheError, match="precision"):
+        bench.evaluate(GradDot, {"precision": "bfloat16"}, **read)

@@ -86,9 +86,9 @@ def test_a_pooled_interval_stays_within_the_range_of_its_score(make_card):
 def test_a_failed_audit_of_any_seed_shows_and_so_does_a_missing_grid(make_card, capsys):
     builds = [Benchmark.train(make_card(id=f"s{seed}", seed=seed)) for seed in (1, 2)]
     builds[1].audit(["grad_dot"], max_eval_n=10, retrain=False, save=True)
-    suite = compare_suite([builds], {"dot": GradDot}, tune=True, **QUICK)
+    suite = compare_suite([builds], {"same": SameLabel}, tune=True, **QUICK)
     assert "FAILS its audit" in suite.table()
-    assert "no tuned row: dot." in capsys.readouterr().err
+    assert "no tuned row: same." in capsys.readouterr().err
 
 
 def test_given_checkpoints_have_no_other_seed(make_card):

@@ -86,9 +86,9 @@ def test_no_method_in_a_table_gets_more_tries_than_the_others(digits):
     assert len(digits("class_detection").tune(greedy, greedy.grid, max_eval_n=2).trials) == 13
 
 
-def test_built_in_grids_are_all_of_one_size():
+def test_built_in_grids_are_full_unless_they_try_the_temperature_alone():
     from tdahub import explainers
     from tdahub.benchmarks.evaluate.grid_search import GRID_SIZE, declared_points
 
     sizes = {len(declared_points(Method(getattr(explainers, name)))) for name in explainers.__all__}
-    assert sizes == {0, GRID_SIZE}
+    assert sizes == {0, 4, GRID_SIZE}

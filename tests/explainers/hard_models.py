@@ -179,7 +179,7 @@ MODELS = {
         lambda: flat(
             nn.Conv2d(2, 4, 3, stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
             nn.Tanh(),
-            nn.Conv2d(4, 3, 2, stride=2, padding=1, dilation=2, bias=False),
+            nn.Conv2d(4, 3, 2, stride=2, padding=(2, 1), dilation=2, bias=False),
         ),
         images,
     ),

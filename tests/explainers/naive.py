@@ -62,7 +62,7 @@ def assert_close(found, expected, tolerance=1e-8):
     """Each row is within `tolerance` of its own largest entry."""
     assert found.shape == expected.shape
     error = (found - expected).abs().amax(-1) / expected.abs().amax(-1)
-    assert error.max() < tolerance
+    assert error.max() < tolerance, error.max()
 
 
 def last_features(model, inputs):

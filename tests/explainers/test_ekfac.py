@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -6,30 +8,20 @@ from torch.utils.data import TensorDataset, default_collate
 
 from tdahub._randomness import seeded
 from tdahub.explainers import EKFAC
-from tests.explainers.hard_models import MODELS, make_case
-from tests.explainers.naive import Naive, assert_close
+from tdahub.gradients.curvature.bases import Eigenbasis, bases_for
+from tests.explainers.hard_models import MODELS, make_case, rows
+from tests.explainers.naive import Naive, assert_close, run
+from tests.explainers.test_engine import LEFT_TO_AUTOGRAD
+from tests.explainers.textbook_ekfac import (
+    arrange,
+    correct_eigenvalues,
+    directions,
+    kronecker,
+    textbook_basis,
+)
 
-
-def correct_eigenvalues(basis, curvature, damping=0.3):
-    """EK-FAC's inverse: the curvature's own diagonal in an orthogonal `basis` [P, P]."""
-    eigenvalues = (basis.T @ curvature @ basis).diagonal()
-    return basis / (eigenvalues + damping * eigenvalues.mean()) @ basis.T
-
-
-def arrange(model, layers, bases):
-    """Return the block-diagonal basis, with its rows in the order of the model's parameters."""
-    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    sizes = [p.numel() for p in trainable.values()]
-    index = dict(zip(trainable, torch.arange(sum(sizes)).split(sizes), strict=True))
-    order = [
-        torch.cat([index[n].view(len(torch.atleast_1d(trainable[n])), -1) for n in layer], 1)
-        for layer in layers
-    ]
-    return torch.block_diag(*bases)[torch.cat([o.flatten() for o in order]).argsort()]
-
-
-def kronecker(left, right):
-    return torch.kron(left.contiguous(), right.contiguous())
+# A weight that is an embedding too, and one whose bias has another use.
+ALSO_DIAGONAL = {"tied_embedding": "embed.", "faint_second_use": "inner."}
 
 
 @pytest.mark.parametrize("curvature", ["exact", "empirical"])
@@ -62,15 +54,19 @@ def test_it_equals_the_textbook_method(curvature):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_its_eigenvalues_and_scores_equal_autograd_in_its_own_basis(name):
+def test_its_eigenvalues_and_scores_equal_autograd_in_the_textbook_basis(name):
     case = make_case(name)
-    train = Naive(case.model, case.data)
-    explainer = EKFAC(case.model, case.data, damping=0.3, curvature="exact", batch_size=4)
-    bases = [
-        kronecker(*layer._bases) if layer._bases else torch.eye(layer.eigenvalues.numel()).double()
-        for layer in explainer._layers
-    ]
-    basis = arrange(case.model, explainer._engine.layers, bases)
+    # An expert has factors only in a batch whose rows all go through it.
+    train, size = Naive(case.model, case.data), 1 if name == "routed" else 4
+    explainer = EKFAC(case.model, case.data, damping=0.3, curvature="exact", batch_size=size)
+    model, (inputs, labels) = case.model.eval(), default_collate(case.data)
+
+    def losses(row):
+        logits = run(model, copy.deepcopy(rows(inputs, slice(row, row + 1))))
+        return directions(logits, lambda z: F.cross_entropy(z, labels[row]), True)
+
+    plain = (LEFT_TO_AUTOGRAD | ALSO_DIAGONAL).get(name, ())
+    basis = textbook_basis(model, explainer.gradients.layers, losses, len(labels), plain)
     moves = correct_eigenvalues(basis, train.gauss_newton()) @ train.log_prob.T
     assert_close(explainer.explain(*case.queries), Naive(case.model, case.queries).margin @ moves)
     assert_close(explainer.self_influence(), (train.margin @ moves).diagonal())
@@ -83,7 +79,37 @@ def test_the_default_shortcuts_stay_close_to_the_whole_method():
     data = TensorDataset(x, y)
     whole = EKFAC(model, data, curvature="exact", rank=None).explain(x[:9], y[:9])
     cut = EKFAC(model, data, curvature="exact", rank=4)
-    assert cut._fit.ranks[0]
+    assert cut._ranks
     assert_close(cut.explain(x[:9], y[:9]), whole, 0.01)
     assert_close(cut.self_influence()[:9], cut.explain(x[:9], y[:9]).diagonal())
     assert_close(EKFAC(model, data).explain(x[:9], y[:9]), whole, 0.1)
+
+
+def test_layers_that_do_not_fit_at_once_take_turns_and_give_the_same_scores():
+    with seeded(0):
+        model = nn.Sequential(*(nn.Linear(20, 20) for _ in range(12)), nn.Linear(20, 3)).double()
+        x, y = torch.randn(50, 20).double(), torch.randint(3, (50,))
+    tight, ample = (EKFAC(model, TensorDataset(x, y), memory_gb=size) for size in (1e-4, None))
+    assert len(tight._fit._turns) > 2
+    assert len(ample._fit._turns) == 1
+    assert_close(tight.explain(x[:5], y[:5]), ample.explain(x[:5], y[:5]))
+    assert_close(tight.self_influence(), ample.self_influence())
+
+
+def test_an_adapters_wide_side_gets_an_orthogonal_basis_that_leads_with_the_eigenvectors():
+    assert type(bases_for("q_proj.weight", (8, 4096))[1]) is Eigenbasis
+    narrow, wide = bases_for("q_proj.lora_A.default.weight", (8, 1100))
+    assert type(narrow) is Eigenbasis
+    with seeded(0):
+        factors = torch.randn(500, 1100).double() * 0.8 ** torch.arange(1100)
+        factors = factors @ torch.linalg.qr(torch.randn(1100, 1100).double())[0]
+    for part in factors.split(200):
+        wide.add(part)
+    wide.finish()
+    assert sum(x.numel() for x in wide.tensors) == 2 * 128 * 1100
+    units = torch.eye(1100).double()
+    basis = wide.rotate(units, back=False)
+    assert (basis.T @ basis).allclose(units, atol=1e-9)
+    assert wide.rotate(basis, back=True).allclose(units, atol=1e-9)
+    leading = torch.linalg.eigh(factors.T @ factors).eigenvectors.flip(1)[:, :8]
+    assert (basis[:, :8] * leading).sum(0).abs().min() > 0.999

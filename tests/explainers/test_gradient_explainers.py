@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 from tdahub.errors import ExplainerError
 from tdahub.explainers import (
     EKFAC,
+    DataInf,
     GradCos,
     GradDot,
     Influence,
@@ -21,19 +22,26 @@ from tdahub.models.architectures import LeNet
 from tests.explainers.hard_models import Custom, make_case
 from tests.explainers.naive import Naive, assert_close
 
-GRADIENT = [GradDot, GradCos, TracIn, Influence, EKFAC, KernelTRAK]
+GRADIENT = [GradDot, GradCos, TracIn, Influence, EKFAC, KernelTRAK, DataInf]
 each = pytest.mark.parametrize("cls", [*GRADIENT, RepresenterPoints])
 
 
 @each
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_narrow_model_is_computed_in_float32(cls, dtype):
+def test_a_narrow_model_gives_float32_scores_to_its_own_rounding(cls, dtype):
     case = make_case("batch_norm_and_dropout", dtype=dtype)
     scores = cls(case.model, case.data).explain(*case.queries)
     assert scores.dtype == torch.float32
     assert next(case.model.parameters()).dtype == dtype
     wide = cls(copy.deepcopy(case.model).double(), case.data)
-    assert_close(scores, wide.explain(*case.queries), 1e-3)
+    expected = wide.explain(*case.queries)
+    assert_close(scores, expected, 0.1 if dtype == torch.bfloat16 else 1e-3)
+    if cls is not RepresenterPoints:
+        exact = cls(case.model, case.data, precision="float32").explain(*case.queries)
+        assert_close(exact, expected, 1e-3)
+        narrow = cls(case.model, case.data, precision="bfloat16").explain(*case.queries)
+        assert not narrow.equal(exact)
+        assert_close(narrow, expected, 0.1)
 
 
 @each
@@ -71,16 +79,16 @@ def test_layers_is_the_same_as_freezing_the_rest(cls):
 
 @pytest.mark.parametrize("cls", GRADIENT)
 def test_the_budget_changes_no_score(cls):
-    case = make_case("mlp", 40)
-    tight = cls(case.model, case.data, memory_gb=1e-4)
+    case = make_case("mlp", 90)
+    tight = cls(case.model, case.data, memory_gb=1.6e-4)
     inputs, targets = case.queries[0].repeat(20, 1), case.queries[1].repeat(20)
-    assert tight._engine.batch_size < 40
+    assert len(tight.gradients.plan.training_passes()) > 1
     assert_close(
         tight.explain(inputs, targets), cls(case.model, case.data).explain(inputs, targets)
     )
 
 
-@pytest.mark.parametrize("cls", [Influence, EKFAC, KernelTRAK])
+@pytest.mark.parametrize("cls", [Influence, EKFAC, KernelTRAK, DataInf, GradCos])
 def test_temperature_is_a_model_with_smaller_logits(cls):
     case = make_case("mlp")
     scores = cls(case.model, case.data, temperature=4).explain(*case.queries)
@@ -144,6 +152,10 @@ def test_bad_targets_are_refused(cls, targets):
         (GradDot, {"measurement": "logprob"}, "Did you mean 'log_prob'"),
         (GradDot, {"batch_size": 0}, "batch_size must be a positive"),
         (GradDot, {"memory_gb": "1"}, "memory_gb must be a positive"),
+        (GradDot, {"precision": "bf16"}, "Unknown precision 'bf16'"),
+        (GradDot, {"precision": "bfloat16"}, "float64 model cannot"),
+        (Influence, {"solver": "cg", "precision": "bfloat16"}, "do not converge"),
+        (KernelTRAK, {"exact": True, "proj_dim": 8}, "Leave out proj_dim"),
         (Influence, {"damping": 0}, "damping must be a positive"),
         (EKFAC, {"damping": float("nan")}, "damping must be a positive"),
         (EKFAC, {"curvature": "exakt"}, "Did you mean 'exact'"),
@@ -181,3 +193,26 @@ def test_a_frozen_model_and_an_empty_training_set_are_refused():
         GradDot(case.model, case.data, layers=["0", "1"])
     with pytest.raises(ExplainerError, match="The model has no trainable"):
         GradDot(case.model.requires_grad_(False), case.data)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "n"),
+    [
+        (EKFAC, {}, 11),
+        (EKFAC, {"rank": 1}, 11),
+        (DataInf, {}, 11),
+        (Influence, {}, 11),
+        (Influence, {}, 80),
+        (KernelTRAK, {}, 11),
+        (KernelTRAK, {"proj_dim": 16}, 11),
+    ],
+)
+def test_another_damping_runs_no_training_row_through_the_model_again(cls, options, n):
+    case = make_case("mlp", n)
+    explainer, sizes = cls(case.model, case.data, damping=30, **options), []
+    explainer.explain(*case.queries)
+    explainer.gradients.network.model.register_forward_hook(lambda *x: sizes.append(len(x[2])))
+    explainer.set_damping(0.03)
+    expected = cls(case.model, case.data, damping=0.03, **options).explain(*case.queries)
+    assert_close(explainer.explain(*case.queries), expected)
+    assert sizes == [len(case.queries[1])]

@@ -8,10 +8,8 @@ from torch.autograd.function import once_differentiable
 from tdahub.data.text.padding import collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers import DataInf, Gradients, Influence, influence
-from tdahub.gradients.engine import Engine
-from tdahub.gradients.network import even_spans
-from tdahub.gradients.per_example import Sums
-from tdahub.gradients.text_engine import TextEngine
+from tdahub.gradients import plan
+from tdahub.gradients.sums import Sums
 from tdahub.testing import check_explainer
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import Naive, assert_close
@@ -78,24 +76,32 @@ def test_rows_norms_and_products_equal_autograd(name):
 @pytest.mark.parametrize("as_terms", [False, True])
 def test_data_inf_equals_the_mean_of_its_inverses(name, as_terms, monkeypatch):
     monkeypatch.setattr(Sums, "cheaper_as_terms", lambda *_: as_terms)
-    for engine in (Engine, TextEngine):
-        monkeypatch.setattr(
-            engine, "training_chunks", lambda e, _: even_spans(len(e.network.rows), 5)
-        )
+    monkeypatch.setattr(plan, "_CHUNK_ROWS", 4)
     model, data, queries, train, asked = problem(name)
     layers, expected = Gradients(model, data).layers, 0
     for g, q in zip(by_layer(model, layers, train), by_layer(model, layers, asked), strict=True):
         shift = 30 * g.square().mean() * torch.eye(g.shape[1]).double()
         inverse = torch.linalg.inv(g[:, :, None] * g[:, None] + shift).mean(0)
         expected += q @ inverse @ g.T / len(g)
-    assert_close(DataInf(model, data, damping=30).explain(*queries), expected, 1e-6)
+    assert_close(DataInf(model, data, damping=30, batch_size=2).explain(*queries), expected, 1e-6)
 
 
 def test_data_inf_is_the_same_when_no_gradient_can_be_kept():
     model, data, queries, *_ = problem("bert")
     tight = DataInf(model, data, memory_gb=2e-4)
-    assert not tight._gradients._training.kept_bytes
     assert_close(tight.explain(*queries), DataInf(model, data).explain(*queries))
+    assert not tight.gradients.plan.kept
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_projecting_each_side_is_projecting_the_matrices_and_keeps_products_on_average(name):
+    model, data, _, train, _ = problem(name)
+    gradients = Gradients(model, data, batch_size=4)
+    whole = gradients.from_dense(gathered(gradients.training(), lambda x: x.dense()))
+    assert_close(gradients.projected(3, seed=1), whole.project_sides(3, seed=1).dense())
+    assert_close(gradients.projected(1000), whole.dense())
+    kernels = [x.dot(x) for x in (whole.project_sides(3, seed) for seed in range(200))]
+    assert (torch.stack(kernels).mean(0) - train @ train.T).norm() < 0.15 * (train @ train.T).norm()
 
 
 def test_misuse_of_gradients_is_named():
@@ -150,7 +156,8 @@ def test_with_a_large_vocabulary_only_the_damping_is_estimated(monkeypatch):
     exact = Influence(c.model, c.data)
     monkeypatch.setattr(influence, "_MOST_TRACED", 1)
     iterated = Influence(c.model, c.data, solver="cg")
-    ratio = iterated._preconditioner[1] / exact._ridge.shift
+    iterated._prepare(), exact._prepare()
+    ratio = iterated._solver.inverse.shift / exact._solver.ridge.shift
     assert 0.5 < ratio < 2
     monkeypatch.undo()
     expected = Influence(c.model, c.data, damping=ratio).explain(*collate(c.data[:1]))

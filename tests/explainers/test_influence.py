@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from tdahub.explainers import Influence
+from tdahub.explainers.influence import _InKernel, _InParameters
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import Naive, assert_close
 
@@ -18,7 +19,7 @@ def check(case, measurement, in_kernel):
     damped = hessian + 0.3 * hessian.diagonal().mean() * torch.eye(len(hessian)).double()
     moves = torch.linalg.solve(damped, train.log_prob.T)
     explainer = Influence(case.model, case.data, damping=0.3, measurement=measurement, batch_size=7)
-    explainer._in_kernel = in_kernel
+    explainer._solver = (_InKernel if in_kernel else _InParameters)(explainer.gradients)
     assert_close(explainer.explain(*case.queries), getattr(queries, measurement) @ moves)
     assert_close(explainer.self_influence(), (getattr(train, measurement) @ moves).diagonal())
 
@@ -32,7 +33,7 @@ def test_both_spaces_equal_the_inverted_gauss_newton_matrix(name):
 @pytest.mark.parametrize(("n", "in_kernel"), [(11, True), (80, False)])
 def test_the_smaller_space_is_chosen(n, in_kernel):
     case = make_case("mlp", n)
-    assert Influence(case.model, case.data)._in_kernel is in_kernel
+    assert isinstance(Influence(case.model, case.data)._solver, _InKernel) is in_kernel
 
 
 @pytest.mark.parametrize("classes", [2, 4])

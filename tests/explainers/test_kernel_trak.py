@@ -3,8 +3,8 @@ import torch
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers import KernelTRAK
-from tdahub.gradients.blocks import Blocks, Outer, dense
-from tdahub.gradients.sketch import Sketch
+from tdahub.gradients.factors import Factors, Term, dense
+from tdahub.gradients.projections import sketch
 from tests.explainers.hard_models import MODELS, make_case, save_history
 from tests.explainers.naive import Naive, assert_close
 
@@ -53,22 +53,26 @@ def test_checkpoints_can_be_left_out(tmp_path):
     assert_close(explainer.explain(*case.queries), trak([case.model], case.data, case.queries))
 
 
+def outer(left, right):
+    return Factors((Term(left, right, (1,) * len(left)),), left.shape[1])
+
+
 @pytest.mark.parametrize("size", [16, 17])
 def test_the_sketch_is_one_map_for_factors_and_matrices(size):
     random = torch.Generator().manual_seed(0)
-    left, right = (torch.randn(5, 1, n, generator=random).double() for n in (7, 40))
-    blocks = [Outer(left, right, 7), Outer(right, left, 40)]
-    sketch = Sketch([(7, 40), (40, 7)], size, 0, torch.device("cpu"))
-    assert_close(sketch(Blocks(blocks)), sketch(Blocks([dense(b) for b in blocks])))
+    left, right = (torch.randn(5, n, generator=random).double() for n in (7, 40))
+    layers = [outer(left, right), outer(right, left)]
+    factored, whole = (sketch(x, left.new_zeros(5, size), 0) for x in (layers, map(dense, layers)))
+    assert_close(factored, whole)
 
 
 def test_the_sketch_keeps_inner_products_on_average():
     random = torch.Generator().manual_seed(0)
-    left, right = (torch.rand(4, 1, n, generator=random) for n in (7, 40))
-    gradients = Blocks([Outer(left, right, 7), torch.rand(4, 3, 9, generator=random)])
-    sketches = [Sketch([(7, 40), (3, 9)], 64, s, left.device)(gradients) for s in range(300)]
-    mean = torch.stack([sketch @ sketch.T for sketch in sketches]).mean(0)
-    assert_close(mean, gradients.flat() @ gradients.flat().T, 0.05)
+    left, right = (torch.rand(4, n, generator=random) for n in (7, 40))
+    layers = [outer(left, right), torch.rand(4, 3, 9, generator=random)]
+    sketches = [sketch(layers, torch.zeros(4, 64), seed) for seed in range(300)]
+    flat = torch.cat([dense(x).flatten(1) for x in layers], 1)
+    assert_close(torch.stack([x @ x.T for x in sketches]).mean(0), flat @ flat.T, 0.05)
 
 
 def test_a_projection_approaches_the_exact_scores():
@@ -81,8 +85,11 @@ def test_a_projection_approaches_the_exact_scores():
     assert errors[1] < errors[0] / 3  # the error falls as 1 ÷ √size, here by 4.3
 
 
-def test_it_projects_where_the_kernel_does_not_fit_and_refuses_where_that_does_not():
+def test_the_problems_size_decides_whether_it_projects_and_memory_never_does():
     model, data = torch.nn.Linear(300, 20), [(torch.ones(300), 0)] * 20_000
-    assert KernelTRAK(model, data)._size == 2048
+    assert KernelTRAK(model, data, memory_gb=1000)._size == 2048
+    assert KernelTRAK(model, data, memory_gb=1000, exact=True)._size == 6020
+    with pytest.raises(ExplainerError, match="5,000 gradients and their kernel"):
+        KernelTRAK(model, data[:5000], memory_gb=0.15)
     with pytest.raises(ExplainerError, match="projected to 2048.*lower proj_dim"):
         KernelTRAK(model, data, memory_gb=0.1)

@@ -191,7 +191,7 @@ def test_grad_dot_equals_autograd(name):
     explainer, expected = GradDot(c.model, c.data, **c.options), c.gradients @ c.gradients.T
     assert_close(explainer.explain(*collate(c.data)), expected, 1e-4)
     assert_close(explainer.self_influence(), expected.diagonal(), 1e-4)
-    slow = explainer._engine.parameters.keys() - explainer._engine._ruled
+    slow = explainer.gradients.network.parameters.keys() - explainer.gradients.engine._ruled
     assert not [key for key in slow if not any(part in key for part in KINDS[name].slow)]
 
 
@@ -217,9 +217,9 @@ def test_ekfacs_basis_counts_every_real_token_of_an_encoder_decoder(side, batch_
         for inputs, target in c.data:
             model(inputs["input_ids"][None], labels=target[None])
     tokens = torch.cat(seen)
-    (fitted,) = EKFAC(model, c.data, batch_size=batch_size, **c.options)._layers
+    (fitted,) = EKFAC(model, c.data, batch_size=batch_size, **c.options)._fit.layers.values()
     expected = torch.linalg.eigh(tokens.T @ tokens).eigenvectors
-    assert_close(fitted._bases[1].abs(), expected.abs(), 1e-4)
+    assert_close(fitted.bases[1].tensors[0].abs(), expected.abs(), 1e-4)
 
 
 class ReadsTheLast(nn.Module):
@@ -298,7 +298,7 @@ def test_the_manuals_table_says_what_works(name):
 @pytest.mark.parametrize("name", ["multi_label", "pixels"])
 def test_random_roots_have_autograds_hessian_on_average(name):
     c = case(name)
-    derivatives = GradDot(c.model, c.data, **c.options)._derivatives
+    derivatives = GradDot(c.model, c.data, **c.options).gradients.derivatives
     inputs, targets = collate(c.data[:1])
     outputs = c.model(inputs).detach()
     size = outputs.numel()

@@ -27,12 +27,13 @@ from tdahub.explainers import (
     Similarity,
     TracIn,
 )
+from tdahub.explainers.influence import _InKernel, _InParameters
 from tdahub.gradients.factory import derivatives_for
 from tdahub.gradients.network import Network
 from tdahub.objectives import Objective
 from tdahub.testing import check_explainer
 from tests.explainers.naive import assert_close, jacobians
-from tests.explainers.test_ekfac import arrange, correct_eigenvalues, kronecker
+from tests.explainers.textbook_ekfac import correct_eigenvalues, directions, textbook_basis
 from tests.objectives.cases import CASES, Case, numbers
 
 
@@ -131,18 +132,23 @@ def test_grad_cos_and_tracin_equal_per_example_autograd(name):
 def test_influence_equals_a_dense_solve(name, in_kernel):
     p = problem(name)
     explainer, curvature = p.make(Influence, damping=0.3), p.gauss_newton()
-    explainer._in_kernel = in_kernel
+    explainer._solver = (_InKernel if in_kernel else _InParameters)(explainer.gradients)
     p.check(explainer, torch.linalg.solve(damped(curvature, len(curvature)), p.descent.T))
 
 
 @each_objective
 @pytest.mark.parametrize("curvature", ["exact", "empirical"])
-def test_ekfac_equals_autograd_in_its_own_basis(name, curvature):
+def test_ekfac_equals_autograd_in_the_textbook_basis(name, curvature):
     p = problem(name)
-    explainer = p.make(EKFAC, curvature=curvature)
-    bases = [kronecker(*layer._bases) for layer in explainer._layers]
-    basis = arrange(p.model, explainer._engine.layers, bases)
-    matrix = p.gauss_newton() if curvature == "exact" else p.descent.T @ p.descent
+    explainer, exact = p.make(EKFAC, curvature=curvature), curvature == "exact"
+
+    def losses(row):
+        inputs, target = p.data[row]
+        outputs = p.model(inputs[None])
+        return directions(outputs, lambda z: p.case.loss(z, target[None]).sum(), exact)
+
+    basis = textbook_basis(p.model, explainer.gradients.layers, losses, len(p.data))
+    matrix = p.gauss_newton() if exact else p.descent.T @ p.descent
     p.check(explainer, correct_eigenvalues(basis, matrix) @ p.descent.T)
 
 

@@ -15,6 +15,7 @@ def test_every_name_resolves_and_every_native_explainer_has_one():
     assert set(explainers.__all__) - set(classes.values()) == {
         "Explainer",
         "Gradients",
+        "GradientOptions",
         "GradientBatch",
     }
 

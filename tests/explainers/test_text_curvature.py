@@ -7,12 +7,10 @@ import torch
 
 from tdahub.errors import ExplainerError
 from tdahub.explainers import BM25, EKFAC, GradDot, Influence, KernelTRAK, Random, Similarity
-from tdahub.gradients import tokens
-from tdahub.gradients.blocks import Blocks, dense
-from tdahub.gradients.sketch import Sketch
+from tdahub.explainers.influence import _InKernel
 from tests.explainers.naive import Naive, assert_close
-from tests.explainers.test_ekfac import arrange, correct_eigenvalues, kronecker
 from tests.explainers.text_models import alone, autograd, make_text_case, padded, prepadded
+from tests.explainers.textbook_ekfac import correct_eigenvalues, kronecker, textbook_basis
 
 each = pytest.mark.parametrize("name", ["bert", "gpt2"])
 
@@ -23,14 +21,19 @@ def gauss_newton(case):
 
 @each
 @pytest.mark.parametrize("frozen", [False, True])
-def test_ekfac_equals_autograd_in_its_own_basis(name, frozen):
+def test_ekfac_equals_autograd_in_the_textbook_basis(name, frozen):
     case = make_text_case(name, frozen)
     explainer = EKFAC(case.model, prepadded(case.data, "left"), curvature="empirical", batch_size=4)
-    bases = [
-        kronecker(*layer._bases) if layer._bases else torch.eye(layer.eigenvalues.numel()).double()
-        for layer in explainer._layers
-    ]
-    basis = arrange(case.model, explainer._engine.layers, bases)
+
+    def losses(row):
+        inputs, target = case.data[row]
+        log_p = alone(case.model, inputs).logits[0].log_softmax(-1)
+        if not case.generates:
+            return [log_p[target]]
+        return [log_p[:-1][target[1:] >= 0, target[1:][target[1:] >= 0]].sum()]
+
+    layers = explainer.gradients.layers
+    basis = textbook_basis(case.model, layers, losses, len(case.data), plain="transformer.wte")
     rotated = case.train_log_prob @ basis
     eigenvalues = rotated.square().sum(0)
     moves = basis @ (rotated / (eigenvalues + 0.3 * eigenvalues.mean())).T
@@ -69,12 +72,13 @@ def test_ekfac_cuts_only_layers_that_one_token_reaches():
     case = make_text_case("bert", True)
     queries = padded(case.queries)
     cut = EKFAC(case.model, case.data, rank=1)
-    names = [layer[0] for layer, r in zip(cut._engine.layers, cut._fit.ranks, strict=True) if r]
+    names = list(cut._ranks)
     assert names
     assert not any("key" in name or "value" in name for name in names)
     whole = EKFAC(case.model, case.data, rank=None)
-    for ours, theirs in zip(whole._layers, cut._layers, strict=True):
-        ours._inverse = theirs._inverse
+    whole._prepare(), cut._prepare()
+    for name in names:
+        whole._fit.layers[name].inverse = cut._fit.layers[name].inverse
     assert_close(cut.explain(*queries), whole.explain(*queries))
     assert_close(cut.self_influence(), cut.explain(*padded(case.data)).diagonal())
 
@@ -97,10 +101,9 @@ def test_kernel_trak_equals_its_formula(name, frozen):
 @each
 def test_sketching_tokens_is_sketching_their_matrices(name):
     case = make_text_case(name)
-    engine = KernelTRAK(case.model, case.data)._engine
-    gradients = engine.gradients(*padded(case.data), engine.derivatives.loss)[0]
-    sketch = Sketch(engine.shapes, 31, 0, engine.network.device)
-    assert_close(sketch(gradients), sketch(Blocks([dense(b) for b in gradients.blocks])))
+    gradients = GradDot(case.model, case.data).gradients
+    ((_, batch),) = gradients.training()
+    assert_close(batch.project(31), gradients.from_dense(batch.dense()).project(31))
 
 
 @pytest.mark.parametrize("in_kernel", [False, True])
@@ -113,7 +116,7 @@ def test_influence_on_a_classifier_equals_its_formula(in_kernel):
     log_prob, margin = autograd(case.model, case.data)
     moves = torch.linalg.solve(damped, log_prob.T)
     explainer = Influence(case.model, case.data, batch_size=5)
-    assert explainer._in_kernel == in_kernel
+    assert isinstance(explainer._solver, _InKernel) == in_kernel
     expected = autograd(case.model, case.queries)[1] @ moves
     assert_close(explainer.explain(*padded(case.queries, "left")), expected, 1e-6)
     assert_close(explainer.self_influence(), (margin @ moves).diagonal(), 1e-6)
@@ -141,7 +144,7 @@ def test_an_exact_curvature_is_refused_for_a_real_vocabulary():
     case = make_text_case("gpt2")
     model = copy.deepcopy(case.model)
     model.resize_token_embeddings(5001, mean_resizing=False)
-    with pytest.raises(ExplainerError, match="5,000 backward passes for each predicted token"):
+    with pytest.raises(ExplainerError, match="5,000 for each predicted token"):
         EKFAC(model, case.data, curvature="exact")
     with pytest.raises(ExplainerError, match="the limit is 10,000"):
         Influence(model, case.data)
@@ -166,13 +169,3 @@ def test_a_text_may_have_several_numbers_as_its_target(name):
     for cls in (Random, BM25, Similarity):
         explainer = cls(case.model, data)
         assert_close(explainer.self_influence(), explainer.explain(*queries).diagonal(), 1e-6)
-
-
-def test_whole_matrices_meet_an_embeddings_gradient_on_its_tokens_alone(monkeypatch):
-    monkeypatch.setattr(tokens, "_TILE_ENTRIES", 16)
-    generator = torch.Generator().manual_seed(0)
-    matrices, right = (torch.randn(s, generator=generator) for s in [(2, 7, 3), (5, 3)])
-    ids, scores = torch.tensor([4, 0, 4, 6, 4]), torch.zeros(2, 2)
-    tokens.add_dots(scores, matrices, tokens.Tokens((tokens.Term(ids, right, (3, 2)),), 7))
-    whole = [torch.eye(7)[ids[rows]].T @ right[rows] for rows in (slice(3), slice(3, 5))]
-    assert_close(scores, matrices.flatten(1) @ torch.stack(whole).flatten(1).T, 1e-5)

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 from tdahub.explainers import GradCos, GradDot, TracIn
-from tdahub.gradients import tokens
+from tdahub.gradients import inner_products
 from tests.explainers.hard_models import save_history
 from tests.explainers.naive import assert_close
 from tests.explainers.text_models import (
@@ -44,7 +44,7 @@ def test_grad_dot_equals_autograd_whatever_the_padding_or_the_neighbours(name, f
     own = (case.train_measure * case.train_log_prob).sum(1)
     assert_close(explainer.self_influence(), own, tolerance(name))
     # A wrong rule would otherwise go unnoticed, as autograd takes over from it.
-    slow = explainer._engine.parameters.keys() - explainer._engine._ruled
+    slow = explainer.gradients.network.parameters.keys() - explainer.gradients.engine._ruled
     assert all(name == "gemma" and "norm" in key for key in slow)
 
 
@@ -83,10 +83,10 @@ def test_the_form_of_the_data_the_batch_size_and_the_budget_change_nothing(name,
 @pytest.mark.parametrize("name", MAIN)
 @pytest.mark.parametrize("by_token", [False, True])
 def test_products_of_tokens_and_of_matrices_agree_in_any_tiles(name, by_token, monkeypatch):
-    monkeypatch.setattr(tokens, "_factored", lambda a, b: by_token)
-    monkeypatch.setattr(tokens, "_TILE_TOKENS", 17)
-    monkeypatch.setattr(tokens, "_TILE_ENTRIES", 1)
-    monkeypatch.setattr(tokens, "_LEAST_WINDOW", 30)
+    monkeypatch.setattr(inner_products, "_factored", lambda a, b: by_token)
+    monkeypatch.setattr(inner_products, "_TILE_POSITIONS", 17)
+    monkeypatch.setattr(inner_products, "_TILE_ENTRIES", 1)
+    monkeypatch.setattr(inner_products, "_LEAST_WINDOW", 30)
     case = make_text_case(name)
     found = GradDot(case.model, case.data).explain(*padded(case.queries))
     assert_close(found, case.query_measure @ case.train_log_prob.T)
@@ -140,7 +140,7 @@ def test_frozen_layers_run_once_unless_a_checkpoint_changes_them(name, lower_lay
 
     narrow, batch_sizes = copy.deepcopy(case.model).float(), []
     explainer = TracIn(narrow, as_examples(case.data), [0, 1], load)
-    modules = dict(explainer._engine.network.model.named_modules())
+    modules = dict(explainer.gradients.network.model.named_modules())
     lowest = modules.get("transformer.h.0.mlp") or modules["bert.encoder.layer.0.intermediate"]
     lowest.register_forward_hook(lambda _, args, output: batch_sizes.append(len(output)))
     assert_close(explainer.explain(*padded(case.queries)), expected, 1e-4)

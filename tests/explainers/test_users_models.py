@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from tdahub._randomness import seeded
 from tdahub.errors import ExplainerError
-from tdahub.explainers import EKFAC, GradDot, RepresenterPoints, Similarity
+from tdahub.explainers import EKFAC, GradDot, RepresenterPoints, Similarity, TracIn
 from tests.explainers.naive import assert_close
 
 
@@ -131,3 +131,59 @@ def test_random_augmentation_is_refused(cls):
 
     with pytest.raises(ExplainerError, match="Leave out the random augmentation"):
         cls(Net(), Flipped(DATA))
+
+
+def frozen_body():
+    model = Net()
+    model.body.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("cls", [GradDot, EKFAC, Similarity, RepresenterPoints])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_frozen_weights_are_shared_and_a_later_change_to_them_is_refused(cls, dtype):
+    model = frozen_body().to(dtype)
+    explainer = cls(model, DATA)
+    twin = (explainer.gradients.network if cls in (GradDot, EKFAC) else explainer._network).model
+    assert twin.body[0].weight.data_ptr() == model.body[0].weight.data_ptr()
+    expected = explainer.explain(X, Y)
+    model.head.weight.data += 1
+    assert explainer.explain(X, Y).equal(expected)
+    model.body[0].weight.data[0, 0] += 1  # as merging an adapter does, which autograd cannot see
+    with pytest.raises(ExplainerError, match="weights have changed"):
+        explainer.explain(X, Y)
+
+
+@pytest.mark.parametrize("own_loader", [False, True])
+@pytest.mark.parametrize("cls", [GradDot, TracIn])
+@pytest.mark.filterwarnings("ignore:The model's weights are not")
+def test_a_checkpoint_never_writes_to_the_users_weights(cls, own_loader, tmp_path):
+    model, other = frozen_body(), frozen_body()
+    other.body[0].weight.data *= 2
+    torch.save(other.state_dict(), path := tmp_path / "other.pt")
+
+    def load(model, path):
+        for name, weight in torch.load(path).items():
+            model.get_parameter(name).data.copy_(weight)
+        return 1.0
+
+    explainer = cls(model, DATA, [path], load if own_loader else None)
+    assert_close(explainer.explain(X, Y), GradDot(other, DATA).explain(X, Y), 1e-5)
+    assert model.body[0].weight.equal(Net().body[0].weight)
+    twin = explainer.gradients.network.model
+    assert twin.body[0].bias.data_ptr() == model.body[0].bias.data_ptr()
+
+
+@pytest.mark.parametrize("failing_call", range(1, 6))
+def test_a_lack_of_memory_at_any_step_of_the_set_up_is_raised(failing_call):
+    calls = iter(range(1, 100))
+
+    def failing(m, x):
+        if next(calls) == failing_call + 3:  # after the first runs, which no other path follows
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return m.head(m.body(x) @ m.mixing)
+
+    model = Net(failing)
+    model.mixing = nn.Parameter(torch.eye(8))
+    with pytest.raises(torch.OutOfMemoryError):
+        GradDot(model, DATA)

@@ -7,7 +7,14 @@ from tdahub.explainers import GradDot
 from tdahub.testing import check_explainer, parametrize_with_checks
 from tests.explainers.hard_models import make_case
 
-NOT_FOR_TENSORS = ("Explainer", "Gradients", "GradientBatch", "BM25", "LeaveOneOut")
+NOT_FOR_TENSORS = (
+    "Explainer",
+    "Gradients",
+    "GradientBatch",
+    "GradientOptions",
+    "BM25",
+    "LeaveOneOut",
+)
 # These are checked beside their other tests, on shorter runs.
 REPLAYING = ("Unrolled", "SOURCE")
 NATIVE = [

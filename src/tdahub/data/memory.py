@@ -21,12 +21,22 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, origin: str = "the data")
     if size <= RESIDENT_BYTES:
         return torch.empty(tuple(shape), dtype=dtype)
     check_size(shape, dtype, origin)
+    return _mapped(shape, dtype, origin, ", or give a `limit`")
+
+
+def on_disk(tensor: Tensor, origin: str) -> Tensor:
+    """Return a copy of `tensor` that the system reads from a temporary file as it is needed."""
+    return _mapped(tensor.shape, tensor.dtype, origin, "").copy_(tensor)
+
+
+def _mapped(shape: Sequence[int], dtype: torch.dtype, origin: str, advice: str) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
     # Writing to a mapped file on a full disk would kill the process without a word.
     folder = tempfile.gettempdir()
     if size > (free := shutil.disk_usage(folder).free):
         raise DataError(
             f"The rows of {origin} take {_gib(size)}, and {folder} has {_gib(free)} free. "
-            "Set TMPDIR to a larger disk, or give a `limit`."
+            f"Set TMPDIR to a larger disk{advice}."
         )
     with tempfile.TemporaryFile() as file:
         mapped = np.memmap(file, dtype=np.uint8, mode="w+", shape=size)

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from tdahub.explainers.source import SOURCE as SOURCE
     from tdahub.explainers.tracin import TracIn as TracIn
     from tdahub.explainers.unrolled import Unrolled as Unrolled
-    from tdahub.gradients.per_example import GradientBatch as GradientBatch
+    from tdahub.gradients.batch import GradientBatch as GradientBatch
+    from tdahub.gradients.options import GradientOptions as GradientOptions
     from tdahub.gradients.per_example import Gradients as Gradients
 
 _EXPORTS = {
@@ -38,7 +39,8 @@ _EXPORTS = {
     "EKFAC": ".ekfac",
     "DataInf": ".data_inf",
     "Gradients": "..gradients.per_example",
-    "GradientBatch": "..gradients.per_example",
+    "GradientBatch": "..gradients.batch",
+    "GradientOptions": "..gradients.options",
     "KernelTRAK": ".kernel_trak",
     "SOURCE": ".source",
     "Unrolled": ".unrolled",

@@ -1,87 +1,76 @@
-"""DataInf (Kwon et al., 2024), written on the public `Gradients` alone."""
+"""DataInf (Kwon et al., 2024)."""
 
-from functools import partial
+from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.explainers.base import Explainer, reads_queries
+from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored
+from tdahub.gradients.batch import GradientBatch
 from tdahub.gradients.budget import positive
-from tdahub.gradients.per_example import GradientBatch, Gradients
+from tdahub.gradients.options import takes_options
 
 
-class DataInf(Explainer):
+class DataInf(GradientExplainer):
     """Influence, with each layer's inverse curvature taken as the mean of ``(g gᵀ + λI)⁻¹``.
 
     Parameters
     ----------
     damping : float
         Each layer's ``λ``, as a multiple of the mean square of its gradients' entries.
-    objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
-        As for `GradDot`.
+    **options
+        The `GradientOptions`.
     """
 
-    grid: ClassVar = {"damping": tuple(float(f"1e{power}") for power in range(-3, 9))}
+    grid: ClassVar = {"damping": (0.1, 1e3, 1e7), "temperature": TEMPERATURES}
+    self_influence = Explainer.self_influence
 
+    @takes_options
     def __init__(
         self,
         model: nn.Module,
         train_dataset: Any,
-        checkpoints: Any = None,
-        checkpoints_load_func: Any = None,
+        checkpoints: Checkpoints = None,
+        checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         damping: float = 0.1,
-        objective: Any = None,
-        loss_fn: Any = None,
-        measurement: str = "margin",
-        layers: Any = None,
-        batch_size: int | None = None,
-        memory_gb: float = 1.0,
-        collate_fn: Any = None,
+        **options: Any,
     ) -> None:
-        positive("damping", damping)
-        self._gradients = gradients = Gradients(
-            model,
-            train_dataset,
-            checkpoints=checkpoints,
-            checkpoints_load_func=checkpoints_load_func,
-            objective=objective,
-            loss_fn=loss_fn,
-            measurement=measurement,
-            layers=layers,
-            batch_size=batch_size,
-            memory_gb=memory_gb,
-            collate_fn=collate_fn,
-        )
-        super().__init__(model, gradients.dataset, checkpoints, checkpoints_load_func)
-        self.query_block_size = gradients.query_block_size
-        squares = gradients.new_scores(len(gradients.layers))  # [L, N]
-        for rows, batch in gradients.training():
-            squares[:, rows] = torch.stack([batch[x].norms() for x in gradients.layers]) ** 2
-        means = squares.mean(1) / squares.new_tensor([o * i for o, i in gradients.layers.values()])
-        # The floor keeps a layer whose gradients are only rounding errors from counting.
-        shifts = damping * means.clamp_min(1e-10 * means.max().item() + 1e-30)
-        self._shifts = dict(zip(gradients.layers, shifts, strict=True))
-        self._squares = dict(zip(gradients.layers, squares, strict=True))
+        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
+        self.set_damping(damping)
 
-    @reads_queries
-    def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        gradients, n = self._gradients, len(self.train_dataset)
-        scores = gradients.new_scores(len(targets))
+    def set_damping(self, damping: float) -> None:
+        """Change the damping, and keep the gradients' lengths."""
+        self._damping = positive("damping", damping)
+
+    def _scores(self, test_data: Inputs, targets: Tensor) -> Iterator[Scored]:
+        gradients, n, squares = self.gradients, len(self.train_dataset), self._squares
+        means = {x: squares[x].mean() / (o * i) for x, (o, i) in gradients.layers.items()}
+        # The floor keeps a layer whose gradients are only rounding errors from counting.
+        floor = 1e-10 * torch.stack(list(means.values())).max() + 1e-30
+        shifts = {x: self._damping * mean.maximum(floor) for x, mean in means.items()}
+
+        def overlap(queries: GradientBatch, x: str, rows: Tensor, batch: GradientBatch) -> Tensor:
+            return queries[x].dot(batch) / (shifts[x] + squares[x][rows])
+
         for at, queries in gradients.queries(test_data, targets, copies=1):
             # (g gᵀ + λI)⁻¹ q = (q − g (g·q) / (λ + g·g)) / λ
-            overlaps = gradients.sums(partial(self._overlap, queries))
+            overlaps = gradients.sums(partial(overlap, queries))
             for rows, batch in gradients.training():
-                scores[at[:, None], rows] = sum(
-                    (queries[x].dot(batch[x]) - overlaps[x].dot(batch[x]) / n) / (n * shift)
-                    for x, shift in self._shifts.items()
-                )
+                for x, shift in shifts.items():
+                    products = queries[x].dot(batch[x]) - overlaps[x].dot(batch[x]) / n
+                    yield at, rows, products / (n * shift)
             del queries, overlaps, batch  # before the next are made
-        return scores.cpu()
 
-    def _overlap(
-        self, queries: GradientBatch, layer: str, rows: Tensor, batch: GradientBatch
-    ) -> Tensor:
-        return queries[layer].dot(batch) / (self._shifts[layer] + self._squares[layer][rows])
+    @cached_property
+    def _squares(self) -> dict[str, Tensor]:
+        """Each layer's squared lengths, ``[N]``."""
+        gradients = self.gradients
+        squares = gradients.new_scores(len(gradients.layers))
+        for rows, batch in gradients.training():
+            squares[:, rows] = torch.stack([batch[x].norms() for x in gradients.layers]) ** 2
+        return dict(zip(gradients.layers, squares, strict=True))

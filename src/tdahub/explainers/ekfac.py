@@ -3,25 +3,14 @@
 from functools import cached_property
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from tdahub.data.containers import Collate
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.gradients.blocks import Blocks
+from tdahub.gradients.batch import GradientBatch
 from tdahub.gradients.budget import count, positive
-from tdahub.gradients.curvature.kronecker import (
-    EIGENBASES,
-    KroneckerCurvature,
-    KroneckerFit,
-    check_curvature,
-)
-from tdahub.gradients.engine import FEWER_LAYERS
-from tdahub.gradients.network import Layers
-from tdahub.gradients.training_set import Preconditioned
-from tdahub.objectives.own import PerExample
-from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.gradients.curvature.kronecker import KroneckerFit, KroneckerInverse
+from tdahub.gradients.options import takes_options
 
 
 class EKFAC(GradientExplainer):
@@ -34,8 +23,6 @@ class EKFAC(GradientExplainer):
     ----------
     damping : float
         ``λ``, as a multiple of the mean eigenvalue.
-    temperature : float
-        Divides the logits in every probability. Above 1, well-fitted examples count for more.
     curvature : {"sampled", "exact", "empirical"}
         The Gauss-Newton matrix from one random direction an example, or from all of them; or
         the empirical Fisher matrix.
@@ -44,12 +31,13 @@ class EKFAC(GradientExplainer):
         the gradients stay factorised. None keeps them whole, at many times the cost.
     seed : int
         Of the random directions.
-    objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
-        As for `GradDot`.
+    **options
+        The `GradientOptions`.
     """
 
     grid: ClassVar = {"damping": (0.01, 0.3, 10.0), "temperature": TEMPERATURES}
 
+    @takes_options
     def __init__(
         self,
         model: nn.Module,
@@ -58,60 +46,44 @@ class EKFAC(GradientExplainer):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         damping: float = 0.3,
-        temperature: float = 1.0,
         curvature: str = "sampled",
         rank: int | None = 8,
         seed: int = 0,
-        objective: ObjectiveLike | None = None,
-        loss_fn: PerExample | None = None,
-        measurement: str = "margin",
-        layers: Layers = None,
-        batch_size: int | None = None,
-        memory_gb: float = 1.0,
-        collate_fn: Collate | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            model,
-            train_dataset,
-            checkpoints,
-            checkpoints_load_func,
-            temperature=temperature,
-            objective=objective,
-            loss_fn=loss_fn,
-            measurement=measurement,
-            layers=layers,
-            batch_size=batch_size,
-            memory_gb=memory_gb,
-            collate_fn=collate_fn,
-        )
-        self._damping = positive("damping", damping)
+        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
+        self.set_damping(damping)
+        gradients, self._ranks = self.gradients, {}
         rank = None if rank is None else count("rank", rank)
-        check_curvature(self._engine, curvature)
-        self._fit = fit = KroneckerFit(self._engine, curvature, seed, rank, self._budget)
-        self._reserve(fit.held, fit.per_query, EIGENBASES, FEWER_LAYERS)
-        self._expect_several_passes()
+        # A query's factors are held twice, rotated and not.
+        per_query = gradients.plan.row_bytes // gradients.network.dtype.itemsize
+        for name, (height, width) in gradients.layers.items():
+            if name in gradients.engine.dense:
+                per_query += 2 * height * width
+            elif (
+                rank
+                and name in gradients.engine.rank_one
+                and 4 * rank * (height + width) < height * width
+            ):
+                self._ranks[name] = rank
+                per_query += 3 * rank * (height + width)
+        self._fit = KroneckerFit(gradients, curvature, seed)
+        self._fit.reserve(per_query)
 
-    def _precondition(self, gradients: Blocks) -> Preconditioned:
-        return _Preconditioned(self._layers, gradients)
+    def set_damping(self, damping: float) -> None:
+        """Change the damping, and keep the fitted curvature."""
+        self._damping = positive("damping", damping)
+        vars(self).pop("_inverse", None)
 
-    def _self_products(self, gradients: Blocks) -> Tensor:
-        pairs = zip(self._layers, gradients.blocks, strict=True)
-        return torch.stack([layer.self_products(block) for layer, block in pairs]).sum(0)
+    def _precondition(self, queries: GradientBatch) -> GradientBatch:
+        return self._inverse.times(queries)
+
+    def _paired(self, queries: GradientBatch, batch: GradientBatch) -> Tensor:
+        return self._inverse.paired_dot(queries, batch)
+
+    def _prepare(self) -> None:
+        _ = self._inverse
 
     @cached_property
-    def _layers(self) -> list[KroneckerCurvature]:
-        return self._fit.inverted(self._damping)[0]
-
-
-class _Preconditioned:
-    """Queries under the inverse curvature."""
-
-    def __init__(self, layers: list[KroneckerCurvature], queries: Blocks) -> None:
-        self._layers, self._size = layers, len(queries)
-        self._blocks = [x.precondition(b) for x, b in zip(layers, queries.blocks, strict=True)]
-
-    def dot(self, other: Blocks) -> Tensor:
-        scores = other.new_zeros(self._size, len(other))
-        for layer, ours, theirs in zip(self._layers, self._blocks, other.blocks, strict=True):
-            layer.add_dots(scores, ours, theirs)
-        return scores
+    def _inverse(self) -> KroneckerInverse:
+        return KroneckerInverse(self.gradients, self._fit.layers, self._damping, self._ranks)

@@ -128,6 +128,6 @@ def _predictions(model: nn.Module, inputs: Inputs, targets: Tensor) -> list[Tens
     if are_classes(targets):
         # A baseline needs no model that runs.
         with suppress(ExplainerError, NotImplementedError, TypeError):
-            logits = Network(model).logits(right_padded(inputs)[0])
+            logits = Network(model, copied=()).logits(right_padded(inputs)[0])
             return list(default_objective(logits).classes(logits).to(targets.device))
     return [None] * len(targets)

@@ -1,30 +1,26 @@
 """Influence functions (Koh and Liang, 2017), with the exact Gauss-Newton matrix."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from tdahub.data.batches import Inputs
-from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError, suggest
-from tdahub.explainers.base import Checkpoints, LoadCheckpoint, diagonal
-from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.gradients.blocks import Blocks, is_rank_one
-from tdahub.gradients.budget import count, positive
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored
+from tdahub.gradients.batch import GradientBatch
+from tdahub.gradients.budget import FEWER_LAYERS, count, positive
 from tdahub.gradients.curvature.conjugate import GaussNewton, conjugate_gradients
-from tdahub.gradients.curvature.kronecker import EIGENBASES, KroneckerCurvature, KroneckerFit
+from tdahub.gradients.curvature.kronecker import KroneckerFit, KroneckerInverse
 from tdahub.gradients.curvature.ridge import Ridge, add_outer_products, kernel
-from tdahub.gradients.engine import FEWER_LAYERS
-from tdahub.gradients.network import Layers
-from tdahub.gradients.training_set import training_passes
-from tdahub.objectives.own import PerExample
-from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.gradients.directions import Directions
+from tdahub.gradients.factors import rank_one
+from tdahub.gradients.options import takes_options
+from tdahub.gradients.per_example import Gradients
 
-# Backward passes a batch. A real vocabulary would need millions.
-_MOST_FACTORS = 10_000
+# The time is cubic in the side, and a larger one is taken only within a memory_gb that is given.
+_LONGEST_SIDE = 2**14
 _MOST_TRACED = 1_000  # up to which conjugate gradients take the trace exactly
 _SOLVERS = ("exact", "cg")
 _VECTORS = 8  # that conjugate gradients hold for each query
@@ -39,8 +35,6 @@ class Influence(GradientExplainer):
     ----------
     damping : float
         ``λ``, as a multiple of the mean eigenvalue of ``H``.
-    temperature : float
-        Divides the logits in every probability. Above 1, well-fitted examples count for more.
     solver : {"exact", "cg"}
         ``"exact"`` inverts ``H`` as it is, ``P×P``, or through its kernel, of side ``N(C − 1)`` for
         a classifier and else ``NC``, whichever is smaller. ``"cg"`` never forms it: it runs
@@ -52,12 +46,13 @@ class Influence(GradientExplainer):
     seed : int
         Where ``"exact"`` would take over 1,000 backward passes a batch, as for a real vocabulary,
         ``"cg"`` estimates the mean eigenvalue from one random direction a token.
-    objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
-        As for `GradDot`.
+    **options
+        The `GradientOptions`. ``"cg"`` runs the model in float32, which it needs to converge.
     """
 
     grid: ClassVar = {"damping": (0.03, 1.0, 30.0), "temperature": TEMPERATURES}
 
+    @takes_options
     def __init__(
         self,
         model: nn.Module,
@@ -66,141 +61,145 @@ class Influence(GradientExplainer):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         damping: float = 1.0,
-        temperature: float = 1.0,
         solver: str = "exact",
         tolerance: float = 1e-4,
         max_iterations: int = 1000,
         seed: int = 0,
-        objective: ObjectiveLike | None = None,
-        loss_fn: PerExample | None = None,
-        measurement: str = "margin",
-        layers: Layers = None,
-        batch_size: int | None = None,
-        memory_gb: float = 1.0,
-        collate_fn: Collate | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            model,
-            train_dataset,
-            checkpoints,
-            checkpoints_load_func,
-            temperature=temperature,
-            objective=objective,
-            loss_fn=loss_fn,
-            measurement=measurement,
-            layers=layers,
-            batch_size=batch_size,
-            memory_gb=memory_gb,
-            collate_fn=collate_fn,
-        )
-        self._damping = positive("damping", damping)
-        engine, factors = self._engine, self._derivatives.n_hessian_factors
-        self._stop = positive("tolerance", tolerance), count("max_iterations", max_iterations)
         if solver not in _SOLVERS:
             raise ExplainerError(f"Unknown solver {solver!r}. {suggest(solver, _SOLVERS)}")
-        self._iterates, self._in_kernel = solver == "cg", False
-        if self._iterates:
-            curvature = "exact" if factors <= _MOST_TRACED else "sampled"
-            self._fit = KroneckerFit(engine, curvature, seed, None, self._budget)
-            vectors = _VECTORS * engine.n_parameters
-            self._budget.require(
-                2 * vectors * engine.itemsize, "one query's iterations", FEWER_LAYERS
-            )
-            self._reserve(self._fit.held, vectors, EIGENBASES, FEWER_LAYERS)
-            self._expect_several_passes()
-            self._matrix = GaussNewton(engine)
-            return
-        if engine.network.generates and factors > _MOST_FACTORS:
-            raise ExplainerError(
-                f"Influence does not apply to generation at this size: its exact curvature takes "
-                f"{factors:,} backward passes a batch, one for each token of the vocabulary and of "
-                f"the longest answer, and the limit is {_MOST_FACTORS:,}. Use EKFAC or solver='cg'."
-            )
-        rows, columns = len(self.train_dataset) * factors, engine.n_parameters
-        in_kernel = rows * (rows * engine.itemsize + engine.row_bytes)
-        in_parameters = columns**2 * engine.itemsize
-        self._in_kernel = in_kernel < in_parameters and not engine.network.by_token
-        side = rows if self._in_kernel else columns
-        self._reserve(
-            in_kernel if self._in_kernel else in_parameters,
-            3 * side,
-            f"the exact {side:,}×{side:,} curvature",
-            "name fewer layers with layers=, or use EKFAC or solver='cg'",
+        if solver == "cg":
+            options["precision"] = options.get("precision") or "float32"
+            if options["precision"] == "bfloat16":
+                raise ExplainerError("Conjugate gradients do not converge in bfloat16. Use EKFAC.")
+        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
+        self.set_damping(damping)
+        stop = positive("tolerance", tolerance), count("max_iterations", max_iterations)
+        gradients = self.gradients
+        self._solver = _Iterated(gradients, seed, stop) if solver == "cg" else _exact(gradients)
+
+    def set_damping(self, damping: float) -> None:
+        """Change the damping, and keep the curvature."""
+        self._damping = positive("damping", damping)
+
+    def _prepare(self) -> None:
+        self._solver.damp(self._damping)
+
+    def _precondition(self, queries: GradientBatch) -> GradientBatch:
+        if isinstance(self._solver, _InKernel):
+            return queries
+        solved = self._solver.solve(queries.with_scales(1).dense())
+        return self.gradients.from_dense(solved).with_scales(queries.scales)
+
+    def _products(self, at: Tensor, queries: GradientBatch) -> Iterator[Scored]:
+        if isinstance(self._solver, _InKernel):
+            yield at, self._solver.rows, self._solver.scores(queries)
+        else:
+            yield from super()._products(at, queries)
+
+    def _diagonal(self) -> Iterator[tuple[Tensor, Tensor]]:
+        self._prepare()
+        for rows, queries, batch in self.gradients.as_queries():
+            if isinstance(solver := self._solver, _InKernel):
+                # A sure row's leverage is below rounding error, so it cannot be 1 − λ(K + λI)⁻¹.
+                yield rows, solver.scores(queries)[:, solver.rows.argsort()[rows]].diagonal()
+            else:
+                yield rows, self._paired(queries, batch)
+
+
+def _exact(gradients: Gradients) -> "_InKernel | _InParameters":
+    """Return the solver with the smaller matrix, or refuse one that is too large."""
+    item, budget = gradients.network.dtype.itemsize, gradients.plan.budget
+    rows = len(gradients.dataset) * Directions(gradients.derivatives, "exact").count
+    in_kernel, in_parameters = (
+        rows * (rows * item + gradients.plan.row_bytes),
+        gradients.n_parameters**2 * item,
+    )
+    uses_kernel = in_kernel < in_parameters and not gradients.network.by_token
+    side = rows if uses_kernel else gradients.n_parameters
+    what, advice = (
+        f"the exact {side:,}×{side:,} curvature",
+        f"{FEWER_LAYERS}, or use EKFAC or solver='cg'",
+    )
+    if side > _LONGEST_SIDE and not budget.is_given:
+        raise ExplainerError(
+            f"Influence may take hours for {what}, whose side is over {_LONGEST_SIDE:,}. Give "
+            f"memory_gb to go ahead, or {advice}."
         )
+    gradients.reserve(in_kernel if uses_kernel else in_parameters, 3 * side, what, advice)
+    return _InKernel(gradients) if uses_kernel else _InParameters(gradients)
 
-    def _scores(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        if not self._in_kernel:
-            return super()._scores(test_data, targets)
-        # With H = JᵀJ, (H + λI)⁻¹Jᵀ = Jᵀ(JJᵀ + λI)⁻¹, and a loss gradient is a sum of rows of J.
-        scores = self._new_scores(test_data, targets)
-        chunks, ridge, shares = self._kernel
-        for rows, gradients, weights in self._queries(test_data, targets):
-            solved = ridge.solve(torch.cat([gradients.dot(chunk) for chunk in chunks], 1))
-            terms = solved[:, : shares.numel()].unflatten(1, shares.shape) * shares
-            scores[rows] = (terms.sum(1) * weights[:, None]).cpu()
-        return scores
 
-    def _diagonal(self) -> Tensor:
-        if not self._in_kernel:
-            return super()._diagonal()
-        # A sure example's leverage is far below rounding error, so it cannot be 1 − λ(K + λI)⁻¹.
-        return diagonal(self._scores, self._engine.network.rows, self.query_block_size or 1)
+class _InParameters:
+    """Inverts ``H = JᵀJ`` itself."""
 
-    def _precondition(self, gradients: Blocks) -> Blocks:
-        solve = self._iterated if self._iterates else self._ridge.solve
-        return Blocks(self._engine.matrices(solve(gradients.flat())))
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
+        self.ridge: Any = None
 
-    def _self_products(self, gradients: Blocks) -> Tensor:
-        if self._iterates:
-            return torch.linalg.vecdot(rows := gradients.flat(), self._iterated(rows))
-        return self._ridge.whiten(gradients.flat()).square_().sum(1)
+    def damp(self, damping: float) -> None:
+        self.ridge = self.ridge or Ridge(self._matrix(), damping, self._gradients.n_parameters)
+        self.ridge.damp(damping)
 
-    def _iterated(self, rows: Tensor) -> Tensor:
-        layers, shift = self._preconditioner
+    def solve(self, rows: Tensor) -> Tensor:
+        return self.ridge.solve(rows)
 
-        def times(rows: Tensor) -> Tensor:
-            return self._matrix.times(rows).add_(rows, alpha=shift)
-
-        def precondition(rows: Tensor) -> Tensor:
-            pairs = zip(layers, self._engine.matrices(rows), strict=True)
-            return Blocks([layer.precondition(block) for layer, block in pairs]).flat()
-
-        with torch.inference_mode(False):
-            return conjugate_gradients(times, precondition, rows, *self._stop)
-
-    @cached_property
-    def _preconditioner(self) -> tuple[list[KroneckerCurvature], float]:
-        # A rotation keeps the trace, so EK-FAC's λ is that of H itself.
-        return self._fit.inverted(self._damping)
-
-    def _hessian_factors(self) -> Iterator[tuple[list[Blocks], list[Tensor]]]:
-        """Yield each batch's rows of ``J``, and ``−∇loss`` as multiples ``[B]`` of the first."""
-        engine, derivatives = self._engine, self._derivatives
-        size = engine.rows_within(1 / 8, derivatives.n_hessian_factors * engine.row_bytes, 256)
-        for _, run, targets in training_passes(engine, "Curvature", size):
-            factors = list(derivatives.hessian_factors(run.logits, targets))
-            shares = [share for _, share in factors if share is not None]
-            yield [run.gradients(factor, engine.layers) for factor, _ in factors], shares
-        derivatives.require_curvature()
-
-    @cached_property
-    def _kernel(self) -> tuple[list[Blocks], Ridge, Tensor]:
-        factors, shares = zip(*self._hessian_factors(), strict=True)
-        chunks = [chunk for direction in zip(*factors, strict=True) for chunk in direction]
-        ridge = Ridge(kernel(chunks), self._damping, self._engine.n_parameters)
-        return chunks, ridge, torch.cat([torch.stack(batch) for batch in shares], 1)
-
-    @cached_property
-    def _ridge(self) -> Ridge:
-        network, size = self._engine.network, self._engine.n_parameters
-        matrix = torch.zeros(size, size, dtype=network.dtype, device=network.device)
-        for factors, _ in self._hessian_factors():
-            if factors and all(is_rank_one(block) for block in factors[0].blocks):
-                _add_rank_one_curvature(matrix, [factor.blocks for factor in factors])
+    def _matrix(self) -> Tensor:
+        size = self._gradients.n_parameters
+        matrix = self._gradients.network.zeros(size, size)
+        for _, factors, _ in self._gradients.hessian_factors():
+            terms = [list(map(rank_one, factor.directions().values())) for factor in factors]
+            if terms and all(term and term.positions == 1 for each in terms for term in each):
+                _add_rank_one_curvature(matrix, terms)
             else:
                 for factor in factors:
-                    add_outer_products(matrix, factor.flat())
-        return Ridge(matrix, self._damping, size)
+                    add_outer_products(matrix, factor.dense())
+        return matrix
+
+
+class _InKernel(_InParameters):
+    """``(H + λI)⁻¹Jᵀ = Jᵀ(JJᵀ + λI)⁻¹``, and a loss gradient is a sum of rows of ``J``."""
+
+    def scores(self, queries: GradientBatch) -> Tensor:
+        """Return ``[Q, N]``, in the order of `rows`."""
+        plain, shares = queries.with_scales(1), self._shares
+        solved = self.ridge.solve(torch.cat([plain.dot(chunk) for chunk in self._chunks], 1))
+        terms = solved[:, : shares.numel()].unflatten(1, shares.shape) * shares
+        return terms.sum(1) * queries.scales[:, None]
+
+    def _matrix(self) -> Tensor:
+        rows, factors, shares = zip(*self._gradients.hessian_factors(), strict=True)
+        self.rows, self._shares = torch.cat(rows), torch.cat(list(map(torch.stack, shares)), 1)
+        self._chunks = [chunk for direction in zip(*factors, strict=True) for chunk in direction]
+        return kernel(self._chunks)
+
+
+class _Iterated:
+    """Conjugate gradients, preconditioned by EK-FAC, which `stop` at a tolerance or a count."""
+
+    def __init__(self, gradients: Gradients, seed: int, stop: tuple[float, int]) -> None:
+        is_small = gradients.derivatives.n_hessian_factors <= _MOST_TRACED
+        self._fit = KroneckerFit(gradients, "exact" if is_small else "sampled", seed)
+        vectors = _VECTORS * gradients.n_parameters
+        needed = 2 * vectors * gradients.network.dtype.itemsize
+        gradients.plan.budget.require(needed, "one query's iterations", FEWER_LAYERS)
+        self._fit.reserve(vectors)
+        self._gradients, self._stop, self._matrix = gradients, stop, GaussNewton(gradients)
+
+    def damp(self, damping: float) -> None:
+        # A rotation keeps the trace, so EK-FAC's λ is that of H itself.
+        self.inverse = KroneckerInverse(self._gradients, self._fit.layers, damping, {})
+
+    @torch.inference_mode(False)
+    def solve(self, rows: Tensor) -> Tensor:
+        def times(rows: Tensor) -> Tensor:
+            return self._matrix.times(rows).add_(rows, alpha=self.inverse.shift)
+
+        def precondition(rows: Tensor) -> Tensor:
+            return self.inverse.times(self._gradients.from_dense(rows)).dense()
+
+        return conjugate_gradients(times, precondition, rows, *self._stop)
 
 
 def _add_rank_one_curvature(matrix: Tensor, factors: Sequence[Sequence[Any]]) -> None:
@@ -209,8 +208,8 @@ def _add_rank_one_curvature(matrix: Tensor, factors: Sequence[Sequence[Any]]) ->
     A layer's input ``a`` is the same for all directions, so summing over them first
     makes the large product that many times smaller.
     """
-    inputs = [block.right[:, 0] for block in factors[0]]
-    grads = [torch.cat([block.left for block in layer], 1) for layer in zip(*factors, strict=True)]
+    inputs = [term.right for term in factors[0]]
+    grads = [torch.stack([term.left for term in layer], 1) for layer in zip(*factors, strict=True)]
     top = 0
     for layer, ours in enumerate(inputs):
         for output in range(grads[layer].shape[2]):

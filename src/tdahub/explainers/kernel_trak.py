@@ -1,7 +1,6 @@
 """TRAK (Park et al., 2023), with damping, and without its projection where that is not needed."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -9,22 +8,19 @@ from torch import Tensor, nn
 
 from tdahub._randomness import derive_seed
 from tdahub.data.batches import Inputs
-from tdahub.data.containers import Collate
-from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.gradients.blocks import Blocks
+from tdahub.errors import ExplainerError
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored
+from tdahub.gradients.batch import GradientBatch
 from tdahub.gradients.budget import count, positive
 from tdahub.gradients.closed_forms import LogProb
 from tdahub.gradients.curvature.ridge import Ridge, add_outer_products, kernel
-from tdahub.gradients.network import Layers
-from tdahub.gradients.sketch import Sketch
-from tdahub.gradients.training_set import TrainingGradients
-from tdahub.objectives.own import PerExample
-from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.gradients.options import takes_options
+from tdahub.gradients.per_example import Gradients
 from tdahub.training.checkpoint_files import checkpoint_paths
 
 _PROJ_DIM = 2048
-_Project = Callable[[Blocks], Tensor]
+_MOST_EXACT = 2**27  # numbers in the gradients and their Gram matrix, on any machine
 
 
 class KernelTRAK(GradientExplainer):
@@ -39,23 +35,25 @@ class KernelTRAK(GradientExplainer):
     ----------
     damping : float
         ``λ``, as a multiple of the mean of the ``min(N, P)`` eigenvalues of ``ΦᵀΦ``.
-    temperature : float
-        Divides the logits in every probability. Above 1, well-fitted examples count for more.
     proj_dim : int, optional
-        Project the gradients to this size. By default they are exact where that fits in
-        `memory_gb`, and else projected to 2,048.
+        Project the gradients to this size. By default they are exact while they and their Gram
+        matrix have up to 134 million numbers, and else projected to 2,048.
+    exact : bool
+        Never project, whatever the size.
     ensemble : list of paths, optional
         Checkpoints of independently trained models, to average over in place of `model`.
     average_checkpoints : bool
         With no ensemble, average over the `checkpoints`, if any, in place of `model`.
     seed : int
         Of the projections.
-    objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
-        As for `GradDot`.
+    **options
+        The `GradientOptions`.
     """
 
     grid: ClassVar = {"damping": (0.03, 1.0, 30.0), "temperature": TEMPERATURES}
+    _loads_checkpoints = True
 
+    @takes_options
     def __init__(
         self,
         model: nn.Module,
@@ -64,149 +62,125 @@ class KernelTRAK(GradientExplainer):
         checkpoints_load_func: LoadCheckpoint | None = None,
         *,
         damping: float = 1.0,
-        temperature: float = 1.0,
         proj_dim: int | None = None,
+        exact: bool = False,
         ensemble: Checkpoints = None,
         average_checkpoints: bool = True,
         seed: int = 0,
-        objective: ObjectiveLike | None = None,
-        loss_fn: PerExample | None = None,
-        measurement: str = "margin",
-        layers: Layers = None,
-        batch_size: int | None = None,
-        memory_gb: float = 1.0,
-        collate_fn: Collate | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            model,
-            train_dataset,
-            checkpoints,
-            checkpoints_load_func,
-            temperature=temperature,
-            objective=objective,
-            loss_fn=loss_fn,
-            measurement=measurement,
-            layers=layers,
-            batch_size=batch_size,
-            memory_gb=memory_gb,
-            collate_fn=collate_fn,
-        )
-        self._damping, self._seed = positive("damping", damping), seed
+        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
+        self.set_damping(damping)
+        if exact and proj_dim is not None:
+            raise ExplainerError("exact=True makes no projection. Leave out proj_dim.")
         history = self.checkpoints if average_checkpoints else []
         self._members: list[Any] = checkpoint_paths(ensemble) or history or [None]
-        engine, n = self._engine, len(self.train_dataset)
+        gradients, n, self._seed = self.gradients, len(self.train_dataset), seed
+        size, item = gradients.n_parameters, gradients.network.dtype.itemsize
+        in_kernel = n * (n + gradients.plan.row_bytes // item)
+        if proj_dim is not None or not (exact or min(in_kernel, size * (n + size)) <= _MOST_EXACT):
+            size = min(size, _PROJ_DIM if proj_dim is None else count("proj_dim", proj_dim))
+        elif in_kernel <= size * (n + size):
+            size = 0
+        self._size = size  # of the features, or 0 for the kernel
+        held = item * (size * (n + size) if size else in_kernel)
+        self._keep = 2 * held * len(self._members) <= gradients.plan.budget.bytes
+        what = f"{n:,} gradients" + (f" projected to {size}" if size else " and their kernel")
+        held *= len(self._members) if self._keep else 1
+        gradients.reserve(held, 4 * (size or n), what, "set a lower proj_dim")
+        self._kept: dict[int, _Regression] = {}
 
-        def in_features(size: int) -> int:
-            return size * (n + size) * engine.itemsize
+    def set_damping(self, damping: float) -> None:
+        """Change the damping, and keep the gradients and their Gram matrix."""
+        self._damping = positive("damping", damping)
 
-        in_kernel = n * (n * engine.itemsize + engine.row_bytes)
-        exact = min(in_kernel, in_features(engine.n_parameters))
-        if proj_dim is None and self._fits(exact):
-            self._size = None if exact == in_kernel else engine.n_parameters
-        else:
-            wanted = _PROJ_DIM if proj_dim is None else count("proj_dim", proj_dim)
-            self._size = min(wanted, engine.n_parameters)
-        held = in_kernel if self._size is None else in_features(self._size)
-        what = f"{n:,} gradients projected to {self._size}"
-        self._reserve(held, 4 * (self._size or n), what, "lower proj_dim", keep_gradients=False)
-        self._keep = self._fits(held * len(self._members))
-        self._held *= len(self._members) if self._keep else 1
-        if len(self._members) > 1:
-            self._expect_several_passes()
-        self._kept: dict[int, _Exact | _Projected] = {}
+    @reads_queries
+    def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
+        return super().explain(test_data, targets).mul_(self._mean_slopes)
 
-    def _trained_model(self) -> nn.Module:
-        return self.model  # average_checkpoints says whether the checkpoints replace it
+    def self_influence(self, batch_size: int = 32) -> Tensor:
+        return super().self_influence().mul_(self._mean_slopes)
 
-    def _scores(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        scores = self._new_scores(test_data, targets)
+    def _scores(self, test_data: Inputs, targets: Tensor) -> Iterator[Scored]:
+        for fit in self._fits():
+            for at, queries in self.gradients.queries(test_data, targets):
+                for rows, products in fit.products(queries):
+                    yield at, rows, products
+            del fit  # before the next is made: the budget may hold only one
 
-        def add(fit: _Exact | _Projected) -> None:
-            for rows, gradients, weights in self._queries(test_data, targets):
-                for columns, products in fit.products(gradients):
-                    scores[rows, columns].add_(products.mul_(weights[:, None]).cpu())
+    def _diagonal(self) -> Iterator[tuple[Tensor, Tensor]]:
+        derivatives = self.gradients.derivatives
+        for fit in self._fits():
+            if isinstance(derivatives, LogProb):  # A row as a query has its own direction.
+                rows = torch.cat(fit.rows)
+                yield rows, fit.leverages() * derivatives.weights(fit.slopes[rows])
+            else:
+                for rows, queries, batch in self.gradients.as_queries():
+                    yield rows, fit.paired(queries, batch, rows)
+            del fit
 
-        return scores.mul_(self._average(add))
-
-    def _diagonal(self) -> Tensor:
-        scores = torch.zeros(len(self.train_dataset), dtype=self._engine.network.dtype)
-        derivatives = self._derivatives
-
-        def add(fit: _Exact | _Projected) -> None:
-            if isinstance(derivatives, LogProb):
-                scores.add_((fit.leverages() * derivatives.weights(fit.slopes)).cpu())
-                return
-            for rows in self._training.spans:
-                scores[rows] += self._as_queries(rows, partial(fit.products_with, rows)).cpu()
-
-        return scores.mul_(self._average(add))
-
-    def _average(self, add: Callable[[Any], object]) -> Tensor:
-        """Call `add` on each model's fit, and return what turns the sums into scores, ``[N]``."""
+    def _fits(self) -> Iterator["_Regression"]:
+        """Load each model in turn, and yield its fit. Then set what scales their sum, ``[N]``."""
         slopes = []
         for index, member in enumerate(self._members):
             if member is not None:
                 self._load(member)
-            fit = self._kept.get(index) or self._fit(index)
+            seed = derive_seed(self._seed, "member", index)
+            fit = self._kept.get(index) or _Regression(
+                self.gradients, self._size, seed, self._damping
+            )
             if self._keep:
                 self._kept[index] = fit
-            add(fit)
+            fit.ridge.damp(self._damping)
             slopes.append(fit.slopes)
-            del fit  # before the next is made: the budget may hold only one
-        return torch.stack(slopes).mean(0).cpu() / len(slopes)
-
-    def _fit(self, index: int) -> "_Exact | _Projected":
-        engine, n = self._engine, len(self.train_dataset)
-        rank = min(n, engine.n_parameters)
-        if self._size is None:
-            return _Exact(self._training, self._damping, rank)
-        project: _Project = Blocks.flat
-        if self._size < engine.n_parameters:
-            seed = derive_seed(self._seed, "member", index)
-            project = Sketch(engine.shapes, self._size, seed, engine.network.device)
-        return _Projected(self._training, project, self._damping, rank)
+            yield fit
+            del fit
+        self._mean_slopes = torch.stack(slopes).mean(0).cpu() / len(slopes)
 
 
-class _Exact:
-    """One model's regression, through the N×N kernel."""
+class _Regression:
+    """One model's regression: on features of that `size` or, if it is 0, through the kernel."""
 
-    def __init__(self, training: TrainingGradients, damping: float, rank: int) -> None:
-        _, self._chunks, slopes = zip(*training, strict=True)
-        self.slopes = torch.cat(slopes)
-        self._ridge = Ridge(kernel(self._chunks), damping, rank)
+    def __init__(self, gradients: Gradients, size: int, seed: int, damping: float) -> None:
+        self._size, self._seed, self._projects = size, seed, size < gradients.n_parameters
+        self.rows, self._chunks, self.slopes = [], [], gradients.new_scores(1)[0]
+        for rows, batch in gradients.training(keep=False):
+            self.rows.append(rows)
+            self._chunks.append(self._features(batch))
+            self.slopes[rows] = batch.scales
+            del batch  # before the next is made
+        matrix = self.slopes.new_zeros(size, size) if size else kernel(self._chunks)
+        for features in self._chunks if size else ():
+            add_outer_products(matrix, features)
+        self.ridge = Ridge(matrix, damping, min(len(self.slopes), gradients.n_parameters))
 
-    def products(self, queries: Blocks) -> Iterator[tuple[slice, Tensor]]:
-        yield slice(None), self._ridge.solve(torch.cat([queries.dot(c) for c in self._chunks], 1))
+    def _features(self, batch: GradientBatch) -> Any:
+        plain = batch.with_scales(1)
+        if not self._size:
+            return plain
+        return plain.project(self._size, self._seed) if self._projects else plain.dense()
 
-    def products_with(self, rows: slice, queries: Blocks) -> Tensor:
-        return next(self.products(queries))[1][:, rows]
+    def _solved(self, queries: GradientBatch) -> Tensor:
+        found = self._features(queries)
+        if not self._size:
+            found = torch.cat([found.dot(chunk) for chunk in self._chunks], 1)
+        return self.ridge.solve(found) * queries.scales[:, None]
 
-    def leverages(self) -> Tensor:
-        return self._ridge.leverages()
+    def products(self, queries: GradientBatch) -> Iterator[tuple[Tensor, Tensor]]:
+        solved = self._solved(queries)
+        if not self._size:
+            yield torch.cat(self.rows), solved
+            return
+        for rows, features in zip(self.rows, self._chunks, strict=True):
+            yield rows, solved @ features.T
 
-
-class _Projected:
-    """One model's regression, on features ``[N, D]``."""
-
-    def __init__(
-        self, training: TrainingGradients, project: _Project, damping: float, rank: int
-    ) -> None:
-        self._project = project
-        rows, features, slopes = zip(*((r, project(g), m) for r, g, m in training), strict=True)
-        self._chunks = list(zip(rows, features, strict=True))
-        self.slopes = torch.cat(slopes)
-        matrix = features[0].new_zeros(features[0].shape[1], features[0].shape[1])
-        for chunk in features:
-            add_outer_products(matrix, chunk)
-        self._ridge = Ridge(matrix, damping, rank)
-
-    def products(self, queries: Blocks) -> Iterator[tuple[slice, Tensor]]:
-        solved = self._ridge.solve(self._project(queries))
-        return ((rows, solved @ features.T) for rows, features in self._chunks)
-
-    def products_with(self, rows: slice, queries: Blocks) -> Tensor:
-        features = next(chunk for span, chunk in self._chunks if span == rows)
-        return self._ridge.solve(self._project(queries)) @ features.T
+    def paired(self, queries: GradientBatch, batch: GradientBatch, rows: Tensor) -> Tensor:
+        """Return each query's product with the row in its own place, ``[B]``."""
+        if self._size:
+            return torch.linalg.vecdot(self._solved(queries), self._features(batch))
+        return self._solved(queries)[:, torch.cat(self.rows).argsort()[rows]].diagonal()
 
     def leverages(self) -> Tensor:
-        return torch.cat([self._ridge.whiten(chunk).square_().sum(1) for _, chunk in self._chunks])
+        if not self._size:
+            return self.ridge.leverages()
+        return torch.cat([self.ridge.whiten(chunk).square_().sum(1) for chunk in self._chunks])

@@ -12,12 +12,19 @@ from tdahub.data.batches import Inputs
 from tdahub.data.containers import Collate
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.gradients.budget import Budget, count, positive, query_block_size
+from tdahub.gradients.budget import Budget, count, positive
 from tdahub.gradients.factory import derivatives_for
-from tdahub.gradients.network import Layers, count_rows, in_float64, require_finite, rows_of
+from tdahub.gradients.network import (
+    Layers,
+    count_rows,
+    in_float64,
+    modules_of,
+    require_finite,
+    rows_of,
+    sweep,
+)
 from tdahub.gradients.plain_run import full_precision
 from tdahub.gradients.text_network import network_for
-from tdahub.gradients.training_set import sweep
 from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.resolving import ObjectiveLike
@@ -45,12 +52,12 @@ class RepresenterPoints(Explainer):
         The most Newton steps of the refit. It usually converges in about ten.
     batch_size : int
         Examples in one forward pass. At least 256 are taken, as it changes no result.
-    memory_gb : float
+    memory_gb : float, optional
         The most memory for the training set's features and the refit.
     model_id, cache_dir
         Accepted for quanda's scripts. Nothing is stored, so nothing can go stale.
     objective, collate_fn
-        As for `GradDot`. The objective must be classification or binary.
+        As in `GradientOptions`. The objective must be classification or binary.
     """
 
     grid: ClassVar = {
@@ -72,7 +79,7 @@ class RepresenterPoints(Explainer):
         lmbd: float | None = None,
         epoch: int = 100,
         batch_size: int = 256,
-        memory_gb: float = 1.0,
+        memory_gb: float | None = None,
         model_id: str | None = None,
         cache_dir: str | Path | None = None,
         collate_fn: Collate | None = None,
@@ -82,7 +89,6 @@ class RepresenterPoints(Explainer):
         self._lmbd = None if lmbd is None else positive("lmbd", lmbd)
         self._steps = count("epoch", epoch)
         self._batch_size = max(256, count("batch_size", batch_size))
-        self.query_block_size = query_block_size(len(self.train_dataset))
         self._network = network = network_for(
             self._trained_model(), self._read_rows(collate_fn), objective
         )
@@ -92,10 +98,17 @@ class RepresenterPoints(Explainer):
                 f"RepresenterPoints does not apply to {found.name}: it splits one class's logit "
                 "in a refitted classifier. Use Similarity, or GradDot on the last layer."
             )
-        named = {m for x in (classifier_layer, layers) if x is not None for m in network.modules(x)}
+        named = {
+            m
+            for x in (classifier_layer, layers)
+            if x is not None
+            for m in modules_of(network.model, x)
+        }
         classifier = next(iter(named)) if named else network.last_linear("Use Similarity.")
         self._entering = features_layer is None
-        self._modules = [classifier] if features_layer is None else network.modules(features_layer)
+        self._modules = (
+            [classifier] if features_layer is None else modules_of(network.model, features_layer)
+        )
         features, logits = self._features(network.sample)
         classes, width = logits.shape[1], features.shape[1]
         if len(named) > 1 or not (
@@ -106,7 +119,9 @@ class RepresenterPoints(Explainer):
                 f"{classes} logits, not {list(named) or classifier}. Name it with "
                 "classifier_layer=, and what feeds it with features_layer=."
             )
-        Budget("RepresenterPoints", memory_gb).require(
+        budget = Budget("RepresenterPoints", memory_gb, network.device)
+        self.query_block_size = budget.query_block_size(len(self.train_dataset))
+        budget.require(
             8 * (len(self.train_dataset) * (3 * width + 8 * classes) + 4 * width**2),
             "the training set's features",
             "use GradDot with layers= set to the classifier",
@@ -115,7 +130,7 @@ class RepresenterPoints(Explainer):
     @reads_queries
     @full_precision()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        test_data, targets, places = self._network.queries(test_data, targets)
+        test_data, targets, order = self._network.queries(test_data, targets)
         classes = self._classes(test_data, targets).tolist()
         features, coefficients, _ = self._fit
         queries = features.new_empty(count_rows(test_data), features.shape[1])
@@ -124,7 +139,7 @@ class RepresenterPoints(Explainer):
         scores = queries @ features.T
         for row, target in zip(scores, classes, strict=True):
             row.mul_(coefficients[target])
-        return self._network.restored(scores.cpu(), places)
+        return self._network.restored(scores.cpu(), order)
 
     @full_precision()
     def self_influence(self, batch_size: int = 32) -> Tensor:
@@ -137,7 +152,7 @@ class RepresenterPoints(Explainer):
 
     def _features(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the features, with a 1 for the bias, and the logits."""
-        inputs = self._network.batch(inputs, None)
+        inputs = self._network.labelled(inputs, None)[0]
         found, logits = self._network.activations(inputs, self._modules, entering=self._entering)
         require_finite(logits)
         return nn.functional.pad(found, (0, 1), value=1), logits

@@ -13,11 +13,10 @@ from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.baselines import SameLabel, within
 from tdahub.gradients.budget import Budget, count
-from tdahub.gradients.network import Layers, count_rows, rows_of
+from tdahub.gradients.network import Layers, count_rows, modules_of, rows_of, sweep
 from tdahub.gradients.plain_run import full_precision
 from tdahub.gradients.text_network import network_for
 from tdahub.gradients.text_rows import is_text
-from tdahub.gradients.training_set import sweep
 
 _METRICS = ("cosine", "dot")
 
@@ -127,10 +126,10 @@ class Similarity(_Neighbours):
     metric : {"cosine", "dot"}
     batch_size : int
         Examples in one forward pass.
-    memory_gb : float
+    memory_gb : float, optional
         The training set's features are kept if they fit, and else computed again for each call.
     collate_fn
-        As for `GradDot`.
+        As in `GradientOptions`.
     """
 
     def __init__(
@@ -143,7 +142,7 @@ class Similarity(_Neighbours):
         layers: Layers = None,
         metric: str = "cosine",
         batch_size: int = 256,
-        memory_gb: float = 0.25,
+        memory_gb: float | None = None,
         collate_fn: Collate | None = None,
     ) -> None:
         super().__init__(
@@ -160,16 +159,16 @@ class Similarity(_Neighbours):
         self._modules = (
             [self._network.last_linear("Name one with layers=.")]
             if layers is None
-            else self._network.modules(layers)
+            else modules_of(self._network.model, layers)
         )
         size = self._activations(self._network.sample)[0].nbytes * len(self.train_dataset)
-        self._keep = size <= Budget("Similarity", memory_gb).bytes
+        self._keep = size <= Budget("Similarity", memory_gb, self._network.device).bytes
         self._kept: list[Tensor] = []
 
     @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor | None = None) -> Tensor:
-        test_data, targets, places = self._network.queries(test_data, targets)
-        return self._network.restored(super().explain(test_data, targets), places)
+        test_data, targets, order = self._network.queries(test_data, targets)
+        return self._network.restored(super().explain(test_data, targets), order)
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
         return self._network.restored(super().self_influence())
@@ -182,7 +181,7 @@ class Similarity(_Neighbours):
         if not size:
             return self._activations(network.sample)[:0]
         parts = [
-            network.batch(rows_of(inputs, rows), None if targets is None else targets[rows])
+            network.labelled(rows_of(inputs, rows), None if targets is None else targets[rows])[0]
             for rows in network.batches(size, inputs)
         ]
         return torch.cat([self._activations(part) for part in parts])

@@ -14,20 +14,17 @@ from tdahub._randomness import derive_seed, permutation
 from tdahub.config.training import Training
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
-from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
-from tdahub.gradients.budget import Budget, count, positive, query_block_size
+from tdahub.explainers.gradient_explainer import GradientExplainer
+from tdahub.gradients.budget import count, positive
 from tdahub.gradients.caveats import caveat
-from tdahub.gradients.derivatives import as_explainer_error
-from tdahub.gradients.factory import derivatives_for
-from tdahub.gradients.network import even_spans, rows_of
-from tdahub.gradients.plain_run import full_precision, plain_run, twice_differentiable
-from tdahub.gradients.text_network import network_for
+from tdahub.gradients.network import as_explainer_error, even_spans, rows_of
+from tdahub.gradients.options import takes_options
+from tdahub.gradients.plain_run import plain_run, twice_differentiable
 from tdahub.gradients.unrolling.chain import Weights
 from tdahub.gradients.unrolling.optimizer import dots
-from tdahub.gradients.unrolling.queries import FinalGradients, check_replay_gap, replay_gap
 from tdahub.gradients.unrolling.reverse_pass import ReversePass
-from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.gradients.unrolling.segments import check_replay_gap, replay_gap
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.trainer import Trainer, required
 
@@ -42,16 +39,10 @@ _CURES = (
     "and average pooling. Or average over more runs with members=, or use SOURCE."
 )
 
-Query = tuple[Inputs, Tensor]  # a batch of one
+Labelled = tuple[Inputs, Tensor]
 
 
-@contextmanager
-def _differentiating() -> Iterator[None]:
-    with full_precision(), plain_run(), twice_differentiable("Unrolled", "Use SOURCE."):
-        yield
-
-
-class Unrolled(Explainer):
+class Unrolled(GradientExplainer):
     """The derivative of the measurement in each row's weight, back through every optimizer step.
 
     One more run, with slightly changed row weights, checks the derivative. If that has blown up,
@@ -73,12 +64,15 @@ class Unrolled(Explainer):
         A benchmark gives its `Trainer`, and says whether its truth comes from fresh runs.
     seed : int
         Of the members' halves, initial weights and order.
-    objective, measurement, memory_gb
-        As for `GradDot`.
-    batch_size : int, optional
-        The most queries in one product. By default it suits the model's size.
+    **options
+        The `GradientOptions`, but for `layers` and `loss_fn`, which the card's training decides.
+        `temperature` and `precision` apply to the measurement, and `batch_size` counts queries.
     """
 
+    self_influence = Explainer.self_influence
+    _loads_checkpoints = True
+
+    @takes_options
     def __init__(
         self,
         model: nn.Module,
@@ -92,13 +86,13 @@ class Unrolled(Explainer):
         trainer: Trainer | None = None,
         fresh_runs: bool = False,
         seed: int = 0,
-        objective: ObjectiveLike | None = None,
-        measurement: str = "margin",
-        batch_size: int | None = None,
-        memory_gb: float = 1.0,
+        **options: Any,
     ) -> None:
-        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
-        refuse_in_context(model)
+        if options.get("layers") is not None or options.get("loss_fn") is not None:
+            raise ExplainerError(
+                "Unrolled follows the card's own weights and loss. Leave out layers and loss_fn."
+            )
+        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
         self._trainer, self._seed = required(trainer, "Unrolled"), seed
         if members is None:
             members = _FRESH_MEMBERS if fresh_runs else 0
@@ -115,25 +109,28 @@ class Unrolled(Explainer):
             changes = {"num_checkpoints": 1, **(member_training or {})}
             recipe = self._trainer.main_run.recipe.model_dump() | changes
             self._recipe = Training.parse(recipe, "member_training")
-        budget = Budget("Unrolled", memory_gb)
-        batch_size = None if batch_size is None else count("batch_size", batch_size)
-        self._network = network_for(model, self._read_rows(), objective)
-        self._derivatives = derivatives_for(self._network, objective, measurement)
-        with _differentiating():
-            self._pass = ReversePass(self._run(0)[1], budget, batch_size)
+        self._dtype = self.gradients.network.dtype
+        with self._differentiating():
+            budget = self.gradients.plan.budget
+            self._pass = ReversePass(self._run(0)[1], budget, options.get("batch_size"))
         self._trials: dict[int, Tensor] = {}  # by member: the probes' predicted and real changes
-        self.query_block_size = query_block_size(len(self.train_dataset))
+
+    @contextmanager
+    def _differentiating(self) -> Iterator[None]:
+        running = self.gradients.network.running()
+        with running, plain_run(), twice_differentiable("Unrolled", "Use SOURCE."):
+            yield
 
     @reads_queries
-    @_differentiating()
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        asked, places = self._singly(test_data, targets)
+        inputs, targets, order = self.gradients.network.queries(test_data, targets)
+        asked = inputs, self.gradients.derivatives.targets(inputs, targets)
         runs = max(1, self._members)
-        total = torch.zeros(len(asked), len(self.train_dataset), dtype=self._network.dtype)
-        if not asked:
+        total = torch.zeros(len(order), len(self.train_dataset), dtype=self._dtype)
+        if not len(order):
             return total
-        lengths = total.new_zeros(runs, len(asked))
-        with progress("Runs", runs) as advance:
+        lengths = total.new_zeros(runs, len(order))
+        with self._differentiating(), progress("Runs", runs) as advance:
             for member in range(runs):
                 rows, run = self._run(member)
                 scores, slopes = self._unrolled(member, run, asked)
@@ -150,7 +147,7 @@ class Unrolled(Explainer):
                 f"They miss most of the change in a trial run. {_CURES}",
             )
         total *= lengths.quantile(0.5, 0)[:, None] / runs_a_row
-        return total if places is None else total[places]
+        return total[order.argsort()]
 
     def _run(self, member: int) -> tuple[Tensor, FixedRun]:
         """Return a member's training rows, and its run."""
@@ -161,54 +158,63 @@ class Unrolled(Explainer):
         seed = derive_seed(self._seed, "member", member)
         return rows, self._trainer.own_run(rows, seed, self._recipe, self._smoothing)
 
-    def _singly(self, inputs: Inputs, targets: Tensor) -> tuple[list[Query], Tensor | None]:
-        """Return each distinct query as a batch, and where the given ones are among them."""
-        inputs, targets, places = self._network.queries(inputs, targets)
-        targets = self._derivatives.targets(inputs, targets)
-        rows = (slice(row, row + 1) for row in range(len(targets)))
-        return [(rows_of(inputs, row), targets[row]) for row in rows], places
-
-    def _unrolled(self, member: int, run: FixedRun, asked: list[Query]) -> tuple[Tensor, Tensor]:
+    def _unrolled(self, member: int, run: FixedRun, asked: Labelled) -> tuple[Tensor, Tensor]:
         """Return the scores ``[Q, n]`` and the slopes ``[Q]`` that scale them.
 
         The first time, it also tries the probes' scores on a run with nudged row weights.
         """
         if member >= _TRIED_RUNS or member in self._trials:
-            return self._derive(run, asked, None)[:2]
+            return self._derive(run, [asked], None)[:2]
         rows = permutation(len(self.train_dataset), 0, "probes")[:_PROBES]
-        probes = self._singly(*take(self._read_rows(), rows))[0]
+        probes = take(self.gradients.dataset, rows)
         signs = 1 - 2 * (permutation(len(run.data), 0, "nudge") % 2)
-        nudge = _NUDGE * signs.to(self._network.dtype)
+        nudge = _NUDGE * signs.to(self._dtype)
         nudged = run.end(1 + nudge.to(run.device)).weights
         self._trainer.models_trained += 1
-        scores, slopes, changes = self._derive(run, asked + probes, nudged)
-        count = len(asked)
+        scores, slopes, changes = self._derive(run, [asked, probes], nudged)
+        count = len(asked[1])
         self._trials[member] = torch.stack([scores[count:] @ nudge, changes[count:]])
         return scores[:count], slopes[:count]
 
     def _derive(
-        self, run: FixedRun, asked: list[Query], nudged: Weights | None
+        self, run: FixedRun, asked: list[Labelled], nudged: Weights | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the scores, the slopes, and how much `nudged` weights change each query."""
         scores, slopes, changes = [], [], [torch.empty(0)]
 
-        def gradients(queries: FinalGradients, final: Weights, chunk: slice) -> Weights:
+        def gradients(first: int, final: Weights, chunk: slice) -> Weights:
             if not chunk.start:
                 if not self._members:
                     check_replay_gap("Unrolled", replay_gap(self.model, run, final))
-                queries.load(run, final)
-            found, lengths = queries.gradients(chunk)
+                self.gradients.load(run.model.state_dict())  # Frozen layers are the run's own too.
+                self.gradients.load(final)
+            flat, lengths = self._directions(asked, first + chunk.start, first + chunk.stop)
+            parts = self.gradients.by_parameter(flat)
+            found = {n: parts[n].reshape(-1, *w.shape).contiguous() for n, w in final.items()}
             slopes.append(lengths.cpu())
             if nudged:
                 moved = {name: nudged[name] - weight for name, weight in final.items()}
                 changes.append(dots(found, moved).cpu())
             return found
 
-        for block in even_spans(len(asked), self._pass.block_size):
-            queries = FinalGradients(self._derivatives, asked[block])
-            scores.append(self._pass.scores(run, len(queries), partial(gradients, queries)))
+        for block in even_spans(sum(len(targets) for _, targets in asked), self._pass.block_size):
+            size = block.stop - block.start
+            scores.append(self._pass.scores(run, size, partial(gradients, block.start)))
             self._trainer.models_trained += 1
         return torch.cat(scores), torch.cat(slopes), torch.cat(changes)
+
+    def _directions(self, asked: list[Labelled], start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """Return the directions ``[Q, P]`` and scales ``[Q]`` of a run of all that is `asked`."""
+        zeros = self.gradients.network.zeros
+        flat, scales = zeros(stop - start, self.gradients.n_parameters), zeros(stop - start)
+        for inputs, targets in asked:
+            own = slice(max(start, 0), max(stop, 0))
+            if len(targets[own]):
+                for at, batch in self.gradients.queries(rows_of(inputs, own), targets[own]):
+                    at = at + own.start - start
+                    flat[at], scales[at] = batch.with_scales(1).dense(), batch.scales
+            start, stop = start - len(targets), stop - len(targets)
+        return flat, scales
 
 
 def _is_mostly_noise(predicted: Tensor, real: Tensor, runs: int) -> bool:

@@ -1,270 +1,217 @@
-"""The per-example gradients of a model's trainable parameters."""
+"""Which parameters have rules, how they make layers, and passes through the model under them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.func import functional_call, grad, vmap
 
+from tdahub._progress import notice
 from tdahub._randomness import generator
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.gradients.blocks import Block, Blocks, dense
-from tdahub.gradients.budget import Budget, count, positive
-from tdahub.gradients.derivatives import Derivatives, OutputGradient
-from tdahub.gradients.network import (
-    Layers,
-    Network,
-    agree,
-    even_spans,
-    require_finite,
-    rows_of,
-)
+from tdahub.gradients.budget import Budget
+from tdahub.gradients.factors import Factors, Matrices, rank_one
+from tdahub.gradients.network import Network, require_finite, rows_of
 from tdahub.gradients.passes import ForwardPass, Layer, matrix_shape
-from tdahub.gradients.plain_run import full_precision, plain_run
+from tdahub.gradients.plain_run import plain_run
+from tdahub.gradients.plan import Plan
 from tdahub.models.calling import logits_of
-
-# On a CPU, a pass is quickest while the inputs of its layers stay in the cache.
-_CPU_PASS_BYTES = 2**21
-_MOST_ROWS = 1024
-FEWER_LAYERS = "name fewer layers with layers="
+from tdahub.training.devices import attempt
 
 
 class Engine:
-    """Differentiates the network of `derivatives`, in the parameters of `layers` or else in all.
+    """Differentiates `network` in its parameters.
 
-    The rules assume that a layer's input has the examples along its first axis, which no shape can
-    prove. So each parameter's rule is first compared with autograd on a few training examples,
-    and one that fails, or cannot be compared, is left to autograd.
+    The rules assume that a layer's input has the rows along its first axis, which no shape can
+    prove. So each parameter's rule is first compared with autograd on a few training rows, and one
+    that fails, or cannot be compared, is left to autograd.
 
     Attributes
     ----------
-    shapes : list of (int, int)
-        The ``(O, I)`` of each block of its gradients.
-    row_bytes : int
-        The size of one example's gradient.
-    temperature : float
-        Divides the logits wherever they become probabilities.
+    layers, shapes : dict
+        The parameters and the ``(O, I)`` of each layer, under the name of its first parameter.
+    factored, rank_one, dense : set of str
+        The layers that have a vector on each side, those that have just one pair for each row, and
+        those whose gradients are kept as whole matrices.
     """
 
-    temperature = 1.0
-    _pass = ForwardPass
-
-    @full_precision()
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __init__(
-        self, derivatives: Derivatives, layers: Layers, batch_size: int | None, budget: Budget
+        self, network: Network, temperature: float, batch_size: int, budget: Budget
     ) -> None:
-        self.derivatives = derivatives
-        self.network = network = derivatives.network
-        self.parameters = _select(network, layers)
-        self._budget = budget
-        self.n_parameters = sum(p.numel() for p in self.parameters.values())
-        self.itemsize = network.dtype.itemsize
-        run = self._check_rules(network.sample)
-        self.layers = self._pair_biases(run)
-        self.shapes = [
-            (shapes[0][0], sum(width for _, width in shapes))
-            for shapes in ([matrix_shape(self.parameters[n]) for n in x] for x in self.layers)
-        ]
-        self._measure(run, None if batch_size is None else count("batch_size", batch_size))
-
-    def _measure(self, run: ForwardPass, batch_size: int | None) -> None:
-        """Set `row_bytes` and `batch_size`, from the sample's pass."""
-        size = len(run.logits)
-        self.row_bytes = run.gradients(run.logits, self.layers).nbytes // size
-        inputs = sum(use.arguments["input"].nbytes for use in run.uses) // size
-        # Outputs, activations and their gradients come to several times the layers' inputs.
-        self.batch_size = self.rows_within(1 / 8, 16 * inputs + 2 * self.row_bytes)
-        if batch_size is not None:
-            self.batch_size = min(self.batch_size, batch_size)
-        elif self.network.device.type == "cpu":
-            self.batch_size = min(self.batch_size, max(16, _CPU_PASS_BYTES // max(inputs, 1)))
-
-    def set_temperature(self, temperature: float) -> None:
-        self.temperature, objective = (
-            positive("temperature", temperature),
-            self.derivatives.objective,
-        )
-        if temperature != 1 and objective.labels != "classes" and not self.network.by_token:
-            raise ExplainerError(
-                f"temperature divides logits, and the objective {objective.name} has none. "
-                "Leave it at 1."
-            )
-
-    def rows_within(self, share: float, row_bytes: int, most: int = _MOST_ROWS) -> int:
-        """Return how many rows of this size to handle at once, in a share of the budget."""
-        self._budget.require(row_bytes / share, "one example's gradient", FEWER_LAYERS)
-        return min(most, int(share * self._budget.bytes // row_bytes))
-
-    def training_batches(self, most: int) -> list[slice]:
-        """Cut the network's rows into single passes, of `most` examples or fewer."""
-        return even_spans(len(self.network.rows), min(most, self.batch_size))
-
-    def training_chunks(self, extra: int) -> list[slice]:
-        """Cut them into runs whose gradients, with `extra` bytes each, can be held at once."""
-        size = self.rows_within(1 / 8, 2 * self.row_bytes + extra)
-        return even_spans(len(self.network.rows), size)
-
-    def query_blocks(
-        self, inputs: Inputs, targets: Tensor, extra: int, spare: float
-    ) -> list[slice]:
-        """Cut the queries likewise. `spare` bytes of the budget's first half are unused."""
-        # Joining the gradients of several batches holds them twice.
-        size = self.rows_within(1 / 4, self.row_bytes + (extra or self.row_bytes))
-        return even_spans(len(targets), size)
-
-    def keep_frozen_outputs(self, room: float) -> int:
-        """Ask that frozen lower layers run once for all passes, and return the bytes that takes."""
-        return 0
-
-    def training_rows(self) -> Any:
-        """Return the network's rows, ready for a pass with its present weights."""
-        return self.network.rows
+        self.network, self.temperature = network, temperature
+        self._ruled, self._traceable = list(network.parameters), set[str]()
+        with network.running():
+            run = self._trial()
+            noise = torch.randn(run.logits.shape, generator=generator(0, "rules")).to(run.logits)
+            backward = run.backward(noise)
+            singly = backward.gradients([(name,) for name in network.parameters])
+            if self._choose_rules(run, noise, singly):
+                run = ForwardPass(network, network.sample, self._ruled, self._exact)
+                backward = run.backward(noise)
+        self.layers = {layer[0]: layer for layer in self._pair_biases(run)}
+        usual = backward.gradients(list(self.layers.values()))
+        self.shapes = {name: (x.shape[1], x.shape[2]) for name, x in usual.items()}
+        self.dense = {name for name, x in usual.items() if isinstance(x, Tensor)}
+        self.rank_one = {name for name, x in usual.items() if rank_one(x) and not network.by_token}
+        self.factored = {
+            name
+            for name, x in backward.gradients(list(self.layers.values()), factored=True).items()
+            if isinstance(x, Factors) and not any(term.one_hot for term in x.terms)
+        }
+        self.plan = Plan(network, budget, batch_size, usual, run.uses, self._saved_bytes)
 
     def forward(self, inputs: Inputs) -> ForwardPass:
-        return self._pass(
-            self.network, inputs, self.parameters, self._ruled, self._exact, self.temperature
-        )
-
-    def labelled(self, inputs: Inputs, targets: Tensor) -> tuple[Inputs, Tensor]:
-        """Return one batch as the network takes it, and its targets as the derivatives do."""
-        return inputs, targets
-
-    def matrices(self, rows: Tensor) -> list[Tensor]:
-        """Return views ``[..., O, I]`` of each layer's part of `rows`, ``[..., P]``."""
-        parts = rows.split([height * width for height, width in self.shapes], -1)
-        return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-
-    def passes(self, inputs: Inputs, targets: Tensor) -> Iterator[tuple[ForwardPass, Tensor]]:
-        """Yield each batch's forward pass and its targets."""
-        targets = self.derivatives.targets(inputs, targets)
-        for rows in even_spans(len(targets), self.batch_size):
-            run = self.forward(rows_of(inputs, rows))
-            require_finite(run.logits)
-            yield run, targets[rows]
-
-    @full_precision()
-    def gradients(
-        self, inputs: Inputs, targets: Tensor, slope: Callable[[Tensor, Tensor], OutputGradient]
-    ) -> tuple[Blocks, Tensor]:
-        """Return the gradients along the directions of a `slope`, and its lengths ``[B]``."""
-        lengths = []
-
-        def parts() -> Iterator[Blocks]:
-            for run, wanted in self.passes(inputs, targets):
-                direction, length = slope(run.logits, wanted)
-                lengths.append(length)
-                yield run.gradients(direction, self.layers)
-                del run, direction  # before the next pass is made
-
-        return Blocks.cat(parts()), torch.cat(lengths)
+        run = ForwardPass(self.network, inputs, self._ruled, self._exact, self.temperature)
+        require_finite(run.logits)
+        return run
 
     def _exact(
-        self,
-        parameters: Mapping[str, Tensor],
-        inputs: Inputs,
-        cotangents: Tensor,
-        outputs: list[int],
+        self, parameters: Mapping[str, Tensor], inputs: Inputs, cotangents: Tensor
     ) -> dict[str, Tensor]:
-        if parameters.keys() <= self._traceable:
-            return vectorised(self.network, parameters, inputs, cotangents)
-        return one_by_one(self.network, parameters, inputs, cotangents, outputs)
+        route = vectorised if parameters.keys() <= self._traceable else one_by_one
+        return route(self.network, parameters, inputs, cotangents)
 
-    def _check_rules(self, sample: Inputs) -> ForwardPass:
-        """Choose which parameters get rules, and return a pass of `sample` under that choice."""
-        parameters = self.parameters
-        run = self._pass(self.network, sample, parameters, list(parameters), lambda *_: {})
+    def _trial(self) -> ForwardPass:
+        """Return the sample's pass, with every rule and nothing else."""
+        network = self.network
+        make = partial(ForwardPass, network, network.sample, self._ruled, lambda *_: {})
+        run = None
+        with attempt(RuntimeError):
+            run = make()
+        if run is None:
+            network.copies_embeddings = False  # prompt tuning makes the copies itself
+            run = make()
         if not run.reaches_parameters():
             raise ExplainerError(
                 "The model's output has no gradient in the chosen parameters. Name layers that it "
                 "uses, and check that its forward does not detach or run under no_grad."
             )
-        noise = torch.randn(run.logits.shape, generator=generator(0, "rules"), dtype=torch.float64)
-        cotangents = noise.to(run.logits)
-        right = self._judge(run, cotangents)
-        # A parameter with any use that has no rule comes out wrong here, as it should.
-        blocks = run.gradients(cotangents, [(name,) for name in parameters]).blocks
-        proven = {n for n, block in zip(parameters, blocks, strict=True) if right(n, block)}
+        return run
 
-        def vouched_for(name: str) -> bool:
-            # A bias like that of attention's keys has no gradient to compare, only rounding error.
-            uses = [use.roles for use in run.uses if name in use.roles]
-            return bool(uses) and all(use[name] == "bias" and use.keys() & proven for use in uses)
+    def _choose_rules(self, run: ForwardPass, noise: Tensor, found: dict[str, Matrices]) -> bool:
+        """Keep the rules that are right, and say whether any parameter is left to autograd."""
+        network, right = self.network, self._judge(noise)
+        verdicts = {name: right(name, matrices) for name, matrices in found.items()}
+        proven = {name for name in verdicts if verdicts[name]}
+        uses = {name: [use.roles for use in run.uses if name in use.roles] for name in found}
+        # A bias like that of attention's keys has no gradient to compare, only rounding error.
+        self._ruled = [
+            name
+            for name, own in uses.items()
+            if name in proven or (own and all(x[name] == "bias" and x.keys() & proven for x in own))
+        ]
+        rest = {name: p for name, p in network.parameters.items() if name not in self._ruled}
+        if failed := [name for name in rest if uses[name] and verdicts[name] is not None]:
+            notice(
+                f"{failed[0]} is used in a way that has no fast gradient ({len(failed):,} such "
+                "parameters in all). Autograd takes over, and EK-FAC's curvature is diagonal there."
+            )
+        if rest and network.has_equal_rows:
+            with attempt(RuntimeError, NotImplementedError, ValueError):
+                traced = vectorised(network, rest, network.sample, noise)
+                self._traceable = {
+                    name for name, x in traced.items() if right(name, x.reshape(found[name].shape))
+                }
+        return bool(rest)
 
-        self._ruled = [name for name in parameters if name in proven or vouched_for(name)]
-        rest = {name: p for name, p in parameters.items() if name not in self._ruled}
-        traced = self._traced(rest, cotangents) if rest else {}
-        self._traceable = {name for name, found in traced.items() if right(name, found)}
-        return self.forward(sample) if rest else run
+    def _judge(self, cotangents: Tensor) -> Callable[[str, Matrices], bool | None]:
+        """Return a test of whether a parameter's gradients are autograd's; None if it has none.
 
-    def _judge(self, run: ForwardPass, cotangents: Tensor) -> Callable[[str, Block], bool]:
-        """Return a test of whether a parameter's gradients on the sample are autograd's."""
-        network = self.network
-        truth = one_by_one(network, self.parameters, network.sample, cotangents, run.outputs)
-        return lambda name, found: (
-            bool(truth[name].any()) and agree(dense(found).flatten(), truth[name].flatten())
+        It compares one mixture of the sample's gradients, each matrix times a random vector. That
+        takes one backward pass, and never holds the whole of even one gradient.
+        """
+        network, random = self.network, generator(0, "probes")
+        # Powers of two change no rounding, which matters in bfloat16.
+        mixture = (-2.0) ** torch.arange(len(network.sample_targets))
+        shares = mixture.repeat_interleave(torch.tensor(network.outputs(network.sample)))
+        probes = {
+            name: torch.randn(matrix_shape(parameter)[1], generator=random).to(cotangents)
+            for name, parameter in network.parameters.items()
+        }
+        truth: dict[str, Tensor] = {}
+
+        def record(name: str, parameter: Any) -> None:
+            matrix = network.widened(parameter.grad.to_dense()).reshape(matrix_shape(parameter))
+            truth[name], parameter.grad = matrix @ probes[name], None
+
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(record, name))
+            for name, parameter in network.parameters.items()
+        ]
+        network.model.zero_grad()
+        self._weighed_pass().backward(
+            cotangents * shares.to(cotangents)[:, None], inputs=list(network.parameters.values())
         )
+        for hook in hooks:
+            hook.remove()
 
-    def _traced(self, parameters: Mapping[str, Tensor], cotangents: Tensor) -> dict[str, Tensor]:
-        try:
-            return vectorised(self.network, parameters, self.network.sample, cotangents)
-        except (RuntimeError, NotImplementedError, ValueError):
-            return {}
+        def right(name: str, found: Matrices) -> bool | None:
+            if name not in truth or not truth[name].any():
+                return None
+            return network.agree(_mixed(found, mixture.to(cotangents), probes[name]), truth[name])
+
+        return right
+
+    def _weighed_pass(self) -> Tensor:
+        """Return the sample's logits, and note how much autograd keeps beside weights."""
+        shapes = {tuple(sorted(weight.shape)) for weight in self.network.model.parameters()}
+        saved = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if not tensor.is_sparse and tuple(sorted(tensor.shape)) not in shapes:
+                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with saved_tensors_hooks(note, lambda tensor: tensor):
+            logits = self.network.logits(self.network.sample)
+        self._saved_bytes = sum(saved.values())
+        return logits
 
     def _pair_biases(self, run: ForwardPass) -> list[Layer]:
         """Make one layer of each weight matrix and the bias that is always added with it."""
+        parameters = self.network.parameters
         company = {
-            name: {tuple(use.roles) for use in run.uses if name in use.roles}
-            for name in self.parameters
+            name: {tuple(use.roles) for use in run.uses if name in use.roles} for name in parameters
         }
         pairs = {
             names[0]: names
             for names in (tuple(use.roles) for use in run.uses if not use.rule.transposed)
             if len(names) == 2
             and company[names[0]] == company[names[1]] == {names}
-            and self.parameters[names[0]].ndim > self.parameters[names[1]].ndim == 1
+            and parameters[names[0]].ndim > parameters[names[1]].ndim == 1
         }
         biases = {bias for _, bias in pairs.values()}
-        return [pairs.get(name, (name,)) for name in self.parameters if name not in biases]
+        return [pairs.get(name, (name,)) for name in parameters if name not in biases]
 
 
-def _select(network: Network, layers: Layers) -> dict[str, Tensor]:
-    """Return the parameters to differentiate, and freeze the others."""
-    model = network.model
-    modules = [model] if layers is None else network.modules(layers)
-    chosen: set[Tensor] = set()
-    for module in modules:
-        trainable = {p for p in module.parameters() if p.requires_grad and p.numel()}
-        if not trainable:
-            name = next(name for name, other in model.named_modules() if other is module)
-            raise ExplainerError(
-                f"{f'The layer {name!r}' if name else 'The model'} has no trainable parameter to "
-                "take gradients in. Unfreeze it with requires_grad_(), or name other layers. For "
-                "an adapter, pass is_trainable=True to PeftModel.from_pretrained."
-            )
-        chosen |= trainable
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter in chosen)
-    return {name: p for name, p in model.named_parameters() if p in chosen}
+def _mixed(matrices: Matrices, mixture: Tensor, probe: Tensor) -> Tensor:
+    """Return ``Σ mixture[b] matrices[b] probe``, ``[O]``."""
+    if isinstance(matrices, Tensor):
+        return mixture @ (matrices.to(probe) @ probe)
+    total = probe.new_zeros(matrices.height)
+    for term in matrices.terms:
+        scales = mixture[term.owners] * (term.right @ probe)
+        if term.one_hot:
+            total.index_add_(0, term.left, scales)
+        else:
+            total += scales @ term.left
+    return total
 
 
 def one_by_one(
-    network: Network,
-    parameters: Mapping[str, Tensor],
-    inputs: Inputs,
-    cotangents: Tensor,
-    outputs: list[int],
+    network: Network, parameters: Mapping[str, Tensor], inputs: Inputs, cotangents: Tensor
 ) -> dict[str, Tensor]:
-    """Return ``[B, *shape]`` for each parameter: the gradients of ``cotangents · logits``.
-
-    `outputs` says how many rows of the logits each example has.
-    """
+    """Return ``[B, *shape]`` for each parameter: the gradients of ``cotangents · logits``."""
+    outputs = network.outputs(inputs)
     found = {name: p.new_zeros(len(outputs), *p.shape) for name, p in parameters.items()}
-    for row, cotangent in enumerate(cotangents.split(outputs)):
+    for row, cotangent in enumerate(cotangents.split(list(outputs))):
         logits = network.logits(network.row(inputs, row))
         if logits.requires_grad:
             grads = torch.autograd.grad(
@@ -284,7 +231,9 @@ def vectorised(
 
     def output(weights: dict[str, Tensor], example: Inputs, cotangent: Tensor) -> Tensor:
         weights = {f"model.{name}": weight for name, weight in weights.items()}
-        return functional_call(model, weights, (rows_of(example, None),)).flatten().dot(cotangent)
+        with network.autocast():
+            logits = functional_call(model, weights, (rows_of(example, None),))
+        return network.widened(logits).flatten().dot(cotangent)
 
     weights = {name: parameter.detach() for name, parameter in parameters.items()}
     # grad ignores the outer no_grad, which only keeps the other parameters out of a graph.

@@ -1,19 +1,12 @@
-"""From an explainer's `objective`, `measurement` and `loss_fn` to their derivatives and engine."""
-
-from typing import Any
+"""From an explainer's `objective`, `measurement` and `loss_fn` to their derivatives."""
 
 from torch import nn
 
 from tdahub.errors import ConfigError, ExplainerError
-from tdahub.evaluators.in_context import refuse_in_context
 from tdahub.gradients import closed_forms
-from tdahub.gradients.budget import Budget
 from tdahub.gradients.derivatives import Derivatives
-from tdahub.gradients.engine import Engine
-from tdahub.gradients.network import Layers, Network, as_explainer_error
+from tdahub.gradients.network import Network, as_explainer_error
 from tdahub.gradients.plain_run import full_precision, plain_run
-from tdahub.gradients.text_engine import TextEngine
-from tdahub.gradients.text_network import TextNetwork, network_for
 from tdahub.models.lora import is_merged, refuse_dora
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.binary import Binary, MultiLabel
@@ -100,22 +93,3 @@ def _require_differentiable(model: nn.Module) -> None:
         raise ExplainerError(
             "The model's adapter is merged, so no gradient reaches it. Call unmerge_adapter()."
         )
-
-
-def engine_for(
-    model: nn.Module,
-    rows: Any,
-    objective: ObjectiveLike | None,
-    measurement: str,
-    loss_fn: PerExample | None,
-    layers: Layers,
-    batch_size: int | None,
-    budget: Budget,
-) -> Engine:
-    """Return the engine for tensors or for text, whichever `rows` hold."""
-    refuse_in_context(model)
-    network = network_for(model, rows, objective)
-    kind = TextEngine if isinstance(network, TextNetwork) else Engine
-    return kind(
-        derivatives_for(network, objective, measurement, loss_fn), layers, batch_size, budget
-    )

@@ -1,54 +1,148 @@
-"""An explainer's own copy of a model, and the activations of its layers."""
+"""An explainer's twin of a model, how it is called, and the activations of its layers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tdahub._progress import progress
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ConfigError, ExplainerError, suggest
+from tdahub.gradients.factors import worth_factoring
 from tdahub.gradients.plain_run import Watch, end_autocast, full_precision, plain_run
 from tdahub.models.calling import logits_of
 from tdahub.models.isolation import isolated
+from tdahub.models.layers import fuse_activations
+from tdahub.training.checkpoint_files import LoadCheckpoint, load_apart
+from tdahub.training.devices import attempt, is_out_of_memory
+from tdahub.training.products import fast_products
 
 Layers = str | Sequence[str] | None
+_PRECISIONS = ("float32", "bfloat16")
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+# On a CPU, a pass is quickest while the inputs of its layers stay in the cache.
+_CPU_INPUT_BYTES = 2**21
 
 
 class Network:
-    """A copy of `model` in eval mode, in float32 at least, so the original is left as found.
+    """A twin of `model` in eval mode. The weights that are not `copied` are shared, and frozen.
 
-    With a `dataset`, a few of its inputs become `sample`, and the model is tried on them.
+    By default the trainable weights are copied. The model is tried on a few of the `dataset`'s
+    inputs, which become `sample`. A subclass answers for rows of unequal lengths.
 
     Attributes
     ----------
-    rows : Dataset
-        `dataset`, in the order that it is best read in.
+    parameters : dict
+        The trainable parameters.
+    dtype : torch.dtype
+        Of its outputs and gradients: float32 at least, also if it `is_narrow` and runs in bfloat16.
+    rows, order, row_sizes
+        `dataset` in the order that it is best read in, the rows' indices in it, and their `sizes`.
     sample_outputs, sample_targets : Tensor
         Of `sample`. The outputs have the shape that the model gives them.
     by_token : bool
         Whether `logits` has a row for each token that is predicted, and not one for each example.
     """
 
-    generates = by_token = False
+    generates = by_token = copies_embeddings = False
+    has_equal_rows = True
+    head: Tensor | None = None  # the weight of a language model's head
 
-    def __init__(self, model: nn.Module, dataset: Any = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        dataset: Any = None,
+        *,
+        precision: str | None = None,
+        copied: Iterable[Tensor] | None = None,
+    ) -> None:
+        trainable = {weight for weight in model.parameters() if weight.requires_grad}
+        own = trainable if copied is None else set(copied)
         with torch.inference_mode(False), full_precision():
-            self.model = isolated(model).eval()
-            floats = [
-                t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()
-            ]
-            first = floats[0] if floats else torch.empty(0)
-            self.device = first.device
-            self.dtype = torch.promote_types(first.dtype, torch.float32)
-            # Unlike `to`, these leave complex weights whole.
-            (self.model.double if self.dtype == torch.float64 else self.model.float)()
+            self.model = isolated(model, shared=set(model.parameters()) - own)
+            for ours, theirs in zip(self.model.parameters(), model.parameters(), strict=True):
+                ours.requires_grad_(theirs.requires_grad and theirs in own)
+            self._set_precision(precision)
+            fuse_activations(self.model)
+            self._evaluate()
             if dataset is not None:
                 self.rows = dataset
                 self.sample, self.sample_targets = self._sample(dataset)
                 self._try_sample(model)
+        self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self._frozen_weights = [p for p in self.model.parameters() if not p.requires_grad]
+        self._checksums = checksums(self._frozen_weights)
+
+    def _set_precision(self, precision: str | None) -> None:
+        if precision not in (None, *_PRECISIONS):
+            raise ExplainerError(
+                f"Unknown precision {precision!r}. {suggest(precision, _PRECISIONS)}"
+            )
+        model = self.model
+        floats = [x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point()]
+        first = floats[0] if floats else torch.empty(0)
+        self.device, self.dtype = first.device, torch.promote_types(first.dtype, torch.float32)
+        is_own = precision is None and any(x.dtype == torch.bfloat16 for x in floats)
+        self.is_narrow = is_own or precision == "bfloat16"
+        if self.is_narrow and self.dtype == torch.float64:
+            raise ExplainerError("A float64 model cannot run in bfloat16. Call float() on it.")
+        # Autocast narrows wider weights as they are used, so they are never rounded for good.
+        if not self.is_narrow or first.dtype == torch.float16:
+            # Unlike `to`, these leave complex weights whole.
+            (model.double if self.dtype == torch.float64 else model.float)()
+        is_stored_narrow = self.is_narrow and first.dtype == torch.bfloat16
+        self._input_dtype = torch.bfloat16 if is_stored_narrow else self.dtype
+
+    def _evaluate(self) -> None:
+        """Set eval mode, but for recurrent layers, through which cuDNN would then not go back."""
+        for module in self.model.eval().modules():
+            if isinstance(module, nn.RNNBase):
+                module.dropout, module.training = 0.0, True
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Compute in float32 at least, by the products that are quickest here."""
+        with full_precision(), fast_products(self.model, bfloat16=self.is_narrow):
+            yield
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if not self.is_narrow:
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def load(self, checkpoint: Any, load: LoadCheckpoint | None) -> Any:
+        """Load a checkpoint, or a state dict, and leave the user's weights as they were."""
+        self.require_unchanged()
+        before = list(map(id, self.model.parameters()))
+        returned = load_apart(self.model, self._frozen_weights, checkpoint, load)
+        if list(map(id, self.model.parameters())) != before:
+            raise ExplainerError(
+                "checkpoints_load_func replaced the model's parameters. It must copy into them, "
+                "as load_state_dict does without assign=True."
+            )
+        self._evaluate()
+        self._checksums = checksums(self._frozen_weights)
+        return returned
+
+    def require_unchanged(self) -> None:
+        if checksums(self._frozen_weights) != self._checksums:
+            raise ExplainerError(
+                "The model's weights have changed since the explainer was made, which shares those "
+                "that it does not differentiate. Make a new one, or give it a copy of the model."
+            )
+
+    def widened(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def agree(self, found: Tensor, expected: Tensor) -> bool:
+        return agree(found, expected, 5e-2 if self.is_narrow else 5e-3)
 
     def _sample(self, dataset: Any) -> tuple[Inputs, Tensor]:
         if not len(dataset):
@@ -70,12 +164,12 @@ class Network:
             self._try_channels_last(logits)
 
     def _watch_sample(self, original: nn.Module) -> None:
-        own = set(self.model.parameters())
-        with Watch({id(p): n for n, p in original.named_parameters() if p not in own}) as watch:
+        foreign = {id(weight): name for name, weight in original.named_parameters()}
+        with Watch(foreign, exact=not self.is_narrow) as watch:
             try:
-                self.sample_outputs = self._outputs(self.sample)
+                self.sample_outputs = self._run_model(self.sample)
             except RuntimeError as error:
-                if isinstance(error, torch.OutOfMemoryError) or not torch.is_tensor(self.sample):
+                if is_out_of_memory(error) or not torch.is_tensor(self.sample):
                     raise
                 raise ExplainerError(
                     f"The model cannot read rows of shape {list(self.sample.shape[1:])}: {error}. "
@@ -92,55 +186,113 @@ class Network:
 
     def _matches(self, alone: Tensor) -> bool:
         """Whether the sample's rows have the same logits together as `alone`."""
-        return agree(alone, _flat(self.sample_outputs))
+        return self.agree(alone, _flat(self.sample_outputs))
 
     def _try_channels_last(self, logits: Tensor) -> None:
         """Convolutions and pooling are much quicker so, but a model that calls `view` fails."""
-        weights = [m.weight for m in self.model.modules() if isinstance(m, nn.Conv2d)]
+        filters = (m.weight for m in self.model.modules() if isinstance(m, nn.Conv2d))
+        weights = [weight for weight in filters if weight.requires_grad]
         originals = [weight.data for weight in weights]
         for weight in weights:
             weight.data = weight.data.to(memory_format=torch.channels_last)
-        with suppress(RuntimeError):
-            if not weights or agree(self.logits(self.sample), logits):
+        with attempt(RuntimeError):
+            if not weights or self.agree(self.logits(self.sample), logits):
                 return
         for weight, original in zip(weights, originals, strict=True):
             weight.data = original
 
-    def batch(self, inputs: Inputs, targets: Any) -> Inputs:
-        """Return what `logits` and `activations` take."""
-        return inputs
+    def labelled(self, inputs: Inputs, targets: Any) -> tuple[Inputs, Any]:
+        """Return what `logits` and `activations` take, and what the derivatives do."""
+        return inputs, targets
 
     def row(self, inputs: Inputs, index: int) -> Inputs:
         """Return one example as a batch of its own."""
         return rows_of(inputs, slice(index, index + 1))
 
-    def queries(self, inputs: Inputs, targets: Any) -> tuple[Inputs, Any, Tensor | None]:
-        """Return the queries in the order that they are best run in, and where each now is."""
-        return inputs, targets, None
+    def queries(self, inputs: Inputs, targets: Any) -> tuple[Inputs, Any, Tensor]:
+        """Return the queries in the order that they are best run in, and their indices."""
+        self.require_unchanged()
+        return inputs, targets, torch.arange(count_rows(inputs))
 
-    def restored(self, scores: Tensor, places: Tensor | None = None) -> Tensor:
-        """Return scores ``[..., N]`` of `rows`, and of `queries`, in the caller's order."""
+    def restored(self, scores: Tensor, queries: Tensor | None = None) -> Tensor:
+        """Return scores ``[..., N]`` of `rows`, and of those `queries`, in the caller's order."""
         return scores
+
+    @cached_property
+    def order(self) -> Tensor:
+        return torch.arange(len(self.rows))
+
+    @cached_property
+    def row_sizes(self) -> Tensor:
+        return self.sizes(self.order, None)
+
+    @property
+    def sample_tokens(self) -> int:
+        return len(self.sample_targets)
+
+    def sizes(self, inputs: Inputs, targets: Any) -> Tensor:
+        """Return ``[B, 2]``: how many tokens each row has and predicts. A tensor is one token."""
+        return torch.tensor([1, 0]).expand(count_rows(inputs), 2)
+
+    def outputs(self, inputs: Inputs) -> tuple[int, ...]:
+        """Return how many rows of `logits` each example has."""
+        return (1,) * count_rows(inputs)
+
+    def embedding_copies(self, inputs: Inputs) -> int:
+        """Return how many copies to make of an embedding that all rows share, as of positions."""
+        return 1
+
+    def keeps_factors(self, positions: int, height: int, width: int) -> bool:
+        """Whether a layer's gradients are better kept as factors than as matrices."""
+        return worth_factoring(positions, height, width)
+
+    def counted_positions(
+        self, inputs: Inputs, output_gradients: Sequence[Tensor], every: bool
+    ) -> Sequence[Tensor | None]:
+        """Return a mask ``[B, T]`` on the CPU for each layer, or None if all positions count."""
+        return [None] * len(output_gradients)
+
+    def pass_tokens(self, input_bytes: int) -> float:
+        """Return how many tokens make a pass quickest, if each brings the layers so many bytes."""
+        on_cpu = max(16, _CPU_INPUT_BYTES // max(input_bytes, 1))
+        return on_cpu if self.device.type == "cpu" else torch.inf
+
+    def cut(self, sizes: Tensor, costs: Tensor, limit: float, most: int) -> list[slice]:
+        """Cut rows into passes of at most `most`, and of `costs` within `limit` if they can be."""
+        fitting = int(limit / float(costs[0]) + 1e-6) if len(costs) else 1
+        return even_spans(len(sizes), max(1, min(most, fitting)))
 
     def batches(self, most: int, inputs: Inputs | None = None) -> list[slice]:
         """Cut `rows`, or the `queries` given, into passes without gradients."""
-        return even_spans(len(self.rows) if inputs is None else count_rows(inputs), most)
+        self.require_unchanged()
+        sizes = self.row_sizes if inputs is None else self.sizes(inputs, None)
+        return self.cut(sizes, sizes[:, 0], min(self.pass_tokens(1), 2**14), most)
+
+    def frozen_bytes(self) -> int:
+        """Return the size of what `run_frozen_layers` keeps, or 0 if it does not apply."""
+        return 0
+
+    def run_frozen_layers(self) -> None:
+        """Put the frozen lower layers' outputs in `rows`, anew if a checkpoint has changed them."""
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """Return a copy of `inputs` for this model, which may change them in place."""
         if not isinstance(inputs, Tensor):
-            return {name: self.prepared(tensor) for name, tensor in inputs.items()}
-        return self.prepared(inputs)
+            return {name: self.prepared(x, self._input_dtype) for name, x in inputs.items()}
+        return self.prepared(inputs, self._input_dtype)
 
-    def prepared(self, tensor: Tensor) -> Tensor:
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+    def prepared(self, tensor: Tensor, floats: torch.dtype | None = None) -> Tensor:
+        dtype = (floats or self.dtype) if tensor.is_floating_point() else tensor.dtype
         return tensor.detach().to(self.device, dtype, copy=True)
 
     def logits(self, inputs: Inputs) -> Tensor:
         """Return the model's outputs, flattened to ``[B, C]``."""
-        return _flat(self._outputs(inputs))
+        return _flat(self._run_model(inputs))
 
-    @plain_run()
+    def _run_model(self, inputs: Inputs) -> Tensor:
+        with self.running(), plain_run(), self.autocast():
+            return self.widened(self._outputs(inputs))
+
     def _outputs(self, inputs: Inputs) -> Tensor:
         outputs, size = logits_of(self.model, self.prepare(inputs)), count_rows(inputs)
         if not isinstance(outputs, Tensor):
@@ -156,19 +308,6 @@ class Network:
                 f"model returned {list(outputs.shape)}."
             )
         return outputs
-
-    def modules(self, layers: str | Sequence[str]) -> list[nn.Module]:
-        """Return the modules of these names."""
-        known = dict(self.model.named_modules(remove_duplicate=False))
-        names = list(layers) if isinstance(layers, list | tuple) else [layers]
-        if not names:
-            raise ExplainerError("layers is empty. Name at least one, or pass None.")
-        for name in names:
-            if not isinstance(name, str) or name not in known:
-                raise ExplainerError(
-                    f"The model has no layer {name!r}. {suggest(name, filter(None, known))}"
-                )
-        return [known[str(name)] for name in names]
 
     def last_linear(self, advice: str) -> nn.Linear:
         """Return the linear layer that runs last, which need not be the one defined last."""
@@ -189,14 +328,13 @@ class Network:
         def record(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             value = (*args, *kwargs.values()) if entering else output
             # The copy is safe from a later in-place activation.
-            seen[module] = (value if isinstance(value, Tensor) else value[0]).clone()
+            seen[module] = self.widened(value if isinstance(value, Tensor) else value[0]).clone()
 
         hooks = [module.register_forward_hook(record, with_kwargs=True) for module in modules]
         logits = self._run(inputs, hooks)
         require_called(self.model, seen, modules, len(logits))
         return torch.cat([seen[m][..., None].flatten(1) for m in modules], 1), logits
 
-    @full_precision()
     def _run(self, inputs: Inputs, hooks: Sequence[Any]) -> Tensor:
         try:
             with torch.no_grad():
@@ -204,6 +342,54 @@ class Network:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def modules_of(model: nn.Module, layers: str | Sequence[str]) -> list[nn.Module]:
+    """Return the modules of these names."""
+    known = dict(model.named_modules(remove_duplicate=False))
+    names = list(layers) if isinstance(layers, list | tuple) else [layers]
+    if not names:
+        raise ExplainerError("layers is empty. Name at least one, or pass None.")
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise ExplainerError(
+                f"The model has no layer {name!r}. {suggest(name, filter(None, known))}"
+            )
+    return [known[str(name)] for name in names]
+
+
+def chosen_parameters(model: nn.Module, layers: Layers) -> set[Tensor]:
+    """Return the trainable parameters of `layers`, or else of the whole model."""
+    chosen: set[Tensor] = set()
+    for module in [model] if layers is None else modules_of(model, layers):
+        trainable = {p for p in module.parameters() if p.requires_grad and p.numel()}
+        if not trainable:
+            name = next(name for name, other in model.named_modules() if other is module)
+            raise ExplainerError(
+                f"{f'The layer {name!r}' if name else 'The model'} has no trainable parameter to "
+                "take gradients in. Unfreeze it with requires_grad_(), or name other layers. For "
+                "an adapter, pass is_trainable=True to PeftModel.from_pretrained."
+            )
+        chosen |= trainable
+    return chosen
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """Return the sum of each tensor's bits, taken on its device: enough to notice a change."""
+    flat = (x.detach().to_dense().reshape(-1) for x in tensors)
+    bits = (x.view(_INTEGERS.get(x.itemsize, torch.int64)) for x in flat)
+    sums = [x.sum(dtype=x.dtype).long() for x in bits]
+    return torch.stack([x.to(sums[0].device) for x in sums]).tolist() if sums else []
+
+
+def sweep(
+    dataset: Any, spans: Sequence[slice], description: str
+) -> Iterator[tuple[slice, Inputs, Tensor]]:
+    """Yield the rows, inputs and labels of each span, with a progress bar."""
+    with progress(description, len(dataset)) as advance:
+        for rows in spans:
+            yield rows, *take(dataset, torch.arange(rows.start, rows.stop))
+            advance(rows.stop - rows.start)
 
 
 @contextmanager
@@ -231,7 +417,7 @@ def require_called(
 
 def require_finite(logits: Tensor) -> None:
     # The extremes show any NaN too, and take a fraction of the time on a large vocabulary.
-    if logits.numel() and not (logits.amax().isfinite() and logits.amin().isfinite()):
+    if logits.numel() and not torch.stack(logits.detach().aminmax()).isfinite().all():
         raise ExplainerError("The model's outputs are not finite. Check its weights and inputs.")
 
 
@@ -240,9 +426,9 @@ def in_float64(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
 
 
-def agree(found: Tensor, expected: Tensor) -> bool:
-    """Whether two results differ by rounding alone, a GPU's reduced precision included."""
-    return bool((found - expected).norm() <= 5e-3 * expected.norm())
+def agree(found: Tensor, expected: Tensor, tolerance: float = 5e-3) -> bool:
+    """Whether two results differ by rounding alone."""
+    return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
 def rows_of(inputs: Inputs, rows: slice | None) -> Inputs:

@@ -1,29 +1,29 @@
-"""The native methods' per-example gradients, for writing a method of one's own."""
+"""Per-example gradients: what the native methods are written on, and a user's own can be."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
-from itertools import combinations_with_replacement
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.data.containers import Collate
 from tdahub.data.given import Reader, given_batch, readable
-from tdahub.errors import ExplainerError, suggest
-from tdahub.gradients.blocks import Block, Blocks, add_block_dots, dense_parts
-from tdahub.gradients.budget import Budget, count, query_block_size
-from tdahub.gradients.engine import FEWER_LAYERS
-from tdahub.gradients.factory import engine_for
-from tdahub.gradients.network import Layers, rows_of
-from tdahub.gradients.plain_run import full_precision
-from tdahub.gradients.sketch import Sketch
-from tdahub.gradients.tokens import Tokens, windows
-from tdahub.gradients.training_set import TrainingGradients
-from tdahub.objectives.own import PerExample
-from tdahub.objectives.resolving import ObjectiveLike
+from tdahub.errors import ExplainerError
+from tdahub.evaluators.in_context import refuse_in_context
+from tdahub.gradients.batch import GradientBatch
+from tdahub.gradients.budget import FEWER_LAYERS, Budget, count, positive
+from tdahub.gradients.closed_forms import LogProb
+from tdahub.gradients.derivatives import OutputGradient
+from tdahub.gradients.directions import Directions
+from tdahub.gradients.engine import Engine
+from tdahub.gradients.factory import derivatives_for
+from tdahub.gradients.network import chosen_parameters, rows_of, sweep
+from tdahub.gradients.options import GradientOptions, takes_options
+from tdahub.gradients.passes import BackwardPass, ForwardPass
+from tdahub.gradients.plan import Chunk, joined
+from tdahub.gradients.sums import Sums
+from tdahub.gradients.text_network import network_for
 from tdahub.training.checkpoint_files import (
     Checkpoints,
     LoadCheckpoint,
@@ -31,120 +31,7 @@ from tdahub.training.checkpoint_files import (
     trained_model,
 )
 
-
-@dataclass
-class Sums:
-    """``Q`` sums of ``[O, I]`` matrices. A term is its weights ``[Q, B]`` and a block of ``B``."""
-
-    shape: tuple[int, int]
-    terms: list[tuple[Tensor, Block]] = field(default_factory=list)
-
-    def cheaper_as_terms(self, examples: int) -> bool:
-        """Whether inner products cost less through `examples` terms like the first."""
-        (weights, block), (height, width) = self.terms[0], self.shape
-        numbers = block.nbytes / len(block) / weights.itemsize
-        pair = min(height * width, numbers**2 / (height + width))
-        return examples * (pair + len(weights)) < 2 * len(weights) * height * width
-
-    def add_dots(self, scores: Tensor, other: Block) -> None:
-        if any(other is block for _, block in self.terms):
-            scores += self._own_dots[id(other)]
-            return
-        for weights, block in self.terms:
-            scores.addmm_(weights, _dots(block, other, scores))
-
-    @cached_property
-    def _own_dots(self) -> dict[int, Tensor]:
-        """The inner products with each term's own block. Their kernel is symmetric."""
-        found = {id(block): torch.zeros_like(weights) for weights, block in self.terms}
-        for (ours, a), (theirs, b) in combinations_with_replacement(self.terms, 2):
-            products = _dots(a, b, ours)
-            found[id(b)].addmm_(ours, products)
-            if a is not b:
-                found[id(a)].addmm_(theirs, products.T)
-        return found
-
-    def dense(self, total: Tensor | None = None) -> Tensor:
-        """Return ``[Q, O, I]``, added to `total` in place if there is one."""
-        first = self.terms[0][0]
-        total = first.new_zeros(len(first), *self.shape) if total is None else total
-        for weights, block in self.terms:
-            if isinstance(block, Tokens):
-                for window in windows(block, len(block) + len(weights)):
-                    total[:, window[0], window[1]] += weights.matmul(
-                        block.piece(window).flatten(1)
-                    ).unflatten(1, [side.stop - side.start for side in window])
-            else:
-                for rows, matrices in dense_parts(block):
-                    total.flatten(1).addmm_(weights[:, rows], matrices.flatten(1))
-        return total
-
-
-def _dots(a: Block, b: Block, like: Tensor) -> Tensor:
-    products = like.new_zeros(len(a), len(b))
-    add_block_dots(products, a, b)
-    return products
-
-
-class GradientBatch:
-    """``B`` gradients, factorised where they can be. ``batch[layer]`` is one layer of them.
-
-    What its methods return is on the model's device.
-    """
-
-    def __init__(
-        self,
-        layers: Mapping[str, tuple[int, int]],
-        blocks: Mapping[str, Block | Sums],
-        scales: Tensor,
-    ) -> None:
-        # Kept apart, a well-fitted example's tiny scale cannot underflow in a product of factors.
-        self._layers, self._blocks, self._scales = layers, blocks, scales
-
-    def __len__(self) -> int:
-        return len(self._scales)
-
-    def __getitem__(self, layer: str) -> "GradientBatch":
-        if layer not in self._blocks:
-            raise ExplainerError(f"There is no layer {layer!r}. {suggest(layer, self._blocks)}")
-        return GradientBatch(self._layers, {layer: self._blocks[layer]}, self._scales)
-
-    @full_precision()
-    def dot(self, other: "GradientBatch") -> Tensor:
-        """Return every inner product, ``[B, len(other)]``."""
-        if self._blocks.keys() != other._blocks.keys():
-            raise ExplainerError("An inner product needs the same layers on both sides.")
-        scores = self._scales.new_zeros(len(self), len(other))
-        for ours, theirs in zip(self._blocks.values(), other._plain().blocks, strict=True):
-            if isinstance(ours, Sums):
-                ours.add_dots(scores, theirs)
-            else:
-                add_block_dots(scores, ours, theirs)
-        return scores.mul_(self._scales[:, None]).mul_(other._scales)
-
-    @full_precision()
-    def norms(self) -> Tensor:
-        """Return the Euclidean lengths, ``[B]``."""
-        plain = self._plain()
-        return plain.paired_dot(plain).clamp_min_(0).sqrt_() * self._scales
-
-    @full_precision()
-    def project(self, dim: int, seed: int = 0) -> Tensor:
-        """Return ``[B, dim]``: a random projection that keeps inner products on average.
-
-        It is a TensorSketch, and the same for all batches of the same layers, `dim` and `seed`.
-        """
-        shapes = [self._layers[name] for name in self._blocks]
-        sketch = Sketch(shapes, count("dim", dim), seed, self._scales.device)
-        return sketch(self._plain()) * self._scales[:, None]
-
-    @full_precision()
-    def dense(self) -> Tensor:
-        """Return ``[B, P]``: each layer's ``[O, I]`` matrix in turn, flattened."""
-        return self._plain().flat().mul_(self._scales[:, None])
-
-    def _plain(self) -> Blocks:
-        return Blocks([x.dense() if isinstance(x, Sums) else x for x in self._blocks.values()])
+_MOST_ROWS = 1024  # in a pass
 
 
 class Gradients:
@@ -154,22 +41,27 @@ class Gradients:
 
     Parameters
     ----------
-    model, train_dataset, objective, loss_fn, measurement, layers, batch_size, memory_gb, collate_fn
-        As for `GradDot`.
+    model, train_dataset
+        As for `Explainer`.
     checkpoints, checkpoints_load_func
         If given, the gradients are taken at the last checkpoint.
+    **options
+        The `GradientOptions`.
 
     Attributes
     ----------
     layers : dict
         The shape ``(O, I)`` of each layer, under the name of its parameter. A bias that is always
         added with a weight is that weight's last column. Any other vector is one column.
+    n_parameters : int
+        ``P``, the sum of their sizes.
     dataset : Dataset
         `train_dataset`, in the form that `Explainer` reads.
     query_block_size : int
         A good value for an explainer's attribute of this name.
     """
 
+    @takes_options
     def __init__(
         self,
         model: nn.Module,
@@ -177,58 +69,134 @@ class Gradients:
         *,
         checkpoints: Checkpoints = None,
         checkpoints_load_func: LoadCheckpoint | None = None,
-        objective: ObjectiveLike | None = None,
-        loss_fn: PerExample | None = None,
-        measurement: str = "margin",
-        layers: Layers = None,
-        batch_size: int | None = None,
-        memory_gb: float = 1.0,
-        collate_fn: Collate | None = None,
+        _owner: str = "Gradients",
+        **options: Any,
     ) -> None:
-        self._budget = budget = Budget("Gradients", memory_gb)
-        model = trained_model(model, checkpoint_paths(checkpoints), checkpoints_load_func)
-        self._reader = Reader(model)
-        self.dataset = readable(train_dataset, self._reader, collate_fn)
-        self._engine = engine = engine_for(
-            model, self.dataset, objective, measurement, loss_fn, layers, batch_size, budget
+        given = GradientOptions(**options)
+        batch_size = count(
+            "batch_size", _MOST_ROWS if given.batch_size is None else given.batch_size
         )
-        self.layers = {x[0]: shape for x, shape in zip(engine.layers, engine.shapes, strict=True)}
-        self.query_block_size = query_block_size(len(self.dataset))
-        self._training = TrainingGradients(engine, budget.bytes / 4)
-        self._order = engine.network.restored(torch.arange(len(self.dataset))).argsort()
-        self._spare = budget.bytes / 2 - self._training.kept_bytes
-        if not self._training.kept_bytes:
-            self._spare -= engine.keep_frozen_outputs(budget.bytes / 4)
+        refuse_in_context(model)
+        model = trained_model(model, checkpoint_paths(checkpoints), checkpoints_load_func)
+        self.reader = Reader(model)
+        self.dataset = readable(train_dataset, self.reader, given.collate_fn)
+        chosen = chosen_parameters(model, given.layers)
+        self.network = network = network_for(
+            model, self.dataset, given.objective, precision=given.precision, copied=chosen
+        )
+        self.derivatives = derivatives_for(
+            network, given.objective, given.measurement, given.loss_fn
+        )
+        objective = self.derivatives.objective
+        has_logits = objective.labels == "classes" or network.by_token
+        if positive("temperature", given.temperature) != 1 and not has_logits:
+            raise ExplainerError(
+                f"temperature divides logits, and the objective {objective.name} has none. "
+                "Leave it at 1."
+            )
+        budget = Budget(_owner, given.memory_gb, network.device)
+        self.engine = Engine(network, given.temperature, batch_size, budget)
+        self.layers, self.plan = self.engine.shapes, self.engine.plan
+        self.n_parameters = sum(height * width for height, width in self.layers.values())
+        self.query_block_size = budget.query_block_size(len(self.dataset))
+        self._weights: Hashable = "first"  # None for weights whose gradients are never kept
+        self._kept: dict[Hashable, list[Chunk] | None] = {None: None}
 
-    def training(self) -> Iterator[tuple[Tensor, GradientBatch]]:
+    def training(self, *, keep: bool = True) -> Iterator[Chunk]:
         """Yield rows ``[B]`` of the training set, and minus the gradients of their losses.
 
-        They are kept after one whole pass if they fit in a quarter of `memory_gb`.
+        With `keep`, they are kept after one whole pass if they fit in a quarter of `memory_gb`.
         """
-        for rows, blocks, slopes in self._training:
-            yield self._order[rows], self._batch(blocks, slopes)
-            del blocks  # before the next are made
+        if kept := self._store() if keep else self._kept.get(self._weights):
+            yield from kept
+            return
+        keep, chunks = keep and kept is not None, []
+        for chunk in self.plan.training_chunks(self._each_pass("Training gradients", self._losses)):
+            chunks += [chunk] if keep else []
+            yield chunk
+            del chunk  # before the next is made
+        if keep:
+            self._kept[self._weights] = chunks
 
-    def queries(
-        self, test_data: Inputs, targets: Tensor, *, copies: int = 0
-    ) -> Iterator[tuple[Tensor, GradientBatch]]:
+    def projected(self, rank: int, seed: int = 0) -> Tensor:
+        """Return ``[N, D]``: the `dense` of each training gradient after `project_sides`."""
+        found = None
+        for rows, batch in self._each_pass("Projected gradients", self._losses):
+            with self.network.running():
+                features = batch.project_sides(rank, seed).dense()
+            if found is None:
+                found = self.network.zeros(len(self.dataset), features.shape[1])
+            found[rows] = features
+            del batch  # before the next is made
+        assert found is not None
+        return found
+
+    def queries(self, test_data: Inputs, targets: Tensor, *, copies: int = 0) -> Iterator[Chunk]:
         """Yield rows ``[B]`` of the queries, and the gradients of their measurements.
 
         A batch is as large as `memory_gb` allows, beside that many dense `copies` of it.
         """
-        engine = self._engine
-        extra = copies * engine.n_parameters * engine.itemsize
-        self._budget.require(2 * extra, "one query's dense gradient", FEWER_LAYERS)
-        test_data, targets, places = engine.network.queries(
-            *given_batch(test_data, targets, self._reader)
-        )
-        size = len(engine.derivatives.targets(test_data, targets))
-        order = torch.arange(size) if places is None else places.argsort()
-        for rows in engine.query_blocks(test_data, targets, extra, self._spare):
-            part = rows_of(test_data, rows), targets[rows]
-            yield order[rows], self._batch(*engine.gradients(*part, engine.derivatives.measure))
+        return self._of_batch(test_data, targets, self.derivatives.measure, copies)
 
-    @full_precision()
+    def losses(self, inputs: Inputs, targets: Tensor) -> Iterator[Chunk]:
+        """Yield rows ``[B]`` of any labelled batch, and minus the gradients of their losses."""
+        return self._of_batch(inputs, targets, self.derivatives.loss, 0)
+
+    def _of_batch(
+        self,
+        test_data: Inputs,
+        targets: Tensor,
+        output_gradient: Callable[[Tensor, Tensor], OutputGradient],
+        copies: int,
+    ) -> Iterator[Chunk]:
+        network, plan = self.network, self.plan
+        per_row = plan.per_row + copies * self.n_parameters * network.dtype.itemsize
+        plan.budget.require(2 * per_row, "one query's dense gradient", FEWER_LAYERS)
+        inputs, targets, order = network.queries(*given_batch(test_data, targets, self.reader))
+        targets = self.derivatives.targets(inputs, targets)
+        plan.require(sizes := network.sizes(inputs, targets))
+
+        def measured(rows: slice) -> Chunk:
+            run, labels = self._forward(rows_of(inputs, rows), targets[rows])
+            return order[rows], self._batch(run, output_gradient(run.logits, labels))
+
+        self._store()  # which decides how much room is left
+        room = plan.query_bytes
+        yield from joined(
+            map(measured, plan.passes(sizes, room, per_row)), room, per_row, torch.inf
+        )
+
+    def as_queries(self) -> Iterator[tuple[Tensor, GradientBatch, GradientBatch]]:
+        """Yield training rows, their gradients as `queries` and those that `training` gives."""
+        derivatives = self.derivatives
+        if isinstance(derivatives, LogProb):  # one direction serves both
+            for rows, batch in self.training():
+                yield rows, batch.with_scales(derivatives.weights(batch.scales)), batch
+                del batch  # before the next is made
+            return
+
+        def both(rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
+            ((indices, losses),) = self._losses(rows, run, labels)
+            yield indices, self._batch(run, derivatives.measure(run.logits, labels)), losses
+
+        yield from self._each_pass("Training gradients", both, self.plan.row_bytes)
+
+    def hessian_factors(self) -> Iterator[tuple[Tensor, list[GradientBatch], list[Tensor]]]:
+        """Yield training rows, and gradients whose outer products sum to their Gauss-Newton matrix.
+
+        Last come the multiples ``[B]`` of the first few that add up to what `training` gives.
+        """
+
+        def factors(rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
+            found = list(self.derivatives.hessian_factors(run.logits, labels))
+            ones = self.network.zeros(rows.stop - rows.start) + 1
+            batches = [self._batch(run, (factor, ones)) for factor, _ in found]
+            yield self.network.order[rows], batches, [x for _, x in found if x is not None]
+
+        size = self.derivatives.n_hessian_factors * self.plan.row_bytes
+        yield from self._each_pass("Curvature", factors, size)
+        self.derivatives.require_curvature()
+
     def sums(self, weights: Callable[[str, Tensor, GradientBatch], Tensor]) -> GradientBatch:
         """Return ``Q`` weighted sums of the training gradients, in one pass.
 
@@ -236,45 +204,122 @@ class Gradients:
         ``[Q, B]``. The result may take the room of a dense copy.
         """
         found: dict[str, Any] = {}
+        is_kept = self._store() is not None
         for rows, batch in self.training():
-            for name, shape in self.layers.items():
-                given, block = weights(name, rows, batch[name]), batch._blocks[name]
+            for name, matrices in batch.directions().items():
+                given = weights(name, rows, batch[name])
                 if given.ndim != 2 or given.shape[1] != len(rows):
                     raise ExplainerError(
                         f"Expected weights [Q, {len(rows)}], but got {list(given.shape)}."
                     )
-                assert not isinstance(block, Sums)
-                new = Sums(shape, [(given.to(batch._scales) * batch._scales, block)])
+                new = Sums([(given.to(batch.scales) * batch.scales, matrices)])
                 if isinstance(old := found.get(name), Sums):
                     old.terms += new.terms
-                elif (
-                    old is None
-                    and self._training.kept_bytes
-                    and new.cheaper_as_terms(len(self.dataset))
-                ):
+                elif old is None and is_kept and new.cheaper_as_terms(len(self.dataset)):
                     found[name] = new
                 else:
-                    found[name] = new.dense(old)
-            scales = batch._scales.new_ones(len(given))
-            del batch, block, new  # before the next are made
-        return GradientBatch(self.layers, found, scales)
+                    with self.network.running():
+                        found[name] = new.dense(old)
+            del batch, matrices, new  # before the next are made
+        return self._unscaled(found, len(given))
 
     def from_dense(self, rows: Tensor) -> GradientBatch:
         """Return the batch whose `dense` is `rows`, ``[B, P]``."""
-        engine = self._engine
-        if rows.ndim != 2 or rows.shape[1] != engine.n_parameters:
-            raise ExplainerError(
-                f"Expected [B, {engine.n_parameters}], but got {list(rows.shape)}."
-            )
-        rows = rows.to(engine.network.device, engine.network.dtype)
-        return self._batch(Blocks(engine.matrices(rows)), rows.new_ones(len(rows)))
+        if rows.ndim != 2 or rows.shape[1] != self.n_parameters:
+            raise ExplainerError(f"Expected [B, {self.n_parameters}], but got {list(rows.shape)}.")
+        return self._unscaled(self._matrices(rows.to(self.network.zeros())), len(rows))
+
+    def by_parameter(self, rows: Tensor) -> dict[str, Tensor]:
+        """Return views ``[..., O, I]`` of each parameter's part of dense `rows`, ``[..., P]``."""
+        parts: dict[str, Tensor] = {}
+        for name, matrix in self._matrices(rows).items():
+            layer = self.engine.layers[name]
+            views = [matrix] if len(layer) == 1 else [matrix[..., :-1], matrix[..., -1:]]
+            parts.update(zip(layer, views, strict=True))
+        return parts
 
     def new_scores(self, size: int) -> Tensor:
         """Return zeros ``[size, N]``, of the gradients' type and device."""
-        network = self._engine.network
-        return torch.zeros(size, len(self.dataset), dtype=network.dtype, device=network.device)
+        return self.network.zeros(size, len(self.dataset))
 
-    def _batch(self, blocks: Blocks, scales: Tensor) -> GradientBatch:
-        return GradientBatch(
-            self.layers, dict(zip(self.layers, blocks.blocks, strict=True)), scales
-        )
+    def load(self, checkpoint: Any, load: LoadCheckpoint | None = None, *, name: Any = None) -> Any:
+        """Take gradients at a `checkpoint` or a state dict from now on; return what `load` does.
+
+        Training gradients are kept, if they fit, for weights that are loaded again under a `name`.
+        """
+        self._weights = None if name is None else ("loaded", name)
+        return self.network.load(checkpoint, load)
+
+    def reserve(self, held: float, per_row: int, what: str, advice: str) -> None:
+        """Set aside `held` bytes for `what`, and `per_row` numbers for each gradient, or refuse."""
+        self.plan.budget.require(2 * held, what, advice)
+        self.plan.held, self.plan.per_row = int(held), per_row * self.network.dtype.itemsize
+
+    # What the curvatures in this package are made of.
+
+    def _each_pass(
+        self,
+        description: str,
+        work: Callable[[slice, ForwardPass, Tensor], Iterator[Any]],
+        per_row: float = 0,
+    ) -> Iterator[Any]:
+        """Yield all that ``work(rows, run, labels)`` does, for each pass of training rows."""
+        for rows, inputs, targets in self.training_batches(description, per_row):
+            yield from work(rows, *self._forward(inputs, self.derivatives.targets(inputs, targets)))
+
+    def training_batches(self, description: str, per_row: float = 0) -> Iterator[Any]:
+        """Yield the network's rows, with their inputs and targets, a pass at a time."""
+        self.network.require_unchanged()
+        runs_again = self._weights != "first" or self._kept.get("first", []) is None
+        if runs_again and self._keeps_frozen_outputs:
+            self.network.run_frozen_layers()
+        yield from sweep(self.network.rows, self.plan.training_passes(per_row), description)
+
+    def curvature_passes(self, directions: Directions) -> Iterator[tuple[Tensor, BackwardPass]]:
+        """Yield a backward pass along each of the `directions` of each batch.
+
+        Training gradients that are yet to be kept are taken from the same forward passes.
+        """
+        wanted, losses = self._store() == [], list[Chunk]()
+
+        def along(rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
+            losses.extend(self._losses(rows, run, labels) if wanted else ())
+            for direction in directions(rows, run, labels):
+                yield self.network.order[rows], run.backward(direction)
+
+        yield from self._each_pass("Curvature", along, directions.row_bytes)
+        self.derivatives.require_curvature()
+        if wanted:
+            self._kept[self._weights] = list(self.plan.training_chunks(losses))
+
+    def _store(self) -> list[Chunk] | None:
+        """Return the present weights' kept gradients: none yet, or None if they do not fit."""
+        if self._weights not in self._kept:
+            fits = self.plan.keeps(len(self.dataset) * self.plan.row_bytes)
+            self._kept[self._weights] = [] if fits else None
+        return self._kept[self._weights]
+
+    @cached_property
+    def _keeps_frozen_outputs(self) -> bool:
+        size = self.network.frozen_bytes()
+        return size > 0 and self.plan.keeps(size)
+
+    def _forward(self, inputs: Inputs, targets: Tensor) -> tuple[ForwardPass, Tensor]:
+        batch, labels = self.network.labelled(inputs, targets)
+        return self.engine.forward(batch), labels
+
+    def _losses(self, rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Chunk]:
+        yield self.network.order[rows], self._batch(run, self.derivatives.loss(run.logits, labels))
+
+    def _batch(self, run: ForwardPass, output_gradient: OutputGradient) -> GradientBatch:
+        direction, lengths = output_gradient
+        parts: Any = run.backward(direction).gradients(list(self.engine.layers.values()))
+        return GradientBatch(parts, lengths)
+
+    def _unscaled(self, parts: Any, size: int) -> GradientBatch:
+        return GradientBatch(parts, self.network.zeros(size) + 1)
+
+    def _matrices(self, rows: Tensor) -> dict[str, Tensor]:
+        parts = rows.split([height * width for height, width in self.layers.values()], -1)
+        pairs = zip(self.layers.items(), parts, strict=True)
+        return {name: part.unflatten(-1, shape) for (name, shape), part in pairs}

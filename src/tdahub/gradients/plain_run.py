@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction
 
 from tdahub.errors import ExplainerError
+from tdahub.training.devices import cuda_float32
 
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -36,8 +37,10 @@ def plain_run() -> Iterator[None]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Suspend the caller's autocast."""
+    """Suspend the caller's autocast, and the TF32 that cuDNN's convolutions have by default."""
     with ExitStack() as stack:
+        if torch.cuda.is_available():
+            stack.enter_context(cuda_float32())
         for device in filter(torch.is_autocast_enabled, _DEVICES):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
@@ -59,11 +62,11 @@ def twice_differentiable(owner: str, remedy: str) -> Iterator[None]:
 
 
 class Watch(TorchFunctionMode):
-    """Ends any autocast that the model starts, and notes which `foreign` tensors it uses."""
+    """Notes which `foreign` tensors a model uses, and ends its autocast if it is to be `exact`."""
 
-    def __init__(self, foreign: Mapping[int, str] | None = None) -> None:
+    def __init__(self, foreign: Mapping[int, str] | None = None, exact: bool = True) -> None:
         super().__init__()
-        self._foreign = foreign
+        self._foreign, self._devices = foreign, _DEVICES if exact else ()
         self.used: list[str] = []
         self.autocasts = False
 
@@ -74,7 +77,7 @@ class Watch(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        for device in filter(torch.is_autocast_enabled, _DEVICES):
+        for device in filter(torch.is_autocast_enabled, self._devices):
             self.autocasts = True
             torch.set_autocast_enabled(device, False)  # until the model leaves its block
         if self._foreign:

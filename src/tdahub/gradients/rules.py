@@ -7,16 +7,25 @@ that are used without calling their module.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
-from tdahub.gradients.blocks import Block, Outer, worth_factoring
+from tdahub.gradients.factors import Factors, Matrices, Term, worth_factoring
 
 Arguments = dict[str, Any]
+
+
+class Padded(NamedTuple):
+    """Factors as a layer sees them, before the positions that do not count are dropped."""
+
+    left: Tensor  # [B, T, O]; for an embedding, the [B, T] ids of one-hot rows
+    right: Tensor  # [B, T, I]
+    height: int  # O
+    left_is_gradient: bool
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class Rule:
 
     names: tuple[str, ...]  # of the function's positional arguments
     # (arguments, output gradient, B, whether to give factors even where they cost more)
-    weight: Callable[[Arguments, Tensor, int, bool], Block]
+    weight: Callable[[Arguments, Tensor, int, bool], Matrices | Padded]
     channels_first: bool = False
     applies: Callable[[Arguments], bool] = lambda arguments: True
     transposed: bool = False  # the weight is [I, O], so the bias is no further column of it
@@ -44,29 +53,36 @@ def _sum_positions(values: Tensor, size: int, like: Tensor, channels_first: bool
     return values.reshape(size, -1, like.numel()).sum(1).view(size, len(like), -1)
 
 
-def _linear(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Block:
+def _linear(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Padded:
     height, width = arguments["weight"].shape
-    return Outer(
-        grad.reshape(size, -1, height), arguments["input"].reshape(size, -1, width), height
-    )
+    inputs = arguments["input"].reshape(size, -1, width)
+    return Padded(grad.reshape(size, -1, height), inputs, height, True)
 
 
-def _transposed_linear(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Block:
+def _transposed_linear(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Padded:
     height, width = arguments["weight"].shape
-    return Outer(
-        arguments["input"].reshape(size, -1, height), grad.reshape(size, -1, width), height
-    )
+    inputs = arguments["input"].reshape(size, -1, height)
+    return Padded(inputs, grad.reshape(size, -1, width), height, False)
 
 
-def _embedding(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Block:
+def head_weight(answers: tuple[int, ...], arguments: Arguments, grad: Tensor, *_: Any) -> Factors:
+    """A language model's head runs on one row, of all the `answers`' tokens."""
+    return Factors((Term(grad[0], arguments["input"][0], answers),), grad.shape[2])
+
+
+def head_bias(answers: tuple[int, ...], grad: Tensor) -> Tensor:
+    return torch.stack([part.sum(0) for part in grad[0].split(answers)])[..., None]
+
+
+def _embedding(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Padded:
     height, width = arguments["weight"].shape
     ids, grad = arguments["input"].reshape(size, -1).long(), grad.reshape(size, -1, width)
     if arguments.get("padding_idx") is not None:
         grad = grad * (ids != arguments["padding_idx"] % height)[..., None]
-    return Outer(ids, grad, height)
+    return Padded(ids, grad, height, False)
 
 
-def _convolution(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Block:
+def _convolution(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Tensor | Padded:
     inputs, weight = arguments["input"], arguments["weight"]
     stride, dilation = arguments.get("stride", 1), arguments.get("dilation", 1)
     padding, groups = arguments.get("padding", 0), arguments.get("groups", 1)
@@ -93,7 +109,7 @@ def _convolution(arguments: Arguments, grad: Tensor, size: int, factored: bool) 
         windows = inputs.unfold(2, spans[0], stride[0]).unfold(3, spans[1], stride[1])
         patches = windows[..., :: dilation[0], :: dilation[1]].permute(0, 2, 3, 1, 4, 5)
         grad = grad.permute(0, 2, 3, 1).reshape(size, -1, height)
-        return Outer(grad, patches.reshape(size, -1, width), height)
+        return Padded(grad, patches.reshape(size, -1, width), height, True)
     # With every row as a group of its own, one convolution gives all their weight gradients.
     matrices = conv2d_weight(
         inputs.reshape(1, -1, *inputs.shape[2:]),
@@ -113,7 +129,7 @@ def _scale(
     grad: Tensor,
     size: int,
     factored: bool,
-) -> Block:
+) -> Tensor:
     bare = {key: value for key, value in arguments.items() if key not in ("weight", "bias")}
     return _sum_positions(grad * function(**bare), size, arguments["weight"], channels_first)
 
@@ -146,10 +162,7 @@ RULES: dict[Callable[..., Tensor], Rule] = {
     F.instance_norm: _normalisation(
         F.instance_norm, f"{_STATISTICS} use_input_stats momentum eps", True
     ),
-}
-
-# Layers that transformers writes out itself: GPT-2's Conv1D, and the scale of Llama's RMSNorm.
-TRANSFORMER_RULES: dict[Callable[..., Tensor], Rule] = {
+    # Layers that transformers writes out itself: GPT-2's Conv1D, and the scale of Llama's RMSNorm.
     torch.addmm: Rule(
         ("bias", "input", "weight"),
         _transposed_linear,

@@ -1,10 +1,8 @@
-"""An explainer's own copy of a model of text."""
+"""An explainer's twin of a model of text."""
 
-import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import torch
@@ -17,11 +15,12 @@ from tdahub.errors import ExplainerError
 from tdahub.gradients.network import (
     Network,
     as_explainer_error,
+    checksums,
     require_called,
     require_finite,
     rows_of,
 )
-from tdahub.gradients.plain_run import full_precision, plain_run
+from tdahub.gradients.plain_run import plain_run
 from tdahub.gradients.text_rows import (
     Form,
     Text,
@@ -39,6 +38,7 @@ from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.training.frozen import FrozenLayers
 
 _LACKING = {Form.ROW: "tokens", Form.ANSWERS: "answer after its first token"}
+_SAMPLE_LENGTHS = (4, 4, 8)
 
 
 class TextNetwork(Network):
@@ -49,43 +49,37 @@ class TextNetwork(Network):
     """
 
     rows: TextRows
-    broadcasts = True  # whether embeddings that all rows share may be given a copy a row
-    _pads_left = False
+    copies_embeddings, has_equal_rows, _pads_left = True, False, False
 
-    def __init__(self, model: nn.Module, rows: TextRows) -> None:
+    def __init__(self, model: nn.Module, rows: TextRows, **options: Any) -> None:
         self.form, self._plain = rows.form, rows.source
+        self.order, self.row_sizes = rows.order, rows.sizes
         self.by_token = rows.form is not Form.ROW
         self.generates = rows.form in (Form.ANSWERS, Form.DECODED)
         self._frozen_digest: list[int] = []
         self._config = config_of(model)
-        super().__init__(model, rows)
+        super().__init__(model, rows, **options)
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        self.head = getattr(head, "weight", None)
 
     @cached_property
     def _frozen(self) -> FrozenLayers:
         return FrozenLayers(self.model, self._plain)
 
     def frozen_bytes(self) -> int:
-        """Return the size of what `run_frozen_layers` keeps, or 0 if it does not apply."""
-        usual = (
-            self.dtype == torch.float32 and self.form is not Form.DECODED and not self._pads_left
-        )
-        if not usual or not isinstance(self._plain, TextExamples):
+        plain = self.dtype == torch.float32 and not (self.is_narrow or self._pads_left)
+        if not plain or self.form is Form.DECODED or not isinstance(self._plain, TextExamples):
             return 0
-        few = self._plain.subset(self.rows.order[:2])
+        few = self._plain.subset(self.order[:2])
         if (kept := self._frozen.run_once(few)) is few:
             return 0
-        return max(x[0].nbytes for x in kept[0][0].values()) * int(self.rows.sizes[:, 0].sum())
+        return max(x[0].nbytes for x in kept[0][0].values()) * int(self.row_sizes[:, 0].sum())
 
     def run_frozen_layers(self) -> None:
-        """Put the frozen layers' outputs in `rows`, anew if a checkpoint has changed them."""
-        fixed = (
-            x for x in chain(self.model.parameters(), self.model.buffers()) if not x.requires_grad
-        )
-        # A checksum is enough to notice a change, and far quicker than a hash.
-        digest = [zlib.crc32(x.cpu().contiguous().numpy().data) for x in fixed]
-        if digest != self._frozen_digest:
+        if (digest := self._checksums + checksums(self.model.buffers())) != self._frozen_digest:
             self.rows.source = self._plain  # frees the old outputs first
-            self.rows.source = self._frozen.run_once(self._plain, same_bits=False)
+            with self.running():
+                self.rows.source = self._frozen.run_once(self._plain, same_bits=False)
             self._frozen_digest = digest
 
     def _sample(self, dataset: TextRows) -> tuple[Inputs, Tensor]:
@@ -101,16 +95,25 @@ class TextNetwork(Network):
         first = len(usable) // 8
         longer = min(int((lengths <= lengths[first]).sum()), len(usable) - 1)
         inputs, targets = dataset.take(usable[[0, first, longer]])
-        return self.batch(inputs, targets), targets
+        only_tokens = all(x.shape == targets.shape for x in inputs.values())
+        if self.form is Form.ANSWERS and only_tokens and lengths[0] > _SAMPLE_LENGTHS[-1]:
+            # The start of a text is a text to a causal model.
+            real = torch.arange(targets.shape[1]) < torch.tensor(_SAMPLE_LENGTHS)[:, None]
+            inputs["attention_mask"] = real.to(targets)
+            targets = inputs["input_ids"].masked_fill(~real.to(targets.device), IGNORE)
+            inputs, targets = tidy(inputs, targets, self.form)
+        return self.labelled(inputs, targets)[0], targets
 
-    def batch(self, inputs: Any, targets: Tensor | None) -> Text:
+    def labelled(self, inputs: Any, targets: Any) -> tuple[Text, Any]:
         if self.by_token:
             inputs, targets = tidy(inputs, targets, self.form)
-            return inputs | {"labels": self.form.labels(targets)}
+            labels = self.form.labels(targets)
+            return inputs | {"labels": labels}, labels.to(self.device)
         inputs = tidy(inputs, targets)[0]
-        return _left_padded(inputs) if self._pads_left else inputs
+        return _left_padded(inputs) if self._pads_left else inputs, targets
 
     def queries(self, inputs: Any, targets: Tensor | None) -> tuple[Text, Tensor, Tensor]:
+        self.require_unchanged()
         inputs, targets = tidy(inputs, targets, self.form)
         if are_answers(targets) and self.sample_targets.ndim == 1:
             raise ExplainerError(f"Like the training set's, the targets must be {self.form.value}.")
@@ -119,29 +122,65 @@ class TextNetwork(Network):
             lacking = _LACKING.get(self.form, "tokens to predict")
             raise ExplainerError(f"Query {int(empty[0])} has no {lacking}, so nothing to measure.")
         order = found[:, 0].argsort(stable=True)
-        return {name: x[order] for name, x in inputs.items()}, targets[order], order.argsort()
+        return {name: x[order] for name, x in inputs.items()}, targets[order], order
 
-    def restored(self, scores: Tensor, places: Tensor | None = None) -> Tensor:
-        return (scores if places is None else scores[places])[..., self.rows.places]
-
-    def batches(self, most: int, inputs: Inputs | None = None) -> list[slice]:
-        found = self.rows.sizes if inputs is None else sizes(*tidy(inputs, None))
-        return self.passes(found, (0, 1, 0), self.pass_tokens, most)
-
-    def passes(
-        self, found: Tensor, costs: tuple[float, float, float], limit: float, most: int
-    ) -> list[slice]:
-        """Cut rows of the `sizes` `found` into `spans` that may share a forward pass."""
-        classes = length_classes(found[:, 0], self.model)
-        return spans(found, costs, limit, most, self.pass_padding, classes)
+    def restored(self, scores: Tensor, queries: Tensor | None = None) -> Tensor:
+        return (scores if queries is None else scores[queries.argsort()])[..., self.order.argsort()]
 
     @property
-    def pass_tokens(self) -> int:
+    def sample_tokens(self) -> int:
+        sample: Any = self.sample
+        decoded = sample["labels"][:, 1:].numel() if self.form is Form.DECODED else 0
+        return sample["input_ids"].numel() + decoded
+
+    def sizes(self, inputs: Inputs, targets: Any) -> Tensor:
+        return sizes(inputs, targets, Form.ROW if targets is None else self.form)
+
+    def outputs(self, inputs: Any) -> tuple[int, ...]:
+        if not self.by_token:
+            return super().outputs(inputs)
+        return tuple((inputs["labels"][:, 1:] != IGNORE).sum(1).tolist())
+
+    def embedding_copies(self, inputs: Any) -> int:
+        return inputs["input_ids"].shape[:-1].numel() if self.copies_embeddings else 1
+
+    def keeps_factors(self, positions: int, height: int, width: int) -> bool:
+        """Not for a matrix, like an adapter's, of under half the size of a usual text's factors."""
+        return positions == 1 or 2 * height * width > self.rows.mean_length * (height + width)
+
+    def counted_positions(
+        self, inputs: Inputs, output_gradients: Sequence[Tensor], every: bool
+    ) -> Sequence[Tensor | None]:
+        """Drop the padding and, unless `every`, the other positions without a gradient.
+
+        In a model's last block, that is all but those whose logits count.
+        """
+        real, masks = real_tokens(inputs).flatten(1).to(self.device), []
+        for grad in output_gradients:
+            # Where the mask may be of other positions than a layer's, the gradient shows padding.
+            unmasked = self.form is Form.DECODED or real.shape != grad.shape[:2]
+            mask = real
+            if unmasked or not every:
+                moves = (grad.amax(2) != 0) | (grad.amin(2) != 0)
+                mask = moves if unmasked else moves & real
+            if unmasked and every:
+                # If the first token attends to itself alone, its query's gradient cancels, and
+                # rounding would decide whether it counts.
+                mask[:, 0] |= real[:, 0]
+            masks.append(mask)
+        return torch.cat(masks, 1).cpu().split([x.shape[1] for x in masks], 1) if masks else []
+
+    def pass_tokens(self, input_bytes: int) -> float:
         # On a CPU, larger passes are no quicker, and pad more.
         return 2**10 if self.device.type == "cpu" else 2**14
 
+    def cut(self, sizes: Tensor, costs: Tensor, limit: float, most: int) -> list[slice]:
+        lengths = sizes[:, 0]
+        classes = length_classes(lengths, self.model)
+        return spans(lengths, costs, limit, most, self._pass_padding, classes)
+
     @cached_property
-    def pass_padding(self) -> float:
+    def _pass_padding(self) -> float:
         """The tokens of padding that cost as much as one more pass would."""
         size = sum(parameter.numel() for parameter in self.model.parameters())
         # Reading the weights takes as long as about 24 tokens, and Python takes a fixed time.
@@ -149,7 +188,8 @@ class TextNetwork(Network):
 
     def row(self, inputs: Any, index: int) -> Inputs:
         row: Any = rows_of(inputs, slice(index, index + 1))
-        return self.batch(row, self.form.targets(row["labels"]) if self.by_token else None)
+        targets = self.form.targets(row["labels"]) if self.by_token else None
+        return self.labelled(row, targets)[0]
 
     def prepare(self, inputs: Inputs) -> Any:
         prepared: Any = super().prepare(inputs)
@@ -174,7 +214,6 @@ class TextNetwork(Network):
         with self._frozen.skipped(self.prepare(inputs)) as own:
             return self._own_outputs(own)
 
-    @plain_run()
     def _own_outputs(self, inputs: Inputs) -> Tensor:
         if self.by_token:
             prepared = self.prepare(inputs)
@@ -209,8 +248,8 @@ class TextNetwork(Network):
         if not (self.by_token or super()._matches(alone)):
             # A model that reads the last position, as XLNet does, wants its padding on the left.
             self._pads_left = True
-            self.sample = self.batch(self.sample, None)
-            self.sample_outputs = self._outputs(self.sample)
+            self.sample = self.labelled(self.sample, None)[0]
+            self.sample_outputs = self._run_model(self.sample)
         return super()._matches(alone)
 
     def _require_causal(self, alone: Tensor) -> None:
@@ -225,11 +264,14 @@ class TextNetwork(Network):
                 "name the objective=, such as 'tagging'."
             )
 
-    @full_precision()
     def activations(
         self, inputs: Any, modules: Sequence[nn.Module], *, entering: bool = False
     ) -> tuple[Tensor, Tensor]:
-        return _features(self.model, self.prepare(inputs), self.form, modules, entering)
+        with self.running(), self.autocast():
+            found, logits = _features(
+                self.model, self.prepare(inputs), self.form, modules, entering
+            )
+        return found, self.widened(logits)
 
 
 class _Enough(Exception):
@@ -286,6 +328,7 @@ def _features(
 
 
 def _pooled(values: Tensor, counted: Tensor) -> Tensor:
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
     if values.ndim < 3 or values.shape[:2] != counted.shape:
         return values[..., None].flatten(1)
     total = values.flatten(2).masked_fill(~counted[..., None], 0).sum(1)
@@ -299,9 +342,13 @@ def _left_padded(inputs: Text) -> Text:
 
 
 @as_explainer_error()
-def network_for(model: nn.Module, dataset: Any, objective: ObjectiveLike | None = None) -> Network:
+def network_for(
+    model: nn.Module, dataset: Any, objective: ObjectiveLike | None = None, **options: Any
+) -> Network:
     """Return the network for this kind of data. Only `objective` tells some targets apart."""
     rows = text_rows(
         model, dataset, None if objective is None else resolve_objective(objective).name
     )
-    return Network(model, dataset) if rows is None else TextNetwork(model, rows)
+    return (
+        Network(model, dataset, **options) if rows is None else TextNetwork(model, rows, **options)
+    )

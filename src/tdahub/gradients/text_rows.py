@@ -131,8 +131,8 @@ class TextRows(Examples):
 
     Attributes
     ----------
-    order, places : Tensor
-        ``[N]``: where each of these rows is in `dataset`, and where each of its rows is here.
+    order : Tensor
+        ``[N]``: where each of these rows is in `dataset`.
     sizes : Tensor
         ``[N, 2]``, as `sizes` gives.
     """
@@ -141,7 +141,7 @@ class TextRows(Examples):
         self.source, self.form = dataset, form
         found = torch.cat([sizes(*tidy(*batch, form), form) for batch in batches(dataset, 1024)])
         self.order = found[:, 0].argsort(stable=True)
-        self.places, self.sizes = self.order.argsort(), found[self.order]
+        self.sizes = found[self.order]
         self.mean_length = float(found[:, 0].double().mean())
         if not self.sizes[0, 0]:
             raise ExplainerError(f"Training example {int(self.order[0])} has no tokens. Remove it.")
@@ -178,27 +178,19 @@ def text_rows(model: nn.Module, dataset: Any, objective: str | None) -> TextRows
 
 
 def spans(
-    sizes: Tensor,
-    costs: tuple[float, float, float],
-    limit: float,
-    most: int,
-    padding: float = torch.inf,
-    classes: Tensor | None = None,
+    lengths: Tensor, costs: Tensor, limit: float, most: int, padding: float, classes: Tensor
 ) -> list[slice]:
     """Cut rows into runs of at most `most` that cost `limit` or less, unless one row costs more.
 
-    `costs` are those of a row, of a token and of an answer's token. No run needs more tokens of
-    `padding` than that, or has rows of two `classes`, as `length_classes` gives them.
+    No run needs more tokens of `padding` than that, or has rows of two `classes`, as
+    `length_classes` gives them.
     """
-    totals = (costs[0] + sizes.double() @ torch.tensor(costs[1:]).double()).cumsum(0)
     edges = [0]
-    while (start := edges[-1]) < len(sizes):
-        reach = limit + (float(totals[start - 1]) if start else 0)
-        end = int(torch.searchsorted(totals, reach, right=True))
-        lengths = sizes[start : min(end, start + most), 0]
-        wasted = lengths.cummax(0).values * torch.arange(1, len(lengths) + 1) - lengths.cumsum(0)
-        fits = wasted <= padding
-        if classes is not None:
-            fits &= classes[start : start + len(lengths)] == classes[start]
+    while (start := edges[-1]) < len(lengths):
+        rows = slice(start, start + most)
+        own = lengths[rows]
+        wasted = own.cummax(0).values * torch.arange(1, len(own) + 1) - own.cumsum(0)
+        fits = (costs[rows].cumsum(0) <= limit) & (wasted <= padding)
+        fits &= classes[rows] == classes[start]
         edges.append(start + max(1, int(fits.cumprod(0).sum())))
     return [slice(start, end) for start, end in pairwise(edges)]

@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, wraps
 from itertools import chain
 from logging import Logger
@@ -18,15 +18,21 @@ from tdahub.errors import ConfigError
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def isolated(model: Model) -> Model:
+def isolated(model: Model, shared: Iterable[Tensor] = ()) -> Model:
     """Return a deep copy, in which wrapped methods and hooks act on the copy.
 
     `copy.deepcopy` shares functions, so one that names the model still runs the original's weights.
     Here it is made anew, and a compiled one runs uncompiled. Kept activations lose their graph.
+    The `shared` parameters are new objects on the same memory, so nothing may write to them.
     """
     seen, bound = _reachable(model)
     functions = _functions(seen, bound)
     memo: dict[int, Any] = {key: _unfilled(function) for key, function in functions.items()}
+    # An embedding with a max_norm rewrites its weight as it runs.
+    written = {p for m in model.modules() if getattr(m, "max_norm", None) for p in m.parameters()}
+    for weight in set(shared) - written:
+        if type(weight) is nn.Parameter and not weight.is_inference():
+            memo[id(weight)] = nn.Parameter(weight.detach(), weight.requires_grad)
     try:
         with _Detaching():
             twin = copy.deepcopy(model, memo)

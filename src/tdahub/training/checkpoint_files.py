@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tdahub._progress import notice
 from tdahub.errors import ConfigError, IntegrityError
@@ -279,6 +280,44 @@ def _rate(file: Path) -> float | None:
     return next((float(rate) for rate in found if isinstance(rate, Real)), None)
 
 
+def load_apart(
+    model: nn.Module, shared: Sequence[Tensor], checkpoint: Any, load: LoadCheckpoint | None
+) -> Any:
+    """Load a checkpoint or a state dict, without writing to the memory of the `shared` weights.
+
+    Those that change get memory of their own. Return what `load` does.
+    """
+    # A function of the user's may write to them in any way, so it gets copies.
+    lent = {} if load in (None, load_checkpoint) else {weight: weight.data for weight in shared}
+    for weight in lent:
+        weight.data = weight.data.clone()
+    with _CopyOnWrite(set(shared) - lent.keys()):
+        if load is None and isinstance(checkpoint, Mapping):
+            return model.load_state_dict(checkpoint, strict=False)
+        returned = (load or load_weights)(model, checkpoint)
+    for weight, data in lent.items():
+        if (weight.device, weight.dtype) == (data.device, data.dtype) and weight.equal(data):
+            weight.data = data
+    return returned
+
+
+class _CopyOnWrite(TorchFunctionMode):
+    """Takes over `copy_`, by which `load_state_dict` writes, where it would write to `shared`."""
+
+    def __init__(self, shared: set[Tensor]) -> None:
+        super().__init__()
+        self._shared = shared
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.copy_ or args[0] not in self._shared:
+            return func(*args, **(kwargs or {}))
+        weight, values = args[:2]
+        if not weight.equal(values.to(weight)):
+            with torch.inference_mode(False):
+                weight.data = torch.empty_like(weight).copy_(values.detach())
+        return weight
+
+
 def trained_model(
     model: nn.Module, checkpoints: list[Any], load: Callable[[nn.Module, Any], Any] | None
 ) -> nn.Module:
@@ -286,8 +325,8 @@ def trained_model(
     if not checkpoints:
         return model
     with torch.inference_mode(False):
-        last = isolated(model)
-        (load or load_weights)(last, checkpoints[-1])
+        last = isolated(model, shared=model.parameters())
+        load_apart(last, list(last.parameters()), checkpoints[-1], load)
     if all(map(torch.equal, _tensors(last), _tensors(model))):
         return model
     warnings.warn(

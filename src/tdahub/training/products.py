@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
@@ -33,6 +33,9 @@ _WIDENED_WHOLE = {
 
 def fast_products(model: nn.Module, *, bfloat16: bool = False) -> AbstractContextManager[Any]:
     """Return a context for running `model`, backward passes included."""
+    is_routed = any(isinstance(mode, _Routing) for mode in _get_current_dispatch_mode_stack())
+    if is_routed or not (bfloat16 or prefers_onednn()):
+        return nullcontext()
     weights = [weight for weight in model.parameters() if weight.is_cpu]
     large = any(weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHT for weight in weights)
     gains = (large and prefers_onednn()) or (weights and bfloat16 and not has_bfloat16())

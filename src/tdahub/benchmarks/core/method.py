@@ -16,6 +16,7 @@ class Method:
 
     One that does not `use_model` gets an empty module, so the architecture's code is not needed.
     One that `warms_up` first explains one query for nothing, so that its set-up can be timed.
+    Methods that differ in `damping` alone may share a dict of `fitted` explainers, by their pass.
     """
 
     cls: type
@@ -23,6 +24,7 @@ class Method:
     batch_size: int | None = None
     use_model: bool = True
     warms_up: bool = False
+    fitted: dict[Any, Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.kwargs, Mapping | None):

@@ -74,24 +74,42 @@ def choose(bench: LoadedBenchmark, method: Method, points: Points, options: Opti
     """Try each of `points` on the tune split. Of equals, the first is the best."""
     methods = [replace(method, kwargs={**(method.kwargs or {}), **point}) for point in points]
     options = replace(options, draw=replace(options.draw, split="tune"), metrics=None)
-    trials: list[dict[str, Any]] = []
+    trials: list[dict[str, Any]] = [{"expl_kwargs": described(each.kwargs)} for each in methods]
     merits: dict[int, float] = {}
     with progress(f"Tuning {method.name}", len(methods)) as advance:
-        for place, each in enumerate(methods):
-            trials.append({"expl_kwargs": described(each.kwargs)})
-            try:
-                result = run(bench, replace(each, warms_up=False), options, intervals=False)
-                trials[-1][SCORE], merits[place] = result[SCORE], result.merit
-            except REFUSALS as error:
-                trials[-1]["refusal"] = str(error)
-            advance(1)
+        for places in _sharing_a_fit(method, points):
+            fitted: dict[Any, Any] = {}
+            for place in places:
+                each = replace(methods[place], warms_up=False, fitted=fitted)
+                try:
+                    result = run(bench, each, options, intervals=False)
+                    trials[place][SCORE], merits[place] = result[SCORE], result.merit
+                except REFUSALS as error:
+                    trials[place]["refusal"] = str(error)
+                advance(1)
     if not merits:
         raise ExplainerError(
             f"No point of the grid ran. With {trials[0]['expl_kwargs']}: {trials[0]['refusal']}"
         )
-    best = max(merits, key=merits.__getitem__)
-    scored = [(points[place], merit) for place, merit in merits.items()]
+    best = max(sorted(merits), key=merits.__getitem__)
+    scored = [(points[place], merit) for place, merit in sorted(merits.items())]
     return TunedMethod(methods[best], trials, _at_edge(method, scored, merits[best]), merits[best])
+
+
+def _sharing_a_fit(method: Method, points: Points) -> list[list[int]]:
+    """Group the places of points that differ in damping alone, if the method can change that.
+
+    A subclass must define ``set_damping`` itself, as its constructor may do more with the value.
+    """
+    groups: dict[Any, list[int]] = {}
+    can_change = "set_damping" in getattr(method.cls, "__dict__", {})
+    for place, point in enumerate(points):
+        others = {name: value for name, value in point.items() if name != "damping"}
+        rest = tuple(
+            (name, x if isinstance(x, Real | str) else id(x)) for name, x in others.items()
+        )
+        groups.setdefault(rest if can_change and "damping" in point else place, []).append(place)
+    return list(groups.values())
 
 
 def _at_edge(method: Method, scored: list[tuple[Any, float]], best: float) -> list[str]:

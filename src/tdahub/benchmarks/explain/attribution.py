@@ -105,13 +105,22 @@ class Attribution:
                 offered=offered,
             )
 
+    def _damped_anew(self) -> Any:
+        """Return the explainer that ran this pass under another damping, if there is one."""
+        explainer = (self.method.fitted or {}).get((self.kind.kind, self.kind.seed(self.seed)))
+        if explainer is not None:
+            explainer.set_damping((self.method.kwargs or {})["damping"])
+        return explainer
+
     def blocks(self, start: int = 0) -> Iterator[Tensor]:
         """Yield consecutive ``[B, N]`` blocks on the CPU, from the query in row `start` on."""
         self.computed_in_full = start == 0
         queries, seed = self.queries[start:], self.kind.seed(self.seed)
         started = time.perf_counter()
         with collecting_caveats(self.caveats):
-            explainer = self.explainer()
+            explainer = self._damped_anew() or self.explainer()
+        if self.method.fitted is not None:
+            self.method.fitted[self.kind.kind, seed] = explainer
         self.ignores_batch_size = self.kind.ignores_batch_size(explainer)
         blocks = partial(self.kind.blocks, explainer, self.method, self.bench, seed=seed)
         if self.method.warms_up and self.kind.has_queries:

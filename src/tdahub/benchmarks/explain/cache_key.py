@@ -19,6 +19,7 @@ from tdahub.store.explanations import Entry
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 
+_SPEED_ONLY = ("memory_gb",)  # of a built-in explainer
 # What explainers are made of, in tdahub.
 _PACKAGES = [
     f"tdahub.{name}" for name in ("explainers", "gradients", "training", "objectives", "models")
@@ -33,6 +34,7 @@ class Wanted:
     unread: str  # what of the explainer's code has no hash
     of_code: set[str]  # the parts of the key that hold hashes of code
     caveats: list[str]
+    with_memory: str  # the hash of all the arguments, by which older entries are keyed
 
     def take(self, entry: Entry) -> Entry:
         """Return `entry`, with a warning for each reason to doubt it as this run's pass."""
@@ -50,7 +52,10 @@ class Wanted:
 
     def excused(self, entry: Entry) -> set[str]:
         """Return the parts of the key that cannot be compared with those of `entry`."""
-        return self.of_code if entry.record.format_version == 1 else set()
+        parts = self.of_code if entry.record.format_version == 1 else set()
+        return (
+            parts | {"expl_kwargs"} if entry.record.key.expl_kwargs == self.with_memory else parts
+        )
 
     def may_be(self, entry: Entry) -> bool:
         """Return whether `entry` agrees with this pass in all that can be compared."""
@@ -69,7 +74,10 @@ def keyed_arguments(method: Method) -> dict[str, Any]:
 def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     bench, method, queries = attribution.bench, attribution.method, attribution.queries
     card, task, kind = bench.card, bench.task, attribution.kind
-    arguments = Arguments(keyed_arguments(method))
+    given = keyed_arguments(method)
+    arguments = whole = Arguments(given)
+    if builtin_name(method.cls) and given.keys() & _SPEED_ONLY:
+        arguments = Arguments({name: given[name] for name in given if name not in _SPEED_ONLY})
     offered: dict[str, Any] = {"training": card.training, "trainer": [card.training, card.seed]}
     offered |= task.offered(bench)
     if task.fresh_runs:  # This decides the default of Unrolled's members.
@@ -106,7 +114,7 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     of_code = {"expl_kwargs"} if arguments.objects else set()
     if not isinstance(bench.user.evaluator, BatchEvaluator | GenerativeModel | None):
         of_code.add("model")
-    return Wanted(record, unread, of_code, caveats)
+    return Wanted(record, unread, of_code, caveats, whole.digest)
 
 
 def _brief(value: Any) -> Any:

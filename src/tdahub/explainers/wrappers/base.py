@@ -28,7 +28,7 @@ from tdahub.gradients.budget import Budget
 from tdahub.gradients.closed_forms import Softmax
 from tdahub.gradients.derivatives import Derivatives
 from tdahub.gradients.factory import derivatives_for
-from tdahub.gradients.network import Layers, Network, agree
+from tdahub.gradients.network import Layers, Network, agree, modules_of
 from tdahub.gradients.plain_run import full_precision, plain_run
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
@@ -68,7 +68,9 @@ class LibraryExplainer(Explainer):
         self._budget = Budget(self._name, memory_gb)
         if len(self.train_dataset):
             self._require_tensor(take(self._read_rows(), torch.tensor([0]))[0])
-        self._network = Network(model, self._read_rows())
+        self._network = Network(
+            model, self._read_rows(), precision="float32", copied=model.parameters()
+        )
         if device is not None:
             self._network.device = torch.device(device)
         self._device = self._network.device
@@ -183,7 +185,9 @@ class LibraryExplainer(Explainer):
     def _keep_only(self, layers: Layers) -> None:
         """Freeze what is outside `layers`, which also spares its part of each backward pass."""
         if layers is not None:
-            kept = {id(p) for module in self._network.modules(layers) for p in module.parameters()}
+            kept = {
+                id(p) for module in modules_of(self._model, layers) for p in module.parameters()
+            }
             for parameter in self._model.parameters():
                 parameter.requires_grad_(parameter.requires_grad and id(parameter) in kept)
         if not self._trainable():

@@ -11,7 +11,7 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.gradients.budget import count, positive
 from tdahub.gradients.factory import derivatives_for
-from tdahub.gradients.network import Layers
+from tdahub.gradients.network import Layers, modules_of
 from tdahub.models.isolation import isolated
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
@@ -192,7 +192,7 @@ class CaptumTracInCPFast(_CaptumTracIn):
         self._class = self._import("captum.influence").TracInCPFast
         last = self._network.last_linear("Use CaptumTracInCP.")
         # Captum would multiply this layer's inputs by the gradient at the logits all the same.
-        if final_fc_layer is not None and self._network.modules(final_fc_layer) != [last]:
+        if final_fc_layer is not None and modules_of(self._model, final_fc_layer) != [last]:
             raise ExplainerError(
                 f"final_fc_layer must be the last linear layer, which {final_fc_layer!r} is not. "
                 "For other layers, use CaptumTracInCP."

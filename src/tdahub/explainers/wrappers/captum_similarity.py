@@ -15,7 +15,7 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.gradients.budget import count
-from tdahub.gradients.network import Layers
+from tdahub.gradients.network import Layers, modules_of
 
 
 class CaptumSimilarity(LibraryExplainer):
@@ -62,7 +62,7 @@ class CaptumSimilarity(LibraryExplainer):
         modules = (
             [self._network.last_linear("Name one with layers=.")]
             if layers is None
-            else self._network.modules(layers)
+            else modules_of(self._model, layers)
         )
         if len(modules) != 1:
             raise ExplainerError("CaptumSimilarity takes one layer. Similarity takes several.")
@@ -73,9 +73,7 @@ class CaptumSimilarity(LibraryExplainer):
         self._layer = next(name for name, m in self._model.named_modules() if m is modules[0])
         self._sign = 1 if similarity_direction == "max" else -1
         self._cosine = similarity_metric is None
-        self._metric = similarity_metric or partial(
-            self._captum.cosine_similarity, replace_nan=replace_nan
-        )
+        self._metric = similarity_metric or partial(self._cosines, replace_nan)
         self._size = max(1024, count("batch_size", batch_size))
         self._folder = str(self._scratch(cache_dir))
         if glob.escape(self._folder) != self._folder:
@@ -95,6 +93,10 @@ class CaptumSimilarity(LibraryExplainer):
         scores = super().self_influence(batch_size)
         # Every cosine is 1. Left as computed, rounding errors would be scored as a ranking.
         return scores.round() if self._cosine else scores
+
+    def _cosines(self, replace_nan: float, ours: Tensor, theirs: Tensor) -> Tensor:
+        """Captum makes `replace_nan` a tensor on the CPU, whatever the others' device."""
+        return self._captum.cosine_similarity(ours.cpu(), theirs.cpu(), replace_nan).to(ours.device)
 
     def _attribute(self, queries: Batch, rows: Tensor) -> Tensor:
         # Captum sorts all scores again after each batch, and fails on a last one that is short.

@@ -9,10 +9,9 @@ from tdahub._randomness import generator
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.gradients.caveats import caveat
-from tdahub.gradients.engine import Engine
 from tdahub.gradients.network import agree
+from tdahub.gradients.per_example import Gradients
 from tdahub.gradients.plain_run import twice_differentiable
-from tdahub.gradients.training_set import sweep
 
 _ADVICE = "solver='cg'", "Use EKFAC."
 Operator = Callable[[Tensor], Tensor]
@@ -57,39 +56,35 @@ def conjugate_gradients(
 class GaussNewton:
     """``Σ Jᵀ H J`` over the training set, where ``J`` is the Jacobian of an example's logits."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._weights = [engine.parameters[name] for layer in engine.layers for name in layer]
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients, self._network = gradients, gradients.network
+        layers = gradients.engine.layers.values()
+        self._weights = [self._network.parameters[name] for layer in layers for name in layer]
         self._check()
 
     def times(self, rows: Tensor) -> Tensor:
         """Return `rows` ``[B, P]`` times the matrix. Each batch runs forward once for them all."""
-        engine, total = self._engine, torch.zeros_like(rows)
-        vectors = [(self._parts(x), self._parts(y)) for x, y in zip(rows, total, strict=True)]
-        spans = engine.training_batches(1024)
-        for _, inputs, targets in sweep(engine.training_rows(), spans, "Conjugate gradients"):
-            batch, labels = engine.labelled(inputs, engine.derivatives.targets(inputs, targets))
+        gradients, total = self._gradients, torch.zeros_like(rows)
+        vectors, totals = (
+            [list(gradients.by_parameter(row).values()) for row in each] for each in (rows, total)
+        )
+        derivatives, temperature = gradients.derivatives, gradients.engine.temperature
+        for _, inputs, targets in gradients.training_batches("Conjugate gradients"):
+            batch, labels = self._network.labelled(inputs, derivatives.targets(inputs, targets))
             with twice_differentiable(*_ADVICE):
                 logits, forward, backward = self._jacobian(batch)
-                hessian = engine.derivatives.hessian(logits / engine.temperature, labels)
-                for vector, sums in vectors:
+                hessian = derivatives.hessian(logits / temperature, labels)
+                for vector, sums in zip(vectors, totals, strict=True):
                     for part, term in zip(sums, backward(hessian(forward(vector))), strict=True):
                         part.add_(term.reshape(part.shape))
             del logits, forward, backward, hessian  # before the next pass is made
         return total
 
-    def _parts(self, row: Tensor) -> list[Tensor]:
-        """Return a view of `row` ``[P]`` for each parameter, as a matrix."""
-        engine, parts = self._engine, []
-        for layer, matrix in zip(engine.layers, engine.matrices(row), strict=True):
-            parts += [matrix] if len(layer) == 1 else [matrix[:, :-1], matrix[:, -1:]]
-        return parts
-
     def _jacobian(
         self, inputs: Inputs
     ) -> tuple[Tensor, Callable[[list[Tensor]], Tensor], Callable[[Tensor], list[Tensor]]]:
         """Return the logits, and what multiplies by ``J`` and by ``Jᵀ``."""
-        logits = self._engine.network.logits(inputs)
+        logits = self._network.logits(inputs)
 
         def backward(cotangent: Tensor, create_graph: bool = False) -> list[Tensor]:
             grads = torch.autograd.grad(
@@ -113,7 +108,7 @@ class GaussNewton:
     def _check(self) -> None:
         """Autograd silently skips a layer of one's own that has no second derivative."""
         with twice_differentiable(*_ADVICE):
-            logits, forward, backward = self._jacobian(self._engine.network.sample)
+            logits, forward, backward = self._jacobian(self._network.sample)
             noise = torch.randn(logits.shape, generator=generator(0, "adjoint")).to(logits)
             pulled = backward(noise)
             # Each parameter counts alike, so that a faint one cannot hide.

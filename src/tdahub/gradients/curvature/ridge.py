@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import ExplainerError
-from tdahub.gradients.blocks import Blocks
+from tdahub.gradients.batch import GradientBatch
 
 _STRIP = 512
 
 
-def kernel(chunks: Sequence[Blocks]) -> Tensor:
+def kernel(chunks: Sequence[GradientBatch]) -> Tensor:
     """Return the inner products of all the gradients with one another, ``[M, M]``."""
     edges = [0, *accumulate(len(chunk) for chunk in chunks)]
-    matrix = chunks[0].new_zeros(edges[-1], edges[-1])
+    matrix = chunks[0].scales.new_zeros(edges[-1], edges[-1])
     for i, chunk in enumerate(chunks):
         for j in range(i, len(chunks)):
             matrix[edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = chunk.dot(chunks[j])
@@ -37,18 +37,30 @@ class Ridge:
         trace = float(matrix.diagonal().sum())
         if not trace < torch.inf:
             raise ExplainerError("The model's gradients are not finite. Check the training inputs.")
+        self._mean = trace / rank
+        self._factorise(matrix, damping)
+
+    def damp(self, damping: float) -> None:
+        """Change the damping. The factor gives the matrix back, so that need not be kept."""
+        if damping != self._damping:
+            matrix = self._lower @ self._lower.T
+            matrix.diagonal().sub_(self.shift)
+            self._factorise(matrix, damping)
+
+    def _factorise(self, matrix: Tensor, damping: float) -> None:
         # If every gradient is 0, so is every score, whatever λ.
-        self.shift = damping * trace / rank or 1.0
-        matrix.diagonal().add_(self.shift)
+        shift = damping * self._mean or 1.0
+        matrix.diagonal().add_(shift)
         # Transposed, it is laid out as LAPACK wants it, and is factorised without a copy.
-        self._lower = matrix.mT
+        lower = matrix.mT
         failed = torch.zeros((), dtype=torch.int32, device=matrix.device)
-        torch.linalg.cholesky_ex(self._lower, out=(self._lower, failed))
+        torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if failed:
             raise ExplainerError(
                 f"With damping {damping:g}, the curvature is singular in {matrix.dtype}. "
                 "Raise damping, or use a float64 model."
             )
+        self._lower, self._damping, self.shift = lower, damping, shift
 
     def whiten(self, rows: Tensor) -> Tensor:
         """Return ``[B, M]`` whose inner products are those of `rows` under the inverse."""

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any
@@ -17,7 +16,7 @@ from tdahub.gradients.budget import Budget
 from tdahub.gradients.network import agree, even_spans
 from tdahub.gradients.unrolling.chain import ChainHessian, Weights, may_be_chain
 from tdahub.gradients.unrolling.optimizer import WEIGHT, OptimizerStep
-from tdahub.training.devices import repeatable
+from tdahub.training.devices import attempt, repeatable
 from tdahub.training.fixed_run import Batch, FixedRun, State
 
 # On a CPU, a step is quickest while what it makes for its queries stays in the cache.
@@ -65,7 +64,7 @@ class Hessian:
         def pull_all() -> Iterable[Tensor]:
             given = [vectors[name] for name in names]
             # Some derivatives cannot be vectorised, such as max pooling's.
-            with suppress(RuntimeError), warnings.catch_warnings():
+            with attempt(RuntimeError), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 return torch.vmap(pull_one)(*given)
             return map(torch.stack, zip(*map(pull_one, *given), strict=True))
@@ -113,9 +112,8 @@ class ReversePass:
         self._hessian = _checked_hessian(run, state, batch)
         quarter = (budget.bytes - step) // 4
         self.block_size, self._slots = 2 * quarter // adjoint, quarter // slot
-        suited = (
-            max(_CPU_CHUNK_BYTES // work, _LEAST_CHUNK) if run.device.type == "cpu" else quarter
-        )
+        on_cpu = max(_CPU_CHUNK_BYTES // work, _LEAST_CHUNK)
+        suited = on_cpu if run.device.type == "cpu" else quarter
         self._chunk = min(quarter // work, batch_size or suited)
 
     def scores(
@@ -165,7 +163,7 @@ def _checked_hessian(run: FixedRun, state: State, batch: Batch) -> type[Hessian 
     expected, whole = pulled(hessian), sum(x / max(x, least) for x in squares.values())
     if abs(float(expected[0].sum()) - whole) > 0.01 * whole:
         raise RuntimeError("a second derivative is not implemented, or wrong.")
-    with suppress(RuntimeError, KeyError, TypeError, ValueError, AttributeError):
+    with attempt(RuntimeError, KeyError, TypeError, ValueError, AttributeError):
         if may_be_chain(run.model) and all(
             map(agree, pulled(ChainHessian(run, state, batch)), expected)
         ):

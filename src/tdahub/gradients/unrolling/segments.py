@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tdahub._progress import progress
-from tdahub.gradients.blocks import dense
+from tdahub.gradients.caveats import caveat
+from tdahub.gradients.curvature.bases import Eigenbasis
 from tdahub.gradients.curvature.kronecker import KroneckerCurvature
+from tdahub.gradients.factors import Matrices, dense
 from tdahub.training.devices import repeatable
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.updates import divisor
@@ -64,25 +66,58 @@ def segments_of(
     return found, state.weights
 
 
+@torch.no_grad()
+def replay_gap(model: nn.Module, run: FixedRun, final: Mapping[str, Tensor]) -> float:
+    """Return how far the replay of `run` has ended from `model`, over the way that it came."""
+
+    def distance(weights: Mapping[str, Tensor]) -> Tensor:
+        return torch.stack([(weights[name].to(w) - w).norm() for name, w in final.items()]).norm()
+
+    return float(distance(dict(model.named_parameters())) / distance(run.start().weights))
+
+
+def check_replay_gap(owner: str, gap: float) -> None:
+    if gap > 0.1:
+        caveat(
+            f"{owner} explains a replay of training, which has ended away from the benchmark's "
+            f"model by {gap:.0%} of the way that it came.",
+            "Either the card's recipe did not train this model, or the run is so rough that "
+            "rounding changes its course.",
+        )
+
+
 class Flow(KroneckerCurvature):
     """One layer in one segment, fitted on `size` gradients, in coordinates where the rate is 1."""
 
     def __init__(
-        self, rates: Tensor, factored: bool, size: int, coupled: float, decoupled: float
+        self,
+        bases: list[Eigenbasis],
+        eigenvalues: Tensor,
+        rates: Tensor,
+        size: int,
+        coupled: float,
+        decoupled: float,
     ) -> None:
-        super().__init__((len(rates), rates.shape[1]), factored, rates)
-        self._size, self._rates, self._scales = size, rates, []
-        if factored:
+        super().__init__(bases, eigenvalues)
+        self._size, self._rates = size, rates
+        self._scales = rates.new_ones(len(rates)), rates.new_ones(rates.shape[1])
+        if bases:
             slow = rates.reciprocal()
-            self._scales = [slow.mean(1).rsqrt(), (slow.mean(0) / slow.mean()).rsqrt()]
+            self._scales = slow.mean(1).rsqrt(), (slow.mean(0) / slow.mean()).rsqrt()
             self._rates, rates = rates.new_ones(()), slow.mean().reciprocal()
         self._decay = coupled * rates + decoupled
 
-    def diagonalise(self) -> None:
-        for matrix, scale in zip(self._covariances, self._scales, strict=True):
-            matrix.mul_(scale).mul_(scale[:, None])
-        super().diagonalise()
-        self._bases = [x * s[:, None] for x, s in zip(self._bases, self._scales, strict=True)]
+    def add_covariances(self, matrices: Matrices) -> None:
+        super().add_covariances(self._scaled(matrices))
+
+    def add_eigenvalues(self, matrices: Matrices) -> None:
+        super().add_eigenvalues(self._scaled(matrices))
+
+    def _scaled(self, matrices: Matrices) -> Matrices:
+        left, right = self._scales
+        if isinstance(matrices, Tensor):
+            return matrices * torch.outer(left, right)
+        return matrices.mapped(left.mul, right.mul) if self.bases else matrices
 
     def back(self, queries: Tensor) -> tuple[Tensor, Tensor]:
         """Take the `queries`' gradients ``[Q, O, I]`` from the end of the segment to its start.
@@ -91,9 +126,8 @@ class Flow(KroneckerCurvature):
         """
         exponents = self.eigenvalues * self._rates / self._size + self._decay
         exponents.clamp_min_(torch.finfo(exponents.dtype).eps)
-        rotated = dense(self._rotate(queries))
+        scales = torch.outer(*self._scales)
+        rotated = dense(self.rotate(queries * scales))
         gains = torch.expm1(-exponents) / -exponents * self._rates / self._size
-        before = dense(self._rotate(rotated * (-exponents).exp(), back=True))
-        if self._scales:
-            before /= torch.outer(*self._scales).square()
-        return before, dense(self._rotate(rotated.mul_(gains), back=True))
+        before = dense(self.rotate(rotated * (-exponents).exp(), back=True)).div_(scales)
+        return before, dense(self.rotate(rotated.mul_(gains), back=True)).mul_(scales)
