@@ -24,7 +24,8 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:=()\[\]"/]+|\.(?!\d)' # so that Benchmark.evaluate is two words
   - mkdocstrings:
       custom_templates: docs/.templates
       handlers:
@@ -41,7 +42,9 @@ plugins:
             show_signature_annotations: true
             show_labels: false
             line_length: 80
-            show_if_no_docstring: true
+            signature_crossrefs: true
+            # An attribute is described by its class, and an overridden method by its base.
+            show_if_no_docstring: false
             show_attribute_values: false
             show_root_heading: true
             show_root_full_path: false

@@ -1,17 +1,29 @@
-"""MkDocs hooks that add the pages outside docs/, and an API page for each public module."""
+"""MkDocs hooks: the pages outside docs/, an API page for each public module, and links to it."""
 
 import inspect
 import json
+import re
 import runpy
+from collections.abc import Iterable
+from functools import cache, cached_property
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[1]
 # What the tests hold to be public is what the site describes.
 PUBLIC = runpy.run_path(str(ROOT / "tests" / "public_api.py"))
 TOP_PAGES = {"index.md": "README.md"} | {name: name for name in ("CHANGELOG.md", "CONTRIBUTING.md")}
+# What the manual calls an instance.
+INSTANCES = {"bench": "Benchmark", "board": "Leaderboard", "result": "BenchmarkResult"}
+# A heading, which says whose description follows; code that must stay as it is; or a name.
+PARTS = re.compile(
+    r'<h\d id="(?P<heading>[^"]+)".*?</h\d>|<(?P<tag>a|autoref|b|pre)\b.*?</(?P=tag)>'
+    r"|<code>(?P<name>[\w.]+)(\(.*?\))?</code>",
+    re.DOTALL,
+)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -28,6 +40,57 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     [section] = (item for item in config.nav if "API" in item)
     section["API"] = list(api)
     return files
+
+
+def on_page_markdown(markdown: str, page: Page, **_: object) -> None:
+    """Let a search for a name or a term find its definition first."""
+    if page.file.src_uri.startswith(("api/", "reference/glossary")):
+        page.meta["search"] = {"boost": 3}
+
+
+def on_page_content(html: str, **_: object) -> str:
+    """Link each name in code to its description, and put its class in a member's heading."""
+    owner, arguments = "", set()
+
+    def rewritten(part: re.Match) -> str:
+        nonlocal owner, arguments
+        if heading := part["heading"]:
+            name, value = next(
+                ((n, v) for n, (p, v) in names().items() if p == heading), ("", None)
+            )
+            owner, _, member = name.partition(".")
+            arguments = {*inspect.signature(value).parameters} if is_function(value) else set()
+            return part[0].replace(f'-name">{member}<', f'-name">{name}<')
+        if not part["name"] or part["name"] in arguments:
+            return part[0]
+        first, dot, rest = part["name"].partition(".")
+        name = INSTANCES.get(first, first) + dot + rest if dot else first
+        # An attribute's name, such as `model`, is too often an argument's as well.
+        if is_function(names().get(f"{owner}.{name}", ("", None))[1]):
+            name = f"{owner}.{name}"
+        if name not in names() or name == owner:
+            return part[0]
+        return f'<autoref identifier="{names()[name][0]}" optional>{part[0]}</autoref>'
+
+    return PARTS.sub(rewritten, html)
+
+
+def is_function(value: object) -> bool:
+    return inspect.isfunction(value) or inspect.ismethod(value)
+
+
+@cache
+def names() -> dict[str, tuple[str, object]]:
+    """Return the path and the value of each public name, such as ``Benchmark.evaluate``."""
+    found = {cls.__name__: (defined_at(cls, ""), cls) for cls in PUBLIC["RETURNED"]}
+    for module in PUBLIC["_public_modules"]():
+        for name in module.__all__:
+            value = getattr(module, name)
+            found.setdefault(name, (defined_at(value, f"{module.__name__}.{name}"), value))
+    for name, (path, cls) in list(found.items()):
+        for member in PUBLIC["_members"](cls) if isinstance(cls, type) else ():
+            found[f"{name}.{member}"] = f"{path}.{member}", getattr(cls, member, None)
+    return found
 
 
 def api_pages() -> dict[str, list[str]]:
@@ -58,7 +121,23 @@ def defined_at(value: object, exported_at: str) -> str:
 
 def directive(path: str, value: object) -> str:
     """Return a block for mkdocstrings, with only the members that are promised."""
-    if not (isinstance(value, type) and value in PUBLIC["PROMISED"]):
+    if not isinstance(value, type):
         return f"::: {path}"
-    options = {"members": PUBLIC["PROMISED"][value].split(), "merge_init_into_class": False}
+
+    def described(members: Iterable[str]) -> list[str]:
+        """Keep the methods and properties with a docstring. The class describes the others."""
+        found = {name: getattr(value, name, None) for name in members if name[0] != "_"}
+        kinds = (property, cached_property)
+        own = {n: each for n, each in found.items() if is_function(each) or isinstance(each, kinds)}
+        return [name for name, each in own.items() if each.__doc__]
+
+    # A private base has no entry of its own.
+    private = [base for base in value.__mro__ if base.__name__.startswith("_")]
+    options = {
+        "inherited_members": described(name for base in private for name in vars(base)),
+        "show_bases": any(base.__name__ in names() for base in value.__bases__),
+    }
+    if value in PUBLIC["PROMISED"]:
+        members = described(PUBLIC["PROMISED"][value].split())
+        options |= {"members": members, "merge_init_into_class": False}
     return f"::: {path}\n    options: {json.dumps(options)}"

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class Leaderboard:
-    """A board in a Hub dataset repo (``org/name``) or in a folder (any other path)."""
+    """A `board` in a Hub dataset repo (``org/name``) or in a folder (any other path).
+
+    `token` is the Hub's, by default that of your login.
+    """
 
     def __init__(self, board: PathLike, *, token: str | None = None) -> None:
         self._place = open_place(board, token)
@@ -48,6 +51,8 @@ class Leaderboard:
 
         The page tells visitors to ``pip install`` `install`, and to submit to `location`, such as
         a folder's path on a shared disk. Calling this again changes these and the `title`.
+        `max_eval_n` and `eval_seed` are as in `Benchmark.queries`, and `private` and `token` as
+        in `Benchmark.push_to_hub`.
         """
         from tdahub.benchmarks.core.rows import Draw
         from tdahub.leaderboard.pins import create
@@ -67,7 +72,10 @@ class Leaderboard:
         evaluator: Any = None,
         objective: Any = None,
     ) -> "tuple[Benchmark, Queries]":
-        """Return the pinned version of a benchmark, and the queries that an entry answers."""
+        """Return the pinned version of `bench_id`, and the queries that an entry answers.
+
+        `device`, `model`, `evaluator` and `objective` are as in `Benchmark.load_pretrained`.
+        """
         from tdahub.benchmarks.benchmark import front_of
         from tdahub.benchmarks.core.user_objects import UserObjects
         from tdahub.leaderboard.pins import find_pin, load_pinned
@@ -160,7 +168,10 @@ class Leaderboard:
         return review(self._place, _listed(sealed), Workers(workers, ray))
 
     def show(self, *, baselines: bool = False) -> dict[str, list[dict[str, Any]]]:
-        """Return each benchmark's entries, best first, with ``name``, ``score`` and ``flagged``."""
+        """Return each benchmark's entries, best first, with ``name``, ``score`` and ``flagged``.
+
+        With `baselines`, the trivial scores are among them.
+        """
         return {
             key: [row for row in table["rows"] if baselines or not row["baseline"]]
             for key, table in self.to_dict()["benchmarks"].items()

@@ -49,7 +49,10 @@ _NO_CLAIMS = "Scores are recomputed by review, never claimed."
 
 @dataclass(frozen=True)
 class Decision:
-    """What became of a pull request. One that is ``postponed`` stays open for the next review."""
+    """What became of the request with the number `pull`, which `author` sent, and the `reason`.
+
+    Its `status` is ``accepted``, ``refused`` or ``postponed``: left open for the next review.
+    """
 
     pull: int
     author: str

@@ -17,9 +17,10 @@ _Truth = TypeVar("_Truth")
 
 
 def push_sealed(sealed_dir: PathLike, repo_id: str, *, token: str | None = None) -> list[str]:
-    """Copy the truth in `sealed_dir` to a private repo for review to read; return its hashes.
+    """Copy the truth in `sealed_dir` to the private `repo_id` for review; return its hashes.
 
-    The secret seed stays behind. One repo can hold the truth of many benchmarks.
+    The secret seed stays behind. One repo can hold the truth of many benchmarks. `token` is the
+    Hub's, by default that of your login.
     """
     folder = Path(sealed_dir).expanduser()
     paths = [*folder.glob("*.safetensors"), *folder.glob("*.sealed/*.safetensors")]

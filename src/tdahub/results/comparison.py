@@ -36,7 +36,7 @@ class _Tables:
         return stored.write_output(tables.render(list(self._columns.values()), format), path)
 
     def to_html(self, path: str | Path) -> None:
-        """Write the tables and pictures as one page. Pictures are of the first card seed."""
+        """Write the tables and pictures as one page at `path`. Pictures are of the first seed."""
         stored.write_output(report.report_html(list(self._columns.values())), path)
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class Comparison(_Tables):
         self._columns = {"": self._standings}
 
     def difference(self, a: str, b: str, key: str = SCORE) -> tuple[float, float, float]:
-        """Return ``(mean, low, high)`` of `a` minus `b`: a 95 % interval, paired by query."""
+        """Return ``(mean, low, high)`` of `a` minus `b` in `key`: a paired 95 % interval."""
         return _with_interval(_having(self._standings, a, b).gap(a, b, key), key)
 
     @property
@@ -90,6 +90,7 @@ class Comparison(_Tables):
         return dict(self._standings.ranks)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return plain data: each result, the refusals and the ranks."""
         return {
             "format_version": stored.FORMAT_VERSION,
             "results": {name: result.to_dict() for name, result in self.results.items()},
@@ -101,7 +102,7 @@ class Comparison(_Tables):
 
     @classmethod
     def from_json(cls, path: str | Path) -> "Comparison":
-        """Read what `to_json` wrote."""
+        """Read what `to_json` wrote to `path`."""
         return _comparison_from(stored.read_json(path), str(path))
 
     def to_csv(self, path: str | Path | None = None) -> str:
@@ -117,7 +118,10 @@ class Comparison(_Tables):
         return self.table("latex", path)
 
     def plot(self, kind: str = "scores") -> "Figure":
-        """Draw the scores with their intervals, or another `kind` of picture."""
+        """Draw the scores with their intervals, or another `kind` of picture.
+
+        The others are ``"detection"``, ``"scatter"``, ``"curves"`` and ``"gallery"``.
+        """
         return report.plot(self._standings, kind)
 
 
@@ -140,13 +144,13 @@ class SuiteComparison(_Tables):
         self._columns = {name: _pooled(seeds) for name, seeds in self.comparisons.items()}
 
     def score(self, benchmark: str, name: str, key: str = SCORE) -> tuple[float, float, float]:
-        """Return ``(mean, low, high)`` of one explainer: a 95 % interval."""
+        """Return ``(mean, low, high)`` of `key` for `name` on `benchmark`: a 95 % interval."""
         return _with_interval(_having(self._column(benchmark), name).score(name, key), key)
 
     def difference(
         self, benchmark: str, a: str, b: str, key: str = SCORE
     ) -> tuple[float, float, float]:
-        """Return ``(mean, low, high)`` of `a` minus `b`, paired by seed and by query."""
+        """Return ``(mean, low, high)`` of `a` minus `b` in `key` on `benchmark`, paired by seed."""
         return _with_interval(_having(self._column(benchmark), a, b).gap(a, b, key), key)
 
     @property
@@ -155,7 +159,7 @@ class SuiteComparison(_Tables):
         return {name: dict(column.ranks) for name, column in self._columns.items()}
 
     def plot(self, benchmark: str, kind: str = "scores") -> "Figure":
-        """Draw as `Comparison.plot` does, with the pooled scores of one `benchmark`."""
+        """Draw a `kind` of `Comparison.plot`, with the pooled scores of one `benchmark`."""
         return report.plot(self._column(benchmark), kind)
 
     def _column(self, benchmark: str) -> Standings:
@@ -179,7 +183,7 @@ class SuiteComparison(_Tables):
 
     @classmethod
     def from_json(cls, path: str | Path) -> "SuiteComparison":
-        """Read what `to_json` wrote."""
+        """Read what `to_json` wrote to `path`."""
         data = stored.read_json(path)
         with stored.reading(data, "suite comparison", str(path)):
             columns = {

@@ -52,6 +52,8 @@ class BenchmarkResult(Mapping[str, float]):
         code has changed.
     bench_id, task, fingerprint, repo_id, commit
         The benchmark. `commit` is None for a local build.
+    ranked
+        False for a diagnostic, on which no score is the best.
     split, max_eval_n, eval_seed, n_queries
         The queries.
     explainer, expl_kwargs, repeats, reducer, seed
@@ -199,7 +201,7 @@ class BenchmarkResult(Mapping[str, float]):
         return pages.to_html(layout.Layout(self.bench_id, header, layout.scaled([row]), notes))
 
     def by(self, column: str = "label") -> dict[int, "BenchmarkResult"]:
-        """Return the per-query keys for the queries of each ``"label"`` or ``"target"``.
+        """Return the per-query keys for each value of `column`, ``"label"`` or ``"target"``.
 
         The groups have no intervals for LDS, whose noise from subsets is kept only in total.
         """
@@ -267,7 +269,7 @@ class BenchmarkResult(Mapping[str, float]):
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "BenchmarkResult":
-        """Read what `to_dict` returned, or one entry of ``tdahub evaluate --json``."""
+        """Read `data` that `to_dict` returned, or one entry of ``tdahub evaluate --json``."""
         return result_from(data, "The data")
 
     def to_json(self, path: str | Path | None = None) -> str:
@@ -276,7 +278,7 @@ class BenchmarkResult(Mapping[str, float]):
 
     @classmethod
     def from_json(cls, path: str | Path) -> "BenchmarkResult":
-        """Read what `to_json` wrote. It can be compared with others, as a new result can."""
+        """Read what `to_json` wrote to `path`. It can be compared with others, as a new one can."""
         return result_from(stored.read_json(path), str(path))
 
 
