@@ -65,7 +65,7 @@ class QueryMetric(Metric, ABC):
 
     @abstractmethod
     def compute(self, prediction: Tensor, ground_truth: Any) -> Mapping[str, Tensor]:
-        """Score attributions ``[B, N]`` against the truth for those rows: key -> ``[B]``."""
+        """Score the `prediction` ``[B, N]`` against its rows' `ground_truth`: key -> ``[B]``."""
 
 
 class IsolatedMetric(Metric, ABC):

@@ -93,10 +93,11 @@ class MetricSuite:
         query_ids: Sequence[int] | None = None,
         reference: Any = None,
     ) -> None:
-        """Score attributions ``[B, N]`` of more queries against the truth for those rows.
+        """Score the `prediction` ``[B, N]`` of more queries against their `ground_truth`.
 
         `query_ids` name the rows in errors. `reference` is another explainer's attributions for
-        the same queries, for pairwise metrics. Model randomization takes ``[2, B, N]``.
+        the same queries, for pairwise metrics. Model randomization takes ``[2, B, N]``. `inputs`
+        are the queries' own, for a metric that reads them.
         """
         prediction = as_matrix(prediction)
         shape = self._expected_shape(prediction.shape, ground_truth)
@@ -199,7 +200,10 @@ class MetricSuite:
 def compute_metrics(
     task: str | None, prediction: Any, ground_truth: Any = None, *, metrics: Metrics = None
 ) -> dict[str, float]:
-    """Score attributions ``[Q, N]``: each key's mean, with the official one as ``"score"``."""
+    """Score attributions ``[Q, N]``: each key's mean, with the official one as ``"score"``.
+
+    The `prediction` meets the `ground_truth` under the metrics of `task`, and any other `metrics`.
+    """
     suite = MetricSuite(task, metrics)
     suite._leave_out(suite._pairwise(), NEEDS_COMPARE)
     suite.update(prediction, ground_truth)

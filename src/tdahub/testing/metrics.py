@@ -36,8 +36,11 @@ def run_metrics(
     repeats
         One ``[Q, N]`` matrix of attributions for each repeat. Make them disagree: only then does
         a wrong reduction show. For isolated metrics, one ``make_explainer`` for each repeat.
-    expected
-        Key -> value, or one number: the ``score`` or else the only key, under `reducer`.
+    ground_truth
+        What the task gives its metrics for those queries.
+    expected, tolerance
+        Key -> value, or one number: the ``score`` or else the only key, under `reducer`. A value
+        may miss it by `tolerance`.
     inputs
         The queries' inputs; for isolated metrics, their data loader.
     reference
@@ -66,10 +69,10 @@ def run_metrics(
 def assert_agreeing_repeats_change_nothing(
     metrics: Metrics, prediction: Any, ground_truth: Any = None, **options: Any
 ) -> None:
-    """Check that three equal repeats score as one does, under every built-in reducer.
+    """Check that three repeats of `prediction` score as one does, under every built-in reducer.
 
     This fails for a metric that is random, or that keeps state which `add_state` does not know.
-    `options` are those of `run_metrics`.
+    `metrics`, `ground_truth` and `options` are those of `run_metrics`.
     """
     once = run_metrics(metrics, [prediction], ground_truth, **options)
     tolerance = options.get("tolerance", 1e-6)

@@ -53,6 +53,7 @@ class Attribution:
     caveats: list[str] = field(default_factory=list)  # the explainer's own
     computed_in_full: bool = False  # so that its cost is the method's
     ignores_batch_size: bool = False  # as the explainer sets the size of its blocks itself
+    stored_bytes: int = 0  # what the explainer kept on disk, at the end
 
     @property
     def models_trained(self) -> int:
@@ -137,6 +138,7 @@ class Attribution:
                 with collecting_caveats(self.caveats):
                     block = next(remaining, None)
                 if block is None:
+                    self.stored_bytes = getattr(explainer, "stored_bytes", 0)
                     return
                 yield block
 
