@@ -299,13 +299,16 @@ class Benchmark:
         metrics: Metrics = None,
         split: str = "test",
         query_ids: Any = None,
+        negate: bool | None = None,
     ) -> BenchmarkResult:
         """Score ``[Q, N]`` attributions: a tensor, an array, a data frame, or a file of one.
 
         Rows are matched to the `queries` by `query_ids` where those are given, else by order.
+        A score folder of bergson or kronfluence needs the ids, or the name of their order:
+        "eval_dataset" or "queries". `negate` says whether a high score marks a row that harms.
         """
         draw = Draw(max_eval_n, eval_seed, split)
-        return evaluation.score(loaded_of(self), attributions, query_ids, draw, metrics)
+        return evaluation.score(loaded_of(self), attributions, query_ids, draw, metrics, negate)
 
     def compare(self, explainers: Mapping[str, Any], **options: Any) -> Comparison:
         """`evaluate` each ``name: (explainer_cls, expl_kwargs)`` with `options`, and rank them.

@@ -1,4 +1,4 @@
-"""``tdahub evaluate``, and the explainers that ``-e`` and ``--set`` name."""
+"""``tdahub evaluate`` and ``score``, and the explainers that ``-e`` and ``--set`` name."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.filesize import decimal
-from typer import Option
+from typer import Argument, Option
 
 from tdahub.cli import options
 from tdahub.cli.build import duration
@@ -170,6 +170,24 @@ def evaluate(
         print(json.dumps(plain if is_suite or ids[1:] else plain[ids[0]], allow_nan=False))
     if report:
         suite.to_html(report)
+
+
+def score(
+    bench_id: options.BenchId,
+    path: Annotated[Path, Argument(help="A file, or a score folder of bergson or kronfluence.")],
+    query_ids: options.QueryOrder = None,
+    negate: options.Negate = None,
+    max_eval_n: Annotated[int, Option(min=1, help="The most queries to score.")] = 1000,
+    eval_seed: Annotated[int, Option(help="Seeds the choice of queries.")] = 42,
+    device: options.Device = "cpu",
+    as_json: Annotated[bool, Option("--json", help="Print the whole result.")] = False,
+) -> None:
+    """Score attributions that another program computed."""
+    from tdahub.benchmarks import Benchmark
+
+    bench = Benchmark.load_pretrained(bench_id, device=device)
+    result = bench.score(path, max_eval_n, eval_seed, query_ids=query_ids, negate=negate)
+    print(result.to_json().rstrip() if as_json else result)
 
 
 def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:

@@ -169,8 +169,10 @@ def submit(
     settings: options.Settings = None,
     attributions: Annotated[
         Repeated,
-        Option(metavar="ID=FILE", help="A .safetensors, .npz, .npy, .pt or .csv of attributions."),
+        Option(metavar="ID=FILE", help="A file of attributions, or another library's folder."),
     ] = None,
+    query_ids: options.QueryOrder = None,
+    negate: options.Negate = None,
     more: Annotated[Repeated, Argument(hidden=True)] = None,
     benchmarks: Annotated[
         Repeated, Option("--benchmark", metavar="ID", help="Run -e on these, not on all.")
@@ -206,7 +208,8 @@ def submit(
             name,
             cls,
             kwargs,
-            attributions=files,
+            attributions={bench_id: (path, query_ids) for bench_id, path in files.items()},
+            negate=negate,
             benchmarks=benchmarks,
             method=method,
             hyperparameters={key: parse_yaml(text, key) for key, text in values.items()} or None,

@@ -23,6 +23,11 @@ WorkerCount = Annotated[
     Option(min=1, help="Processes that retrain. By default one a core, or one on a GPU."),
 ]
 RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Retrain on this Ray cluster.")]
+QueryOrder = Annotated[
+    str | None,
+    Option(metavar="ORDER", help="The attributions' order of queries: eval_dataset or queries."),
+]
+Negate = Annotated[bool | None, Option(help="Whether a high score marks a row that harms.")]
 
 
 def pairs(texts: Sequence[str] | None, usage: str) -> dict[str, str]:

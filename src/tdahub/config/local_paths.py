@@ -27,7 +27,7 @@ def truth_files(card: Mapping[str, Any]) -> Iterator[tuple[str, Section]]:
     """Yield each key of ``task_args.truth`` that names a file, and that section."""
     args = card.get("task_args")
     if isinstance(args, dict) and isinstance(truth := args.get("truth"), dict):
-        for key in ("masks", "outcomes"):
+        for key in ("masks", "outcomes", "bank"):
             name = truth.get(key)
             if isinstance(name, str | os.PathLike) and name != f"{LOCAL_PREFIX}{key}":
                 yield key, truth

@@ -100,6 +100,7 @@ class Leaderboard:
         expl_kwargs: Mapping[str, Any] | None = None,
         *,
         attributions: Mapping[Any, Any] | None = None,
+        negate: bool | None = None,
         benchmarks: Sequence[PathLike] | None = None,
         seconds: float | Mapping[Any, float] | None = None,
         models_trained: int | None = None,
@@ -123,8 +124,9 @@ class Leaderboard:
             As in `Benchmark.load_pretrained`, for those of the benchmarks that need them.
         workers, ray
             Who retrains, as in `Benchmark.load_pretrained`.
-        attributions
-            Or else, for each benchmark id, a file or a pair ``(attributions, query_ids)``.
+        attributions, negate
+            Or else, for each benchmark id, a file or a pair ``(attributions, query_ids)``. They
+            are read as in `Benchmark.score`.
         seconds, models_trained, **description
             Shown as self-reported. With an explainer, most are measured if left out. The
             description's keys are method, hyperparameters, code_url, versions and hardware.
@@ -142,11 +144,13 @@ class Leaderboard:
                 "attributions map benchmark ids to matrices, and go with neither an explainer's "
                 "arguments nor a list of benchmarks. Describe them with hyperparameters."
             )
+        if negate is not None and not attributions:
+            raise ConfigError("negate is for attributions, and not for an explainer.")
         run = None if explainer_cls is None else Method(explainer_cls, expl_kwargs, batch_size)
         said = {"name": name, "models_trained": models_trained, **description}
         user = UserObjects.to_load(model, evaluator=evaluator, objective=objective)
-        team = Workers(workers, ray)
-        source = Contribution(run, _with_suites(benchmarks), attributions, seed, device, user, team)
+        team, chosen = Workers(workers, ray), _with_suites(benchmarks)
+        source = Contribution(run, chosen, attributions, seed, device, user, team, negate)
         return submit(self._place, source, said, seconds)
 
     def review(

@@ -79,6 +79,7 @@ class Contribution:
     device: str | torch.device
     user: UserObjects
     workers: Workers
+    negate: bool | None
 
 
 def submit(
@@ -167,8 +168,8 @@ def _write(path: Path, judge: Judge, source: Contribution, given: Any) -> tuple[
     pin, runs = judge.pin, row_blocks(*judge.pin.shape[-2:])
     if source.method is None:
         values, ids = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
-        matrix = _matrix(pin, given_blocks(values, ids, pin.query_ids, tuple(pin.shape), runs))
-        _save(path, pin, matrix, stored_caveats(values))
+        blocks = given_blocks(values, ids, pin.query_ids, tuple(pin.shape), runs, source.negate)
+        _save(path, pin, _matrix(pin, blocks), stored_caveats(values))
         return {}, 0
     warm_up_autograd()
     start, method = time.perf_counter(), replace(source.method, warms_up=True)

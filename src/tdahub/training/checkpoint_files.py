@@ -91,6 +91,7 @@ def load_weights(model: nn.Module, checkpoint: File) -> None:
         _load_adapter(model, state, folder)
         return
     _refuse_quantized(model, state, checkpoint)
+    state = _without_computed_buffers(model, state)
     if _misfit(model, state) and (folder / "config.json").is_file():
         # transformers renames and fuses some weights as it saves them, and only it knows which.
         with suppress(AttributeError, OSError, RuntimeError, ValueError):
@@ -194,6 +195,18 @@ def _renamed(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]
         )
     inside = {name.removeprefix(prefix): saved[name] for name in saved if name.startswith(prefix)}
     return {own.get(name, name): state[key] for name, key in inside.items()}
+
+
+def _without_computed_buffers(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """bergson also saves what a model computes for itself, such as the frequencies of RoPE."""
+    saved = model.state_dict()
+    same = {
+        name
+        for name, own in model.named_buffers()
+        if name not in saved and name in state and own.shape == state[name].shape
+        if own.cpu().allclose(state[name].to(own.dtype))
+    }
+    return {name: tensor for name, tensor in state.items() if name not in same}
 
 
 def _misfit(model: nn.Module, state: Mapping[str, Tensor]) -> str | None:

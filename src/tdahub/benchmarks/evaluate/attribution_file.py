@@ -1,4 +1,4 @@
-"""Attributions made elsewhere: a tensor, an array, a frame or a file, a block at a time."""
+"""Attributions made elsewhere: a tensor, an array, a frame, a file or a folder, in blocks."""
 
 import csv
 import math
@@ -17,7 +17,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tdahub._progress import notice
-from tdahub.errors import MetricError
+from tdahub.benchmarks.evaluate.score_folders import read_score_folder
+from tdahub.errors import ConfigError, MetricError
 from tdahub.metrics.blocks import (
     as_float,
     as_matrix,
@@ -32,6 +33,10 @@ from tdahub.store import disk
 from tdahub.store.tensors import UNREADABLE, load_pt
 
 _SEPARATORS = "\t;, "  # of two in a line, the later is the more usual within a cell
+_ORDERS = (
+    "Set query_ids (--query-ids) to 'eval_dataset' if they are that data set's rows in its order, "
+    "or to 'queries' if they are in the order of bench.queries() and tdahub export."
+)
 _MAX_ROWS = 10_000_000
 _CAVEATS, _MAX_CAVEATS, _CAVEAT_LENGTH = "tdahub_caveats", 5, 250
 
@@ -42,13 +47,24 @@ def given_blocks(
     wanted: list[int],
     shape: tuple[int, ...],
     runs: Sequence[slice],
+    negate: bool | None = None,
 ) -> Generator[Tensor, None, None]:
     """Yield the rows of the queries `wanted`, in that order, in `runs`. They make up `shape`."""
     passed = query_ids is not None
+    if negate not in (None, True, False):
+        raise MetricError(f"negate must be True or False, not {negate!r}.")
     with tempfile.TemporaryDirectory(prefix="tdahub-", ignore_cleanup_errors=True) as scratch:
         values, stored_ids = attributions, None
         if isinstance(attributions, str | PathLike):
-            values, stored_ids = _read(Path(attributions).expanduser(), shape, Path(scratch))
+            if (path := Path(attributions).expanduser()).is_dir():
+                values, negate = _read_folder(path, passed, negate)
+            else:
+                values, stored_ids = _read(path, shape, Path(scratch))
+        if isinstance(query_ids, str):
+            count = len(values[0] if len(shape) == 3 else values)
+            query_ids = {"eval_dataset": range(count), "queries": wanted}.get(query_ids)
+            if query_ids is None:
+                raise MetricError(f"That is no order of the queries. {_ORDERS}")
         if is_labelled_column(values):
             values = as_vector(values)
         elif is_frame(values):
@@ -62,7 +78,8 @@ def given_blocks(
             notice("With no query_ids, the rows are taken to be in the order of the queries.")
         rows = list(range(len(wanted))) if ids is None else _rows_of(wanted, ids)
         for run in runs:
-            yield as_float(matrix[..., rows[run], :])
+            block = as_float(matrix[..., rows[run], :])
+            yield -block if negate else block
 
 
 def caveats_as_metadata(caveats: Iterable[str]) -> dict[str, str] | None:
@@ -117,6 +134,25 @@ def _rows_of(wanted: list[int], ids: list[int]) -> list[int]:
     return [row_of[query] for query in wanted]
 
 
+def _read_folder(path: Path, has_ids: bool, negate: bool | None) -> tuple[Tensor, bool]:
+    """Return another library's scores and whether to negate them. Ask for what it does not say."""
+    try:
+        scores, recorded = read_score_folder(path)
+    except (*UNREADABLE, ConfigError) as error:
+        raise MetricError(f"Cannot read attributions from {path}: {error}") from error
+    if scores.ndim > 1 and not has_ids:
+        raise MetricError(f"{path} does not record which queries it scores. {_ORDERS}")
+    if recorded is None and negate is None:
+        raise MetricError(
+            f"{path} does not record its sign. Give negate=False (--no-negate) if a high score "
+            "marks a row that helps the query, as when a kronfluence Task measures a loss or a "
+            "negative margin. If it marks a row that harms, give negate=True (--negate)."
+        )
+    if {recorded, negate} == {True, False}:
+        raise MetricError(f"{path} records its sign, and negate={negate} contradicts it.")
+    return scores, bool(recorded or negate)
+
+
 def _read(path: Path, shape: tuple[int, ...], scratch: Path) -> tuple[Any, Any]:
     """Return the attributions of a file, and its query ids or None. Arrays are only mapped."""
     saved: Any
@@ -133,7 +169,10 @@ def _read(path: Path, shape: tuple[int, ...], scratch: Path) -> tuple[Any, Any]:
             case ".csv" | ".tsv":
                 saved = _read_csv(path, *shape[-2:])
             case _:
-                raise MetricError(f"{path} must be a .safetensors, .npz, .npy, .pt or .csv file.")
+                raise MetricError(
+                    f"{path} must be a .safetensors, .npz, .npy, .pt or .csv file, or the folder "
+                    "of a finished run of bergson or kronfluence."
+                )
     except UNREADABLE as error:
         raise MetricError(f"Cannot read attributions from {path}: {error}") from error
     if not isinstance(saved, Mapping):

@@ -154,14 +154,20 @@ def warm_up_autograd() -> None:
 
 
 def score(
-    bench: LoadedBenchmark, attributions: Any, query_ids: Any, draw: Draw, metrics: Metrics
+    bench: LoadedBenchmark,
+    attributions: Any,
+    query_ids: Any,
+    draw: Draw,
+    metrics: Metrics,
+    negate: bool | None = None,
 ) -> BenchmarkResult:
     scorer = Scorer(bench, bench.queries(draw), metrics)
     scorer.suite._leave_out(scorer.suite._pairwise(), NEEDS_COMPARE)
     scorer.suite._leave_out(scorer.suite._isolated(), NEEDS_EXPLAINER)
     wanted = scorer.queries.ids.tolist()
-    with closing(given_blocks(attributions, query_ids, wanted, scorer.shape, scorer.runs)) as rows:
-        scorer.add_repeat(rows)
+    blocks = given_blocks(attributions, query_ids, wanted, scorer.shape, scorer.runs, negate)
+    with closing(blocks):
+        scorer.add_repeat(blocks)
     return scorer.result(stored_caveats(attributions))
 
 

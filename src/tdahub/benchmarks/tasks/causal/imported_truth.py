@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,9 +14,11 @@ from torch import Tensor
 from tdahub._progress import notice
 from tdahub.benchmarks.core.model_checks import main_measurements
 from tdahub.benchmarks.core.stages import Additions, Build
+from tdahub.benchmarks.tasks.causal.bergson_bank import read_bank
 from tdahub.benchmarks.tasks.causal.stored_subsets import SUBSETS
 from tdahub.config.dataset import LOCAL_PREFIX
 from tdahub.config.strict import Strict
+from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import EVIDENCE, Bundle
@@ -30,8 +32,9 @@ _STANDARD_ERRORS = 3  # by which a figure below 0 is no chance
 class TruthFiles(Strict):
     """Subsets and outcomes that someone else computed."""
 
-    masks: str = Field(description="a file of masks [M, N], or of M lists of the rows trained on")
-    outcomes: str = Field(description="a file of measurements [M, P], or [S, M, P] for S seeds")
+    masks: str | None = Field(None, description="a file of masks [M, N], or of M lists of rows")
+    outcomes: str | None = Field(None, description="a file of measurements [M, P] or [S, M, P]")
+    bank: str | None = Field(None, description="or else, the folder in which bergson retrained")
     negate: bool = Field(False, description="true if the outcomes are losses")
     credit: str = Field(min_length=1, max_length=1000, description="who made the files, and where")
 
@@ -42,17 +45,28 @@ class TruthFiles(Strict):
             raise ValueError("add credit: who made these files, where they are, and their licence")
         return given
 
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        files = (self.masks, self.outcomes)
+        if (any(files) or self.negate) if self.bank else not all(files):
+            raise ValueError("give masks and outcomes, or else a bank, which needs no negate")
+        return self
+
     def read(self, rows: int, queries: int) -> dict[str, Tensor]:
         """Return ``masks [M, rows]`` and ``outcomes [S, M, queries]``, or say what does not fit."""
-        with self._opened("masks") as content:
-            masks = _masks(content, rows)
-        with self._opened("outcomes") as content:
-            outcomes = _outcomes(content, len(masks), queries)
+        if self.bank:
+            with self._reading("bank") as folder:
+                left_out, outcomes = read_bank(folder, queries)
+                return {"masks": ~_masks(left_out, rows), "outcomes": outcomes[None]}
+        with self._reading("masks") as path:
+            masks = _masks(_array(path, "masks"), rows)
+        with self._reading("outcomes") as path:
+            outcomes = _outcomes(_array(path, "outcomes"), len(masks), queries)
         return {"masks": masks, "outcomes": -outcomes if self.negate else outcomes}
 
     def check(self, rows: int, queries: int) -> None:
         """Refuse files that do not fit, and point out the one mistake that no shape can show."""
-        if len(self.read(rows, queries)["masks"]) in (rows, queries):
+        if len(self.read(rows, queries)["masks"]) in (rows, queries) and not self.bank:
             notice(
                 "task_args.truth has as many subsets as there are training or evaluation rows. "
                 "Each subset is taken to be a row of its files, not a column."
@@ -61,8 +75,14 @@ class TruthFiles(Strict):
     def store(self, build: Build, measurement: str) -> Additions:
         """Write the truth into the bundle, unless it is plainly about something else."""
         truth = self.read(len(build.data.train), len(build.data.pool))
-        agreement = _agreement(truth["outcomes"], build, measurement)
-        if agreement * len(build.data.pool) ** 0.5 < -_STANDARD_ERRORS:
+        ours = main_measurements(build.objective, build.data, build.truth, measurement)
+        if self.bank:  # bergson takes the mean over a query's tokens, and log_prob is their sum.
+            if build.objective.name != "generation":
+                raise ConfigError("A bank holds a language model's losses. Set head: causal_lm.")
+            _, targets = build.data.pool.take(torch.arange(len(ours)))
+            ours = ours / (targets != IGNORE).sum(1)
+        agreement = _agreement(truth["outcomes"], ours)
+        if agreement * len(build.data.pool) ** 0.5 < -_STANDARD_ERRORS and not self.bank:
             raise ConfigError(
                 f"Across queries, the outcomes in {self.outcomes} correlate at {agreement:.2f} "
                 f"with the main model's {measurement}, so they have the wrong sign. Set "
@@ -102,39 +122,42 @@ class TruthFiles(Strict):
 
     def changed_since(self, bundle: Bundle) -> list[str]:
         """Name the files that no longer hold the truth of `bundle`."""
-        if self.masks.startswith(LOCAL_PREFIX):  # the bundle's own card, which names no file
+        if str(self.bank or self.masks).startswith(LOCAL_PREFIX):  # the bundle's own card
             return []
         stored = load_tensors(bundle.file(SUBSETS))
         now = self.read(stored["masks"].shape[1], stored["outcomes"].shape[2])
-        return [
-            f"the {key} in {getattr(self, key)}" for key in now if not now[key].equal(stored[key])
-        ]
+        changed = (key for key in now if not now[key].equal(stored[key]))
+        return [f"the {key} in {self.bank or getattr(self, key)}" for key in changed]
 
     @contextmanager
-    def _opened(self, key: str) -> Iterator[Any]:
-        """Yield the array that is named `key`, or else the file's only one."""
+    def _reading(self, key: str) -> Iterator[Path]:
+        """Yield the path under `key`, and name that key in any error."""
         name = getattr(self, key)
         try:
             if name.startswith(LOCAL_PREFIX):
                 raise ValueError("a bundle's own card names no file. Give the file's path")
-            content = load_whole(Path(name))
-            if isinstance(content, Mapping):
-                if key not in content and len(content) != 1:
-                    names = ", ".join(map(str, list(content)[:10])) or "nothing"
-                    raise ValueError(f"it must hold one array, or one named {key}, but has {names}")
-                content = content.get(key, next(iter(content.values())))
-            yield content
-        except UNREADABLE as error:
+            yield Path(name)
+        except (*UNREADABLE, ConfigError) as error:
             reason = str(error).rstrip(".")
             raise ConfigError(f"Cannot use {name} as task_args.truth.{key}: {reason}.") from error
 
 
-def _agreement(outcomes: Tensor, build: Build, measurement: str) -> float:
+def _array(path: Path, key: str) -> Any:
+    """Return the array that is named `key`, or else the file's only one."""
+    content = load_whole(path)
+    if not isinstance(content, Mapping):
+        return content
+    if key not in content and len(content) != 1:
+        names = ", ".join(map(str, list(content)[:10])) or "nothing"
+        raise ValueError(f"it must hold one array, or one named {key}, but has {names}")
+    return content.get(key, next(iter(content.values())))
+
+
+def _agreement(outcomes: Tensor, ours: Tensor) -> float:
     """Correlate each query's mean outcome with the main model's measurement.
 
     A hard query is hard for most models, so a wrong sign or order of queries shows here.
     """
-    ours = main_measurements(build.objective, build.data, build.truth, measurement)
     both = torch.stack([ours.double(), outcomes.mean((0, 1))])
     return float(torch.corrcoef(both)[0, 1].nan_to_num())
 
