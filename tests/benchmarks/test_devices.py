@@ -14,7 +14,7 @@ from tests.tiny_models import reviews, tiny_gpt2
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 NO_METHODS = {"Explainer", "Gradients", "GradientBatch", "GradientOptions"}
-ON_TENSORS = sorted({*explainers.__all__} - NO_METHODS - {"BM25", "LeaveOneOut"})
+ON_TENSORS = sorted({*explainers.__all__} - NO_METHODS - {"BM25", "Embedding", "LeaveOneOut"})
 ON_TEXT = ["BM25", "Similarity", "GradDot", "EKFAC", "DataInf", "KernelTRAK", "Unrolled", "SOURCE"]
 SGD = {"optimizer": "sgd", "lr": 0.05, "epochs": 2, "batch_size": 20}
 DIGITS = {"source": "builtin:digits", "split": "train", "limit": 40}

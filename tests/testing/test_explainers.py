@@ -13,6 +13,7 @@ NOT_FOR_TENSORS = (
     "GradientBatch",
     "GradientOptions",
     "BM25",
+    "Embedding",
     "LeaveOneOut",
 )
 # These are checked beside their other tests, on shorter runs.

@@ -84,7 +84,12 @@ class _Finding(NamedTuple):
 def audit(
     bench: LoadedBenchmark, names: Sequence[str], draw: Draw, tune: bool, retrain: bool, save: bool
 ) -> Audit:
-    methods = _built_in([names] if isinstance(names, str) else names)
+    names = [names] if isinstance(names, str) else list(names)
+    families = baselines.families(bench)
+    if (named := baselines.EMBEDDING).name in names:
+        families.append(named)
+        names = [name for name in names if name != named.name] or METHODS
+    methods = _built_in(names)
     options, queries = Options(draw), bench.queries(draw)
     if save:
         _check_may_save(bench, len(queries))
@@ -94,7 +99,7 @@ def audit(
     figures: dict[str, float] = {}
     if bench.task.ranked:
         truth = bench.ground_truth(queries)
-        trivials = _trivial_scores(bench, truth, options)
+        trivials = _trivial_scores(bench, families, truth, options)
         scores = _best_method(bench, methods, options, tune)
         figures = _headroom(bench, truth, draw, list(trivials.values()))
         findings = [_lead(scores, trivials, ", ".join(methods) + ("" if tune else " (not tuned)"))]
@@ -149,10 +154,10 @@ def _is_planted(truth: Truth) -> bool:
 
 
 def _trivial_scores(
-    bench: LoadedBenchmark, truth: Truth, options: Options
+    bench: LoadedBenchmark, families: list[baselines.Family], truth: Truth, options: Options
 ) -> dict[str, BenchmarkResult]:
     scores = {}
-    for family in baselines.families(bench):
+    for family in families:
         with suppress(*REFUSALS):
             scores[family.name] = family.best(bench, options).run(bench, options)
     if isinstance(truth, RelevanceTruth):

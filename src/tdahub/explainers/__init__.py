@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tdahub.explainers.bm25 import BM25 as BM25
     from tdahub.explainers.data_inf import DataInf as DataInf
     from tdahub.explainers.ekfac import EKFAC as EKFAC
+    from tdahub.explainers.embedding import Embedding as Embedding
     from tdahub.explainers.grad_dot import GradCos as GradCos
     from tdahub.explainers.grad_dot import GradDot as GradDot
     from tdahub.explainers.influence import Influence as Influence
@@ -46,6 +47,7 @@ _EXPORTS = {
     "Unrolled": ".unrolled",
     "RepresenterPoints": ".representer",
     "BM25": ".bm25",
+    "Embedding": ".embedding",
     "LeaveOneOut": ".leave_one_out",
 }
 __all__ = list(_EXPORTS)

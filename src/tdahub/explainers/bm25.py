@@ -90,26 +90,35 @@ class BM25(Explainer):
         return torch.from_numpy(self._index.get_scores_from_ids(self._index.get_tokens_ids(terms)))
 
     def _terms(self, inputs: Any, targets: Tensor | None) -> list[list[str]]:
-        if not is_text(inputs):
-            raise ExplainerError(
-                "BM25 searches text, and these inputs have no input_ids. Use InputSimilarity."
-            )
-        # An encoder-decoder's answer is in its targets alone.
-        if targets is None or Form.of(self.model, torch.as_tensor(targets)) is not Form.DECODED:
-            targets = torch.empty(len(inputs["input_ids"]), 0)
-        return [
-            self._words(text["input_ids"].tolist()) + self._words(answer.tolist())
-            for text, answer in unpadded(self.model, inputs, targets)
-        ]
+        rows = token_runs(self, inputs, targets)
+        return [self._words(text) + self._words(answer) for text, answer in rows]
 
     def _words(self, ids: list[int]) -> list[str]:
-        return list(map(str, ids)) if self._tokenizer is None else _words(self._decoded(ids))
+        if self._tokenizer is None:
+            return list(map(str, ids))
+        return _words(decoded(self._tokenizer, ids))
 
-    def _decoded(self, ids: list[int]) -> str:
-        """Return the text, with a space for each special token, which may be all between words."""
-        special = set(getattr(self._tokenizer, "all_special_ids", ()))
-        runs = (list(run) for skip, run in groupby(ids, special.__contains__) if not skip)
-        return " ".join(self._tokenizer.decode(run, skip_special_tokens=True) for run in runs)
+
+def token_runs(
+    explainer: Explainer, inputs: Any, targets: Tensor | None
+) -> list[tuple[list[int], list[int]]]:
+    """Return the tokens of each row's input, and of an answer that is in its targets alone."""
+    if not is_text(inputs):
+        raise ExplainerError(
+            f"{type(explainer).__name__} searches text, and these inputs have no input_ids. "
+            "Use InputSimilarity."
+        )
+    if targets is None or Form.of(explainer.model, torch.as_tensor(targets)) is not Form.DECODED:
+        targets = torch.empty(len(inputs["input_ids"]), 0)
+    rows = unpadded(explainer.model, inputs, targets)
+    return [(text["input_ids"].tolist(), answer.tolist()) for text, answer in rows]
+
+
+def decoded(tokenizer: Any, ids: list[int]) -> str:
+    """Return the text, with a space for each special token, which may be all between words."""
+    special = set(getattr(tokenizer, "all_special_ids", ()))
+    runs = (list(run) for skip, run in groupby(ids, special.__contains__) if not skip)
+    return " ".join(tokenizer.decode(run, skip_special_tokens=True) for run in runs)
 
 
 def _words(text: str) -> list[str]:

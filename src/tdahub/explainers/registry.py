@@ -25,6 +25,7 @@ _BUILT_IN = {
     "unrolled": "tdahub.explainers:Unrolled",
     "representer_points": "tdahub.explainers:RepresenterPoints",
     "bm25": "tdahub.explainers:BM25",
+    "embedding": "tdahub.explainers:Embedding",
     "leave_one_out": "tdahub.explainers:LeaveOneOut",
     "captum_similarity": "tdahub.explainers.wrappers:CaptumSimilarity",
     "captum_arnoldi": "tdahub.explainers.wrappers:CaptumArnoldi",

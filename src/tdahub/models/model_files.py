@@ -87,7 +87,7 @@ class ModelFiles:
             found = cls(folder, {"pretrained": folder_hash(folder)})
         else:
             revision = pins.get("pretrained", args.revision)
-            folder = _downloaded(args.pretrained, revision, offline, "model.args.revision")
+            folder = downloaded(args.pretrained, revision, offline, "model.args.revision")
             found = cls(folder, {"pretrained": folder.name})
         if not (base := base_of(folder)):
             return found
@@ -95,7 +95,7 @@ class ModelFiles:
         if spec.folder and Path(name).is_dir():
             found = replace(found, folder=Path(name), adapter=folder)
         elif re.fullmatch(f"{HUB_NAME}|{NAME}", name):
-            whole = _downloaded(name, pins.get("base", revision), offline, "the adapter's revision")
+            whole = downloaded(name, pins.get("base", revision), offline, "the adapter's revision")
             found = cls(whole, found.versions | {"base": whole.name}, folder)
         if not found.adapter or base_of(found.folder):
             raise ConfigError(
@@ -121,7 +121,7 @@ class ModelFiles:
         return bool(self.settings().get("quantization_config"))
 
 
-def _downloaded(name: str, revision: str | None, offline: bool, key: str) -> Path:
+def downloaded(name: str, revision: str | None, offline: bool, key: str) -> Path:
     from tdahub.hub.resources import download_model
 
     folder = download_model(name, revision, offline=offline)

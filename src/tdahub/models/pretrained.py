@@ -38,7 +38,7 @@ class PretrainedSource:
         spec: ModelSpec, *, offline: bool = False, pins: dict[str, str] | None = None
     ) -> "PretrainedSource":
         args = TransformerArgs.parse(spec.args, "model.args")
-        with _reading(args):
+        with reading(args.pretrained):
             files = ModelFiles.of(spec, args, offline, pins or {})
             if files.is_quantized():
                 raise ConfigError(
@@ -63,7 +63,7 @@ class PretrainedSource:
 
     def start(self) -> "Pretrained":
         transformer, args, files = self.transformer, self.transformer.args, self.files
-        with _reading(args):
+        with reading(args.pretrained):
             is_part = transformer.settings["model_type"] != files.settings()["model_type"]
             model, report = transformer.model_class().from_pretrained(
                 files.folder,
@@ -166,7 +166,7 @@ def _require_causal(model: nn.Module, args: TransformerArgs) -> None:
 
 
 @contextmanager
-def _reading(args: TransformerArgs) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     """Report any fault as one message, in place of the library's own logs and bars."""
     from transformers.utils import logging
 
@@ -179,7 +179,7 @@ def _reading(args: TransformerArgs) -> Iterator[None]:
         raise
     except Exception as error:  # transformers and tokenizers raise errors of every kind
         raise ConfigError(
-            f"Cannot read the model {args.pretrained}: {str(error).rstrip('.')}. It needs "
+            f"Cannot read the model {name}: {str(error).rstrip('.')}. It needs "
             f"{CONFIG}, a tokenizer or image processor, and safetensors weights."
         ) from error
     finally:

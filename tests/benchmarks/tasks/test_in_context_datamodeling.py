@@ -97,7 +97,7 @@ def test_a_bundle_loads_and_scores_without_its_evaluator(card):
 def test_methods_that_need_weights_say_that_they_do_not_apply(card):
     bench = Benchmark.train(card(), evaluator=additive)
     others = set(explainers.__all__) - {"Explainer", "BM25", "Random", "SameLabel", "LeaveOneOut"}
-    others -= {"Gradients", "GradientBatch", "GradientOptions"}
+    others -= {"Gradients", "GradientBatch", "GradientOptions", "Embedding"}
     for name in others:
         with pytest.raises(ExplainerError, match="learns in context|real-valued inputs"):
             bench.evaluate(getattr(explainers, name))

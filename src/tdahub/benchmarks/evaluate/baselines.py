@@ -37,6 +37,8 @@ class Family:
 
 _GENERAL = [Family("random"), Family("same_label"), Family("input_similarity", _BY_LABEL)]
 _WORDS = Family("bm25", _BY_LABEL)
+# It downloads its encoder, so it runs only where it is named.
+EMBEDDING = Family("embedding", _BY_LABEL)
 _BLIND = Family(
     "query_blind",
     [
@@ -53,7 +55,8 @@ def families(bench: LoadedBenchmark) -> list[Family]:
 
 
 def is_trivial(method: Method) -> bool:
-    return any(method.cls is resolve_explainer(each.name) for each in [*_GENERAL, _WORDS, _BLIND])
+    every = [*_GENERAL, _WORDS, EMBEDDING, _BLIND]
+    return any(method.cls is resolve_explainer(each.name) for each in every)
 
 
 def _has_queries(bench: LoadedBenchmark, draw: Draw) -> bool:
