@@ -162,6 +162,6 @@ def test_a_cuda_build_with_dropout_repeats_itself_and_is_replayed(build, problem
 
 def test_the_script_that_checks_a_gpu_times_every_row(capsys):
     main = runpy.run_path(str(Path(__file__).parents[2] / "scripts/check_gpu"))["main"]
-    assert main(["--device", "cpu", "--tiny", "--precision", "float32"]) == 0
-    table = [line for line in capsys.readouterr().out.splitlines() if "float32" in line]
-    assert len(table) == 2 * 4
+    assert main(["--device", "cpu", "--tiny"]) == 0
+    table = [line for line in capsys.readouterr().out.splitlines() if "float" in line]
+    assert len(table) == 2 * 2 * 4  # models, precisions, and training with three methods

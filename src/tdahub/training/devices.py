@@ -67,7 +67,7 @@ def _fix_cuda(restore: ExitStack) -> None:
 
 @contextmanager
 def cuda_float32(*, tf32: bool = False) -> Iterator[None]:
-    """Keep a GPU from rounding float32 to TF32's three digits; with `tf32`, but in cuDNN."""
+    """Keep a GPU from rounding float32 to TF32's three digits. With `tf32`, cuDNN still may."""
     with ExitStack() as restore:
         _set_float32(restore, tf32)
         yield

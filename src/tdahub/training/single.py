@@ -79,7 +79,7 @@ class ResumePoint:
         if self._path:
             with attempt(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
                 state = torch.load(self._path, "cpu", weights_only=True)
-        if "optimizer" not in state:
+        if "optimizer" not in state:  # Nothing was kept, or not in this form.
             return None
         self._model.load_state_dict(state["model"], strict=False)
         self._optimization.restore(state["optimizer"])
@@ -132,9 +132,10 @@ def train_model(
             with frozen.skipped(part.inputs) as inputs, precision.forward():
                 outputs = objective.run(model, inputs, part.targets)
         except ValueError as error:  # Batch normalisation refuses a last batch of one.
+            key = "micro_batch_size" if recipe.micro_batch_size else "batch_size"
             raise ConfigError(
                 f"The model cannot train on a batch of {len(part.rows)}: {error}. "
-                f"Change training.{'micro_' * bool(recipe.micro_batch_size)}batch_size."
+                f"Change training.{key}."
             ) from error
         return part.share_of(objective.mean_loss(widened(outputs), part.targets))
 
