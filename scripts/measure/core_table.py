@@ -11,16 +11,16 @@ from tdahub.results.plots import ACCENT, MISS, MUTED, styled
 
 METHODS = (
     "similarity", "representer_points", "grad_dot", "grad_cos", "trac_in", "data_inf", "ekfac",
-    "influence", "kernel_trak", "source", "unrolled",
+    "influence", "kernel_trak", "logra", "track_star", "astra", "source", "unrolled",
 )  # fmt: skip
-# Each of its trials would replay the training, so it keeps its defaults.
-FIXED = {"source": {"segments": 3, "samples": 2}}
+# Their trials are slow, so the temperature alone is tuned.
+FIXED = {"source": {"segments": 3}, "astra": {"damping": 0.3}}
 
 
 def draw(found: SuiteComparison, path: str) -> None:
     """Give each benchmark a panel, with each method's default and tuned score."""
     names = METHODS[::-1]
-    with styled(8.5, 5.6) as figure:
+    with styled(8.5, 6.6) as figure:
         panels = list(figure.subplots(2, 3, sharey=True).flat)
         for axes, (bench, (first, *_)) in zip(panels, found.comparisons.items(), strict=False):
             baselines = first.results.keys() & first.baselines

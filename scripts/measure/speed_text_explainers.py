@@ -4,7 +4,7 @@
         [--queries Q]
 
 Times and memory are taken as in speed_explainers.py; memory includes the explainer's own copy of
-the model. Error is the largest difference from the loop, as a share of the row's largest score.
+the trainable weights. Error is the largest difference from the loop, as a share of the row's largest score.
 The texts are SST-2's. A language model predicts every token of a training row, and the last word
 of a query. `-e Kronfluence` is for the LoRA case.
 Downloads all-MiniLM-L6-v2, distilgpt2 and SmolLM2-135M-Instruct.
@@ -28,6 +28,7 @@ from tdahub.config.dataset import DatasetSpec
 from tdahub.data.sources import read_source
 from tdahub.data.table import Table
 from tdahub.data.text.examples import TextExamples
+from tdahub.data.text.padding import collate
 from tdahub.data.tokenizing import tokenize
 from tdahub.models.layers import blocks_of, embedding_layers
 
@@ -67,7 +68,7 @@ class Loop(explainers.Explainer):
 
 
 class Kronfluence(explainers.Explainer):
-    """kronfluence's own EK-FAC on a language model's adapters, with its defaults."""
+    """kronfluence's own EK-FAC on a language model's trainable layers, with its defaults."""
 
     size = 8
 
@@ -94,18 +95,23 @@ class Kronfluence(explainers.Explainer):
                 return tracked
 
             def get_attention_mask(self, batch: Any) -> Tensor:
-                return batch[0]["attention_mask"]
+                return batch[0].get("attention_mask")
 
         # It gets the rows by length too, so that it pads as little.
-        task, order = Task(), self.train_dataset.lengths.argsort()
-        train = self.train_dataset.subset(order)
+        rows, queries = (list(map(_pair, each)) for each in (self.train_dataset, test_data))
+        task, order = Task(), torch.tensor([len(target) for _, target in rows]).argsort()
+        train = [rows[row] for row in order]
         with tempfile.TemporaryDirectory() as folder:
             model = kronfluence.prepare_model(model, task)
             analyzer = kronfluence.Analyzer("a", model, task, cpu=True, output_dir=folder)
-            analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=train.collate))
+            analyzer.set_dataloader_kwargs(DataLoaderKwargs(collate_fn=collate))
             analyzer.fit_all_factors("f", train, self.size)
-            analyzer.compute_pairwise_scores("s", "f", test_data, train, len(test_data), self.size)
+            analyzer.compute_pairwise_scores("s", "f", queries, train, len(queries), self.size)
             return analyzer.load_pairwise_scores("s")["all_modules"][:, order.argsort()]
+
+
+def _pair(row: Any) -> Any:
+    return ({"input_ids": row["input_ids"]}, row["labels"]) if isinstance(row, dict) else row
 
 
 PEERS = {"Loop": Loop, "Kronfluence": Kronfluence}
@@ -174,7 +180,7 @@ def main() -> None:
     parser.add_argument("-e", "--explainer", action="append", help="by default, GradDot and Loop")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--queries", type=int)
-    parser.add_argument("--memory-gb", type=float, default=1.0)
+    parser.add_argument("--memory-gb", type=float)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()

@@ -82,7 +82,7 @@ def test_the_budget_changes_no_score(cls):
     case = make_case("mlp", 90)
     tight = cls(case.model, case.data, memory_gb=1.6e-4)
     inputs, targets = case.queries[0].repeat(20, 1), case.queries[1].repeat(20)
-    assert len(tight.gradients.plan.training_passes()) > 1
+    assert len(tight.gradients.plan.training_passes(tight.gradients.network.row_sizes)) > 1
     assert_close(
         tight.explain(inputs, targets), cls(case.model, case.data).explain(inputs, targets)
     )

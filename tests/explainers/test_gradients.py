@@ -98,8 +98,9 @@ def test_projecting_each_side_is_projecting_the_matrices_and_keeps_products_on_a
     model, data, _, train, _ = problem(name)
     gradients = Gradients(model, data, batch_size=4)
     whole = gradients.from_dense(gathered(gradients.training(), lambda x: x.dense()))
-    assert_close(gradients.projected(3, seed=1), whole.project_sides(3, seed=1).dense())
-    assert_close(gradients.projected(1000), whole.dense())
+    found = gathered(gradients.training(), lambda x: x.project_sides(3, seed=1).dense())
+    assert_close(found, whole.project_sides(3, seed=1).dense())
+    assert_close(whole.project_sides(1000).dense(), whole.dense())
     kernels = [x.dot(x) for x in (whole.project_sides(3, seed) for seed in range(200))]
     assert (torch.stack(kernels).mean(0) - train @ train.T).norm() < 0.15 * (train @ train.T).norm()
 

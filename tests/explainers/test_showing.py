@@ -3,9 +3,12 @@ import torch
 from bs4 import BeautifulSoup
 from torch import nn
 from torch.utils.data import TensorDataset
+from transformers import GPT2Config, GPT2LMHeadModel
 
+from tdahub._randomness import seeded
 from tdahub.errors import ExplainerError
 from tdahub.explainers import BM25, Explainer, GradDot
+from tdahub.models.readers import byte_tokenizer
 
 
 class ByRow(Explainer):
@@ -67,3 +70,25 @@ def test_tokens_are_shown_as_a_prompt_and_its_answer_and_stay_text():
 def test_too_many_queries_are_refused_before_any_is_explained():
     with pytest.raises(ExplainerError, match="at most 2,000 examples"):
         ByRow(None, DATA).show(IMAGES.repeat(50, 1, 1, 1), torch.zeros(300))
+
+
+def test_a_language_models_tokens_are_coloured_by_their_shares(monkeypatch):
+    tokenizer = byte_tokenizer()
+    with seeded(0):
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=257, n_embd=8, n_layer=1, n_head=1))
+    ids = [tokenizer.encode(text) for text in ("é<b>\x1b[2Jx", "other")]
+    explainer = GradDot(model, [{"input_ids": x, "labels": x} for x in ids])
+    query = torch.tensor(ids[:1])
+    gallery = explainer.show({"input_ids": query}, query, k=1, tokenizer=tokenizer)
+    shares = explainer.explain_tokens({"input_ids": query}, query)[0]
+    spans = captions(gallery)[1].select("figure")[1].select("bdi span")
+    assert [span.text for span in spans][:4] == ["é", "<", "b", ">"]
+    for span, share in zip(spans[1:], shares[0, 2:] / shares.abs().max(), strict=True):
+        assert f"var(--{'good' if share > 0 else 'bad'}) {round(55 * abs(float(share)))}" in str(
+            span
+        )
+    assert "48;2" not in repr(gallery)
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "48;2;82;209;164m" in repr(gallery)
+    assert "\x1b[2J" not in repr(gallery)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tdahub.errors import ConfigError
+from tdahub.explainers import TrackStar
 from tdahub.training.retrainer import Retrainer
 from tdahub.training.workers import Workers
 from tests.training.problems import logits, plan
@@ -100,3 +101,26 @@ def test_a_cluster_retrains_fixed_runs_on_demand_as_one_process_does(
         return retrainer.retrained(keep, rows, [5], True, "margin").measurements
 
     assert torch.equal(outputs("ray", Workers(ray=cluster)), outputs("alone", Workers(1)))
+
+
+class Doomed(nn.Linear):
+    """Its twentieth run outside the builder kills its process."""
+
+    def forward(self, inputs):
+        if os.getpid() != self.builder:
+            with open(self.marks, "a") as file:
+                print(os.getpid(), file=file)
+            if len(Path(self.marks).read_text().split()) == 20:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(inputs)
+
+
+def test_two_workers_of_which_one_is_killed_fill_the_index_of_one_process(
+    cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tdahub.gradients.index._SHARD_TOKENS", 2)
+    model, rows = Doomed(4, 3), (torch.randn(60, 4), torch.arange(60) % 3)
+    model.builder, model.marks = os.getpid(), str(tmp_path / "marks")
+    found = TrackStar(model, rows, rank=2, ray=cluster).explain(*rows)
+    assert found.equal(TrackStar(model, rows, rank=2).explain(*rows))
+    assert len(set((tmp_path / "marks").read_text().split())) >= 2

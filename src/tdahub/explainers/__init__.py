@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from tdahub._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from tdahub.explainers.astra import ASTRA as ASTRA
     from tdahub.explainers.base import Explainer as Explainer
     from tdahub.explainers.baselines import Random as Random
     from tdahub.explainers.baselines import SameLabel as SameLabel
@@ -17,11 +18,13 @@ if TYPE_CHECKING:
     from tdahub.explainers.influence import Influence as Influence
     from tdahub.explainers.kernel_trak import KernelTRAK as KernelTRAK
     from tdahub.explainers.leave_one_out import LeaveOneOut as LeaveOneOut
+    from tdahub.explainers.logra import LoGra as LoGra
     from tdahub.explainers.representer import RepresenterPoints as RepresenterPoints
     from tdahub.explainers.similarity import InputSimilarity as InputSimilarity
     from tdahub.explainers.similarity import Similarity as Similarity
     from tdahub.explainers.source import SOURCE as SOURCE
     from tdahub.explainers.tracin import TracIn as TracIn
+    from tdahub.explainers.track_star import TrackStar as TrackStar
     from tdahub.explainers.unrolled import Unrolled as Unrolled
     from tdahub.gradients.batch import GradientBatch as GradientBatch
     from tdahub.gradients.options import GradientOptions as GradientOptions
@@ -43,6 +46,9 @@ _EXPORTS = {
     "GradientBatch": "..gradients.batch",
     "GradientOptions": "..gradients.options",
     "KernelTRAK": ".kernel_trak",
+    "LoGra": ".logra",
+    "TrackStar": ".track_star",
+    "ASTRA": ".astra",
     "SOURCE": ".source",
     "Unrolled": ".unrolled",
     "RepresenterPoints": ".representer",

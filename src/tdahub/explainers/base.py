@@ -15,6 +15,7 @@ from tdahub.data.given import Reader, given_batch, readable
 from tdahub.errors import ExplainerError
 from tdahub.explainers.gallery import MAX_SHOWN, Gallery, Viewer
 from tdahub.gradients.budget import count
+from tdahub.gradients.network import even_spans, rows_of
 from tdahub.metrics.blocks import as_float, check_shape
 from tdahub.training.checkpoint_files import (
     Checkpoints,
@@ -25,7 +26,8 @@ from tdahub.training.checkpoint_files import (
     trained_model,
 )
 
-_Explain = TypeVar("_Explain", bound=Callable[..., Tensor])
+_Explain = TypeVar("_Explain", bound=Callable[..., Any])
+_MOST_SCORES = 2**28  # that `top` holds at once
 
 
 class Explainer(ABC):
@@ -53,10 +55,13 @@ class Explainer(ABC):
         size. Set it where every call passes over the training set.
     grid : dict of lists, or list of dicts
         A class attribute: the arguments that tuning tries, in at most 12 combinations.
+    has_token_scores : bool
+        Whether it has `explain_tokens`.
     """
 
     query_block_size: int | None = None
     grid: ClassVar[Any] = None
+    has_token_scores: bool = False
 
     def __init__(
         self,
@@ -78,6 +83,28 @@ class Explainer(ABC):
         """Return ``[N]``: each training example's attribution to itself, under its own label."""
         return diagonal(self.explain, self._read_rows(), self.query_block_size or batch_size)
 
+    def top(self, test_data: Any, targets: Any, k: int = 100) -> tuple[Tensor, Tensor]:
+        """Return each query's `k` highest attributions and their training rows, both ``[B, k]``."""
+        test_data, targets = given_batch(test_data, targets, self._row_reader)
+        size, found = len(self.train_dataset), []
+        step = min(self.query_block_size or 1024, max(1, _MOST_SCORES // size))
+        for rows in even_spans(len(targets), step) or [slice(0)]:
+            scores = as_float(self.explain(rows_of(test_data, rows), targets[rows]))
+            check_shape(scores.shape, [len(targets[rows]), size])
+            found.append(scores.topk(min(count("k", k), size)))
+        return torch.cat([x.values for x in found]), torch.cat([x.indices for x in found])
+
+    def explain_tokens(self, test_data: Any, targets: Any, rows: Any = None) -> Tensor:
+        """Return ``[B, R, T]``: each loss term's share of the attributions to ``R`` training rows.
+
+        Entry ``t`` is of the row's target ``t``, once padding is on the right. The shares add up to
+        what `explain` gives. By default the rows are all of them.
+        """
+        raise ExplainerError(
+            f"{type(self).__name__} has no scores by token. Use a method that is linear in a row's "
+            "gradient, such as EKFAC or TrackStar."
+        )
+
     def show(
         self,
         test_data: Any,
@@ -89,9 +116,11 @@ class Explainer(ABC):
     ) -> Gallery:
         """Explain some queries, and put each beside its `k` highest and lowest training rows.
 
-        A notebook draws the result. With a `tokenizer` it shows text in place of token ids.
+        A notebook draws the result. With a `tokenizer` it shows text in place of token ids, and
+        colours a language model's tokens by `explain_tokens`, if the method has that.
         """
-        viewer = Viewer(self._read_rows(), tokenizer, class_names)
+        by_token = self.explain_tokens if self.has_token_scores and tokenizer is not None else None
+        viewer = Viewer(self._read_rows(), tokenizer, class_names, by_token)
         queries = given_batch(test_data, targets, self._row_reader)
         if targets is None or not 0 < 2 * count("k", k) * len(queries[1]) <= MAX_SHOWN:
             raise ExplainerError(
@@ -135,8 +164,10 @@ def reads_queries(explain: _Explain) -> _Explain:
     """Let an `explain` method take queries in the forms that the training data may have."""
 
     @wraps(explain)
-    def reading(self: Explainer, test_data: Any, targets: Any = None) -> Tensor:
-        return explain(self, *given_batch(test_data, targets, self._row_reader))
+    def reading(
+        self: Explainer, test_data: Any, targets: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        return explain(self, *given_batch(test_data, targets, self._row_reader), *more, **named)
 
     return cast(_Explain, reading)
 
@@ -153,3 +184,12 @@ def diagonal(explain: Callable[[Inputs, Tensor], Tensor], dataset: Any, size: in
         del block
         start += len(labels)
     return torch.cat(parts)
+
+
+def row_indices(rows: Any, size: int) -> Tensor:
+    """Return the training rows that a user named, ``[R]``, or all `size` of them for None."""
+    found = torch.arange(size) if rows is None else torch.as_tensor(rows).cpu()
+    is_whole = not (found.is_floating_point() or found.dtype == torch.bool)
+    if found.ndim != 1 or not len(found) or not is_whole or found.min() < 0 or found.max() >= size:
+        raise ExplainerError(f"rows must be a list of training rows from 0 to {size - 1}.")
+    return found.long()

@@ -1,7 +1,7 @@
 """DataInf (Kwon et al., 2024)."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -26,7 +26,7 @@ class DataInf(GradientExplainer):
         The `GradientOptions`.
     """
 
-    grid: ClassVar = {"damping": (0.1, 1e3, 1e7), "temperature": TEMPERATURES}
+    grid: ClassVar = {"damping": (0.001, 0.1, 1e4), "temperature": TEMPERATURES}
     self_influence = Explainer.self_influence
 
     @takes_options
@@ -48,23 +48,36 @@ class DataInf(GradientExplainer):
         self._damping = positive("damping", damping)
 
     def _scores(self, test_data: Inputs, targets: Tensor) -> Iterator[Scored]:
-        gradients, n, squares = self.gradients, len(self.train_dataset), self._squares
-        means = {x: squares[x].mean() / (o * i) for x, (o, i) in gradients.layers.items()}
+        n, shifts = len(self.train_dataset), self._shifts()
+        for at, queries in self.gradients.queries(test_data, targets, copies=1):
+            overlaps = self._overlaps(queries, shifts)
+            for rows, batch in self.gradients.training():
+                scores = queries.scales.new_zeros(len(at), len(rows))
+                for x, shift in shifts.items():
+                    scores += (queries[x].dot(batch[x]) - overlaps[x].dot(batch[x]) / n) / shift
+                yield at, rows, scores / n
+            del queries, overlaps, batch  # before the next are made
+
+    def _precondition(self, queries: GradientBatch) -> GradientBatch:
+        """The same as `_scores`, but formed, which only `explain_tokens` needs."""
+        n, shifts = len(self.train_dataset), self._shifts()
+        overlaps = self._overlaps(queries, shifts)
+        parts = [(queries[x].dense() - overlaps[x].dense() / n) / shifts[x] for x in shifts]
+        return self.gradients.from_dense(torch.cat(parts, 1) / n)
+
+    def _overlaps(self, queries: GradientBatch, shifts: dict[str, Tensor]) -> GradientBatch:
+        """``(g gᵀ + λI)⁻¹ q = (q − g (g·q) / (λ + g·g)) / λ``. Sum the last term over the rows."""
+        return self.gradients.sums(
+            lambda x, rows, batch: queries[x].dot(batch) / (shifts[x] + self._squares[x][rows])
+        )
+
+    def _shifts(self) -> dict[str, Tensor]:
+        means = {
+            x: self._squares[x].mean() / (o * i) for x, (o, i) in self.gradients.layers.items()
+        }
         # The floor keeps a layer whose gradients are only rounding errors from counting.
         floor = 1e-10 * torch.stack(list(means.values())).max() + 1e-30
-        shifts = {x: self._damping * mean.maximum(floor) for x, mean in means.items()}
-
-        def overlap(queries: GradientBatch, x: str, rows: Tensor, batch: GradientBatch) -> Tensor:
-            return queries[x].dot(batch) / (shifts[x] + squares[x][rows])
-
-        for at, queries in gradients.queries(test_data, targets, copies=1):
-            # (g gᵀ + λI)⁻¹ q = (q − g (g·q) / (λ + g·g)) / λ
-            overlaps = gradients.sums(partial(overlap, queries))
-            for rows, batch in gradients.training():
-                for x, shift in shifts.items():
-                    products = queries[x].dot(batch[x]) - overlaps[x].dot(batch[x]) / n
-                    yield at, rows, products / (n * shift)
-            del queries, overlaps, batch  # before the next are made
+        return {x: self._damping * mean.maximum(floor) for x, mean in means.items()}
 
     @cached_property
     def _squares(self) -> dict[str, Tensor]:

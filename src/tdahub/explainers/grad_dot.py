@@ -6,7 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored
+from tdahub.data.batches import take
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored, as_cosines
 from tdahub.gradients.batch import GradientBatch
 
 
@@ -27,8 +28,16 @@ class GradCos(GradientExplainer):
 
     grid: ClassVar = {"temperature": TEMPERATURES}
 
+    def _precondition(self, queries: GradientBatch) -> GradientBatch:
+        return _unit(queries)
+
+    def _row_scales(self, rows: Tensor) -> Tensor:
+        scales = self.gradients.network.zeros(len(rows))
+        for at, batch in self.gradients.losses(*take(self.gradients.dataset, rows)):
+            scales[at] = _unit(batch).scales
+        return scales.cpu()
+
     def _products(self, at: Tensor, queries: GradientBatch) -> Iterator[Scored]:
-        queries = _unit(queries)
         for rows, batch in self.gradients.training():
             yield at, rows, queries.dot(_unit(batch))
             del batch  # before the next is made
@@ -36,10 +45,7 @@ class GradCos(GradientExplainer):
     def _paired(self, queries: GradientBatch, batch: GradientBatch) -> Tensor:
         if queries.shares_directions(batch):
             return _unit(batch).scales.sign()
-        cosines = _unit(queries).paired_dot(_unit(batch))
-        # Rounding errors in cosines of 1 would be scored as a ranking.
-        is_one = cosines.abs() >= 1 - 100 * torch.finfo(cosines.dtype).eps
-        return torch.where(is_one, cosines.sign(), cosines)
+        return as_cosines(_unit(queries).paired_dot(_unit(batch)))
 
 
 def _unit(batch: GradientBatch) -> GradientBatch:

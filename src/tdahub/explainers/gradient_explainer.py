@@ -7,11 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from tdahub.data.batches import Inputs
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
+from tdahub.explainers.base import (
+    Checkpoints,
+    Explainer,
+    LoadCheckpoint,
+    reads_queries,
+    row_indices,
+)
 from tdahub.gradients.batch import GradientBatch
+from tdahub.gradients.budget import count
 from tdahub.gradients.network import count_rows
 from tdahub.gradients.options import takes_options
 from tdahub.gradients.per_example import Gradients
+from tdahub.gradients.plan import Chunk
+from tdahub.gradients.token_shares import TokenShares
 
 TEMPERATURES = (1.0, 3.0, 10.0, 30.0)  # that tuning tries
 
@@ -28,7 +37,9 @@ class GradientExplainer(Explainer):
         Of the last checkpoint, unless the method loads each of them itself.
     """
 
+    has_token_scores = True
     _loads_checkpoints: ClassVar[bool] = False
+    _sums_terms: ClassVar[bool] = False
 
     @takes_options
     def __init__(
@@ -50,6 +61,7 @@ class GradientExplainer(Explainer):
         )
         self._row_reader, self._given_rows = gradients.reader, gradients.dataset
         self.query_block_size = gradients.query_block_size
+        self.has_token_scores = self.has_token_scores and gradients.network.by_token
 
     @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
@@ -70,13 +82,55 @@ class GradientExplainer(Explainer):
                 scores[rows] += values.cpu()
         return scores
 
+    @reads_queries
+    def top(self, test_data: Inputs, targets: Tensor, k: int = 100) -> tuple[Tensor, Tensor]:
+        if self._sums_terms or type(self).explain is not GradientExplainer.explain:
+            return super().top(test_data, targets, k)
+        shape = count_rows(test_data), min(count("k", k), len(self.train_dataset))
+        best = torch.full(shape, -torch.inf, dtype=self.gradients.network.dtype)
+        best_rows = torch.zeros(shape, dtype=torch.long)
+        with self.gradients.network.running():
+            for at, rows, values in self._scores(test_data, targets):
+                values, places = values.topk(min(shape[1], len(rows)))
+                best[at], order = torch.cat([best[at], values.cpu()], 1).topk(shape[1])
+                best_rows[at] = torch.cat([best_rows[at], rows[places.cpu()]], 1).gather(1, order)
+        return best, best_rows
+
+    @reads_queries
+    def explain_tokens(self, test_data: Inputs, targets: Tensor, rows: Any = None) -> Tensor:
+        if not type(self).has_token_scores:
+            return super().explain_tokens(test_data, targets, rows)
+        rows, network = row_indices(rows, len(self.train_dataset)), self.gradients.network
+        with network.running():
+            shares = TokenShares(self.gradients, rows)
+            found = torch.zeros(count_rows(test_data), len(rows), shares.width, dtype=network.dtype)
+            for at, vectors in self._vectors(test_data, targets, copies=2):
+                found[at] += shares(vectors)
+                del vectors  # before the next are made
+            return found.mul_(self._row_scales(rows)[:, None])
+
+    def __init_subclass__(cls) -> None:
+        """A subclass that changes the scores has no shares of them, unless it says that it has."""
+        if "explain" in vars(cls) and "has_token_scores" not in vars(cls):
+            cls.has_token_scores = False
+
     def _scores(self, test_data: Inputs, targets: Tensor) -> Iterator[Scored]:
-        """Yield terms that add up to the scores."""
+        """Yield the scores, or terms of them if the method `_sums_terms`."""
+        for at, vectors in self._vectors(test_data, targets):
+            yield from self._products(at, vectors)
+            del vectors  # before the next are made
+
+    def _vectors(self, test_data: Inputs, targets: Tensor, copies: int = 0) -> Iterator[Chunk]:
+        """Yield queries' indices, and what multiplies the training gradients as they are now."""
         self._prepare()
-        for at, queries in self.gradients.queries(test_data, targets):
+        for at, queries in self.gradients.queries(test_data, targets, copies=copies):
             queries = self._precondition(queries)
-            yield from self._products(at, queries)
+            yield at, queries
             del queries  # before the next are made
+
+    def _row_scales(self, rows: Tensor) -> Tensor:
+        """Return what the products of `_vectors` with these rows are multiplied by, ``[R]``."""
+        return torch.ones(len(rows))
 
     def _products(self, at: Tensor, queries: GradientBatch) -> Iterator[Scored]:
         for rows, batch in self.gradients.training():
@@ -110,3 +164,9 @@ class GradientExplainer(Explainer):
 def _as_slice(indices: Tensor) -> slice | Tensor:
     """A run of consecutive indices is much quicker to write to as a slice."""
     return slice(int(indices[0]), int(indices[-1]) + 1) if (indices.diff() == 1).all() else indices
+
+
+def as_cosines(values: Tensor) -> Tensor:
+    """Rounding errors in cosines of 1 would be scored as a ranking."""
+    is_one = values.abs() >= 1 - torch.finfo(values.dtype).eps ** 0.5
+    return torch.where(is_one, values.sign(), values)

@@ -185,7 +185,8 @@ class _Iterated:
         needed = 2 * vectors * gradients.network.dtype.itemsize
         gradients.plan.budget.require(needed, "one query's iterations", FEWER_LAYERS)
         self._fit.reserve(vectors)
-        self._gradients, self._stop, self._matrix = gradients, stop, GaussNewton(gradients)
+        self._gradients, self._stop = gradients, stop
+        self._matrix = GaussNewton(gradients, "solver='cg'")
 
     def damp(self, damping: float) -> None:
         # A rotation keeps the trace, so EK-FAC's λ is that of H itself.

@@ -17,6 +17,7 @@ from tdahub.gradients.closed_forms import LogProb
 from tdahub.gradients.curvature.ridge import Ridge, add_outer_products, kernel
 from tdahub.gradients.options import takes_options
 from tdahub.gradients.per_example import Gradients
+from tdahub.gradients.plan import Chunk
 from tdahub.training.checkpoint_files import checkpoint_paths
 
 _PROJ_DIM = 2048
@@ -51,7 +52,7 @@ class KernelTRAK(GradientExplainer):
     """
 
     grid: ClassVar = {"damping": (0.03, 1.0, 30.0), "temperature": TEMPERATURES}
-    _loads_checkpoints = True
+    _loads_checkpoints = has_token_scores = True
 
     @takes_options
     def __init__(
@@ -107,6 +108,15 @@ class KernelTRAK(GradientExplainer):
                 for rows, products in fit.products(queries):
                     yield at, rows, products
             del fit  # before the next is made: the budget may hold only one
+
+    def _vectors(self, test_data: Inputs, targets: Tensor, copies: int = 0) -> Iterator[Chunk]:
+        for fit in self._fits():
+            for at, queries in self.gradients.queries(test_data, targets, copies=copies):
+                yield at, fit.vectors(queries, self.gradients)
+            del fit
+
+    def _row_scales(self, rows: Tensor) -> Tensor:
+        return self._mean_slopes[rows]
 
     def _diagonal(self) -> Iterator[tuple[Tensor, Tensor]]:
         derivatives = self.gradients.derivatives
@@ -173,6 +183,16 @@ class _Regression:
             return
         for rows, features in zip(self.rows, self._chunks, strict=True):
             yield rows, solved @ features.T
+
+    def vectors(self, queries: GradientBatch, gradients: Gradients) -> GradientBatch:
+        """Return what gives `products` with the gradients themselves, if their scales are 1."""
+        solved = self._solved(queries)
+        if self._size:
+            return gradients.pulled_back(solved, self._features)
+        # (ΦᵀΦ + λI)⁻¹ q = (q − Φᵀ (ΦΦᵀ + λI)⁻¹ Φ q) / λ
+        weights = solved[:, torch.cat(self.rows).argsort()]
+        spanned = gradients.sums(lambda _, rows, __: weights[:, rows]).dense()
+        return gradients.from_dense((queries.dense() - spanned) / self.ridge.shift)
 
     def paired(self, queries: GradientBatch, batch: GradientBatch, rows: Tensor) -> Tensor:
         """Return each query's product with the row in its own place, ``[B]``."""

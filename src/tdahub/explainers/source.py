@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from tdahub.data.batches import take
+from tdahub.data.batches import Inputs, take
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
-from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
 from tdahub.gradients.batch import GradientBatch
 from tdahub.gradients.budget import count
 from tdahub.gradients.curvature.bases import Eigenbasis
@@ -17,6 +17,7 @@ from tdahub.gradients.curvature.kronecker import KroneckerFit
 from tdahub.gradients.factors import dense
 from tdahub.gradients.options import takes_options
 from tdahub.gradients.passes import matrix_shape
+from tdahub.gradients.plan import Chunk
 from tdahub.gradients.unrolling.segments import (
     Flow,
     Segment,
@@ -51,6 +52,7 @@ class SOURCE(GradientExplainer):
     """
 
     grid: ClassVar = {"segments": (1, 3, 6), "temperature": TEMPERATURES}
+    _sums_terms = True
 
     @takes_options
     def __init__(
@@ -84,9 +86,9 @@ class SOURCE(GradientExplainer):
         _ = self._segments
         check_replay_gap("SOURCE", self._gap)
 
-    def _products(self, at: Tensor, queries: GradientBatch) -> Iterator[Scored]:
-        for term in self._terms(queries):
-            yield from super()._products(at, term)
+    def _vectors(self, test_data: Inputs, targets: Tensor, copies: int = 0) -> Iterator[Chunk]:
+        for at, queries in super()._vectors(test_data, targets, copies):
+            yield from ((at, term) for term in self._terms(queries))
 
     def _diagonal(self) -> Iterator[tuple[Tensor, Tensor]]:
         self._prepare()

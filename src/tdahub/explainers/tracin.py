@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
+from tdahub.gradients.plan import Chunk
 
 
 class TracIn(GradientExplainer):
@@ -19,12 +20,13 @@ class TracIn(GradientExplainer):
     """
 
     grid: ClassVar = {"temperature": TEMPERATURES}
-    _loads_checkpoints = True
+    _loads_checkpoints = _sums_terms = True
 
-    def _scores(self, test_data: Inputs, targets: Tensor) -> Iterator[Scored]:
+    def _vectors(self, test_data: Inputs, targets: Tensor, copies: int = 0) -> Iterator[Chunk]:
         for rate in self._rates():
-            for at, rows, scores in super()._scores(test_data, targets):
-                yield at, rows, scores.mul_(rate)
+            for at, queries in self.gradients.queries(test_data, targets, copies=copies):
+                yield at, queries.with_scales(rate * queries.scales)
+                del queries  # before the next are made
 
     def _diagonal(self) -> Iterator[tuple[Tensor, Tensor]]:
         for rate in self._rates():

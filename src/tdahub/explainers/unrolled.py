@@ -122,6 +122,7 @@ class Unrolled(GradientExplainer):
             yield
 
     @reads_queries
+    @torch.inference_mode(False)
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
         inputs, targets, order = self.gradients.network.queries(test_data, targets)
         asked = inputs, self.gradients.derivatives.targets(inputs, targets)

@@ -41,7 +41,7 @@ class Directions:
                 "'empirical', or Influence with solver='cg'."
             )
 
-    def __call__(self, rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Tensor]:
+    def __call__(self, rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Tensor]:
         logits, derivatives = run.logits, self._derivatives
         if self._kind == "sampled":
             yield derivatives.random_hessian_factor(logits, labels, self._signs(rows, run))
@@ -51,7 +51,7 @@ class Directions:
             direction, lengths = derivatives.loss(logits, labels)
             yield direction if self._network.by_token else direction * lengths[:, None]
 
-    def _signs(self, rows: slice, run: ForwardPass) -> Tensor:
+    def _signs(self, rows: Tensor, run: ForwardPass) -> Tensor:
         """Return a random sign for each logit, which no other row of the batch has a say in."""
         logits, width = run.logits, self._derivatives.width
         if not self._network.by_token and width <= _MOST_CLASSES:
@@ -61,7 +61,7 @@ class Directions:
             torch.randint(
                 256, (size, -(-width // 8)), generator=generator(self._seed, "ekfac", row)
             )
-            for row, size in enumerate(self._network.outputs(run.inputs), rows.start)
+            for row, size in zip(rows.tolist(), self._network.outputs(run.inputs), strict=True)
         ]
         signs = (torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2 - 1
         found = torch.nn.functional.embedding(torch.cat(codes).to(logits.device), signs.to(logits))

@@ -262,11 +262,12 @@ class Network:
         fitting = int(limit / float(costs[0]) + 1e-6) if len(costs) else 1
         return even_spans(len(sizes), max(1, min(most, fitting)))
 
-    def batches(self, most: int, inputs: Inputs | None = None) -> list[slice]:
+    def batches(self, most: int, inputs: Inputs | None = None) -> list[Tensor]:
         """Cut `rows`, or the `queries` given, into passes without gradients."""
         self.require_unchanged()
         sizes = self.row_sizes if inputs is None else self.sizes(inputs, None)
-        return self.cut(sizes, sizes[:, 0], min(self.pass_tokens(1), 2**14), most)
+        spans = self.cut(sizes, sizes[:, 0], min(self.pass_tokens(1), 2**14), most)
+        return [torch.arange(span.start, span.stop) for span in spans]
 
     def frozen_bytes(self) -> int:
         """Return the size of what `run_frozen_layers` keeps, or 0 if it does not apply."""
@@ -383,13 +384,13 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def sweep(
-    dataset: Any, spans: Sequence[slice], description: str
-) -> Iterator[tuple[slice, Inputs, Tensor]]:
-    """Yield the rows, inputs and labels of each span, with a progress bar."""
-    with progress(description, len(dataset)) as advance:
-        for rows in spans:
-            yield rows, *take(dataset, torch.arange(rows.start, rows.stop))
-            advance(rows.stop - rows.start)
+    dataset: Any, groups: Sequence[Tensor], description: str
+) -> Iterator[tuple[Tensor, Inputs, Tensor]]:
+    """Yield each group of rows with its inputs and labels, and show a progress bar."""
+    with progress(description, sum(map(len, groups))) as advance:
+        for rows in groups:
+            yield rows, *take(dataset, rows)
+            advance(len(rows))
 
 
 @contextmanager
@@ -431,7 +432,7 @@ def agree(found: Tensor, expected: Tensor, tolerance: float = 5e-3) -> bool:
     return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
-def rows_of(inputs: Inputs, rows: slice | None) -> Inputs:
+def rows_of(inputs: Inputs, rows: slice | Tensor | None) -> Inputs:
     if isinstance(inputs, Tensor):
         return inputs[rows]
     return {name: tensor[rows] for name, tensor in inputs.items()}

@@ -1,7 +1,8 @@
 """Per-example gradients: what the native methods are written on, and a user's own can be."""
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from tdahub.gradients.derivatives import OutputGradient
 from tdahub.gradients.directions import Directions
 from tdahub.gradients.engine import Engine
 from tdahub.gradients.factory import derivatives_for
+from tdahub.gradients.index import Index
 from tdahub.gradients.network import chosen_parameters, rows_of, sweep
 from tdahub.gradients.options import GradientOptions, takes_options
 from tdahub.gradients.passes import BackwardPass, ForwardPass
@@ -30,6 +32,7 @@ from tdahub.training.checkpoint_files import (
     checkpoint_paths,
     trained_model,
 )
+from tdahub.training.workers import Workers
 
 _MOST_ROWS = 1024  # in a pass
 
@@ -98,6 +101,10 @@ class Gradients:
         self.engine = Engine(network, given.temperature, batch_size, budget)
         self.layers, self.plan = self.engine.shapes, self.engine.plan
         self.n_parameters = sum(height * width for height, width in self.layers.values())
+        self.weights = [
+            network.parameters[x] for layer in self.engine.layers.values() for x in layer
+        ]
+        self._options = options
         self.query_block_size = budget.query_block_size(len(self.dataset))
         self._weights: Hashable = "first"  # None for weights whose gradients are never kept
         self._kept: dict[Hashable, list[Chunk] | None] = {None: None}
@@ -118,18 +125,17 @@ class Gradients:
         if keep:
             self._kept[self._weights] = chunks
 
-    def projected(self, rank: int, seed: int = 0) -> Tensor:
-        """Return ``[N, D]``: the `dense` of each training gradient after `project_sides`."""
-        found = None
-        for rows, batch in self._each_pass("Projected gradients", self._losses):
-            with self.network.running():
-                features = batch.project_sides(rank, seed).dense()
-            if found is None:
-                found = self.network.zeros(len(self.dataset), features.shape[1])
-            found[rows] = features
-            del batch  # before the next is made
-        assert found is not None
-        return found
+    def stored(
+        self,
+        folder: str | Path | None = None,
+        rank: int = 16,
+        *,
+        seed: int = 0,
+        workers: int = 1,
+        ray: str | None = None,
+    ) -> Index:
+        """Return the index of `training` in `folder`, filling in what it lacks. See `LoGra`."""
+        return Index(self, folder, rank, seed, Workers(workers, ray))
 
     def queries(self, test_data: Inputs, targets: Tensor, *, copies: int = 0) -> Iterator[Chunk]:
         """Yield rows ``[B]`` of the queries, and the gradients of their measurements.
@@ -175,7 +181,7 @@ class Gradients:
                 del batch  # before the next is made
             return
 
-        def both(rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
+        def both(rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
             ((indices, losses),) = self._losses(rows, run, labels)
             yield indices, self._batch(run, derivatives.measure(run.logits, labels)), losses
 
@@ -187,9 +193,9 @@ class Gradients:
         Last come the multiples ``[B]`` of the first few that add up to what `training` gives.
         """
 
-        def factors(rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
+        def factors(rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
             found = list(self.derivatives.hessian_factors(run.logits, labels))
-            ones = self.network.zeros(rows.stop - rows.start) + 1
+            ones = self.network.zeros(len(rows)) + 1
             batches = [self._batch(run, (factor, ones)) for factor, _ in found]
             yield self.network.order[rows], batches, [x for _, x in found if x is not None]
 
@@ -229,6 +235,16 @@ class Gradients:
             raise ExplainerError(f"Expected [B, {self.n_parameters}], but got {list(rows.shape)}.")
         return self._unscaled(self._matrices(rows.to(self.network.zeros())), len(rows))
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def pulled_back(
+        self, features: Tensor, project: Callable[[GradientBatch], Tensor]
+    ) -> GradientBatch:
+        """Return vectors whose products with any gradient are those of `features` with its own."""
+        rows = self.network.zeros(len(features), self.n_parameters).requires_grad_()
+        (found,) = torch.autograd.grad(project(self.from_dense(rows)), rows, features.clone())
+        return self.from_dense(found)
+
     def by_parameter(self, rows: Tensor) -> dict[str, Tensor]:
         """Return views ``[..., O, I]`` of each parameter's part of dense `rows`, ``[..., P]``."""
         parts: dict[str, Tensor] = {}
@@ -255,25 +271,42 @@ class Gradients:
         self.plan.budget.require(2 * held, what, advice)
         self.plan.held, self.plan.per_row = int(held), per_row * self.network.dtype.itemsize
 
-    # What the curvatures in this package are made of.
+    # What the curvatures and the index in this package are made of.
+
+    def passes(self, rows: slice) -> Iterator[Chunk]:
+        """Yield what `training` does for a run of the network's rows, a pass at a time."""
+        places = torch.arange(rows.start, rows.stop)
+        return self._each_pass("Training gradients", self._losses, rows=places)
+
+    def remade(self) -> Callable[[torch.device], "Gradients"]:
+        """Return what makes these gradients in another process, on one of its devices."""
+        options = self._options | {"layers": None, "collate_fn": None}
+        return partial(_on_device, self.network.model, self.dataset, options)
 
     def _each_pass(
         self,
         description: str,
-        work: Callable[[slice, ForwardPass, Tensor], Iterator[Any]],
+        work: Callable[[Tensor, ForwardPass, Tensor], Iterator[Any]],
         per_row: float = 0,
+        rows: Tensor | None = None,
     ) -> Iterator[Any]:
-        """Yield all that ``work(rows, run, labels)`` does, for each pass of training rows."""
-        for rows, inputs, targets in self.training_batches(description, per_row):
-            yield from work(rows, *self._forward(inputs, self.derivatives.targets(inputs, targets)))
+        """Yield all that ``work(places, run, labels)`` does, for each pass of training rows."""
+        for own, inputs, targets in self.training_batches(description, per_row, rows):
+            yield from work(own, *self._forward(inputs, self.derivatives.targets(inputs, targets)))
 
-    def training_batches(self, description: str, per_row: float = 0) -> Iterator[Any]:
-        """Yield the network's rows, with their inputs and targets, a pass at a time."""
-        self.network.require_unchanged()
+    def training_batches(
+        self, description: str, per_row: float = 0, rows: Tensor | None = None
+    ) -> Iterator[Any]:
+        """Yield places among the network's rows, or among `rows` of them, a pass at a time."""
+        network = self.network
+        if rows is None:
+            network.require_unchanged()
         runs_again = self._weights != "first" or self._kept.get("first", []) is None
         if runs_again and self._keeps_frozen_outputs:
-            self.network.run_frozen_layers()
-        yield from sweep(self.network.rows, self.plan.training_passes(per_row), description)
+            network.run_frozen_layers()
+        rows = torch.arange(len(self.dataset)) if rows is None else rows.sort().values
+        spans = self.plan.training_passes(network.row_sizes[rows], per_row)
+        yield from sweep(network.rows, [rows[span] for span in spans], description)
 
     def curvature_passes(self, directions: Directions) -> Iterator[tuple[Tensor, BackwardPass]]:
         """Yield a backward pass along each of the `directions` of each batch.
@@ -282,7 +315,7 @@ class Gradients:
         """
         wanted, losses = self._store() == [], list[Chunk]()
 
-        def along(rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
+        def along(rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
             losses.extend(self._losses(rows, run, labels) if wanted else ())
             for direction in directions(rows, run, labels):
                 yield self.network.order[rows], run.backward(direction)
@@ -308,7 +341,7 @@ class Gradients:
         batch, labels = self.network.labelled(inputs, targets)
         return self.engine.forward(batch), labels
 
-    def _losses(self, rows: slice, run: ForwardPass, labels: Tensor) -> Iterator[Chunk]:
+    def _losses(self, rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Chunk]:
         yield self.network.order[rows], self._batch(run, self.derivatives.loss(run.logits, labels))
 
     def _batch(self, run: ForwardPass, output_gradient: OutputGradient) -> GradientBatch:
@@ -323,3 +356,7 @@ class Gradients:
         parts = rows.split([height * width for height, width in self.layers.values()], -1)
         pairs = zip(self.layers.items(), parts, strict=True)
         return {name: part.unflatten(-1, shape) for (name, shape), part in pairs}
+
+
+def _on_device(model: nn.Module, rows: Any, options: Any, device: torch.device) -> Gradients:
+    return Gradients(model.to(device), rows, **options)

@@ -113,11 +113,11 @@ class Plan:
         if self._network.device.type == "cpu":
             limit = min(limit, _CPU_PASS_BYTES)
         cost = self._pass._replace(token=max(self._pass.token, limit / self._most_tokens))
-        most = min(self._batch_size, max(1, int(room // (self.row_bytes + per_row))))
+        most = int(min(self._batch_size, max(1, room / (self.row_bytes + per_row))))
         return self._network.cut(sizes, cost.of(sizes), limit, most)
 
-    def training_passes(self, per_row: float = 0) -> list[slice]:
-        return self.passes(self._network.row_sizes, self.budget.bytes / 8, per_row + self.per_row)
+    def training_passes(self, sizes: Tensor, per_row: float = 0) -> list[slice]:
+        return self.passes(sizes, self.budget.bytes / 8, per_row + self.per_row)
 
     def training_chunks(self, parts: Iterable[Chunk]) -> Iterator[Chunk]:
         return joined(parts, self.budget.bytes / 8, self.per_row, _CHUNK_ROWS)

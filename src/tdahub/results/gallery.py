@@ -24,6 +24,7 @@ class Example:
     attribution: float | None = None
     planted: bool = False  # shown with its strip's mark
     hit: bool | None = None  # of a highest example: whether the truth wants it for this query
+    tokens: tuple[tuple[str, float], ...] = ()  # its text in pieces, with shares from −1 to 1
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tdahub.store.explanations import Entry
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 
-_SPEED_ONLY = ("memory_gb",)  # of a built-in explainer
+_SPEED_ONLY = ("memory_gb", "index", "workers", "ray")  # of a built-in explainer
 # What explainers are made of, in tdahub.
 _PACKAGES = [
     f"tdahub.{name}" for name in ("explainers", "gradients", "training", "objectives", "models")

@@ -96,7 +96,11 @@ class CaptumSimilarity(LibraryExplainer):
 
     def _cosines(self, replace_nan: float, ours: Tensor, theirs: Tensor) -> Tensor:
         """Captum makes `replace_nan` a tensor on the CPU, whatever the others' device."""
-        return self._captum.cosine_similarity(ours.cpu(), theirs.cpu(), replace_nan).to(ours.device)
+        return self._captum.cosine_similarity(ours.cpu(), theirs.cpu(), replace_nan)
+
+    def _similarities(self, ours: Tensor | list[Tensor], theirs: Tensor) -> Tensor:
+        """Captum 0.9 wraps one layer's query activations in a list, and gathers on the CPU."""
+        return self._metric(ours[0] if isinstance(ours, list) else ours, theirs).cpu()
 
     def _attribute(self, queries: Batch, rows: Tensor) -> Tensor:
         # Captum sorts all scores again after each batch, and fails on a last one that is short.
@@ -110,13 +114,10 @@ class CaptumSimilarity(LibraryExplainer):
             _Chosen(self._take, rows),
             self._folder,
             f"rows_{rows[0]}_to_{rows[-1]}",
-            # Captum 0.9 wraps a single layer's query activations in a list.
-            lambda ours, theirs: self._metric(ours[0] if isinstance(ours, list) else ours, theirs),
+            self._similarities,
             batch_size=len(rows),
         )
-        # Captum gathers its results in tensors of the default device.
-        with self._device:
-            order, values = influence.influence(inputs, top_k=len(rows))[self._layer]
+        order, values = influence.influence(inputs, top_k=len(rows))[self._layer]
         return self._sign * torch.empty_like(values).scatter_(1, order, values)
 
 

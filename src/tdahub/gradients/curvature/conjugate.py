@@ -5,15 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tdahub._randomness import generator
-from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
 from tdahub.gradients.caveats import caveat
-from tdahub.gradients.network import agree
+from tdahub.gradients.jacobian import Jacobian, require_second_derivatives
 from tdahub.gradients.per_example import Gradients
 from tdahub.gradients.plain_run import twice_differentiable
 
-_ADVICE = "solver='cg'", "Use EKFAC."
 Operator = Callable[[Tensor], Tensor]
 
 
@@ -56,67 +53,29 @@ def conjugate_gradients(
 class GaussNewton:
     """``Σ Jᵀ H J`` over the training set, where ``J`` is the Jacobian of an example's logits."""
 
-    def __init__(self, gradients: Gradients) -> None:
-        self._gradients, self._network = gradients, gradients.network
-        layers = gradients.engine.layers.values()
-        self._weights = [self._network.parameters[name] for layer in layers for name in layer]
-        self._check()
+    def __init__(self, gradients: Gradients, owner: str) -> None:
+        self._gradients, self._advice = gradients, (owner, "Use EKFAC.")
+        with gradients.network.running(), twice_differentiable(*self._advice):
+            require_second_derivatives(gradients.network, gradients.weights)
 
-    def times(self, rows: Tensor) -> Tensor:
-        """Return `rows` ``[B, P]`` times the matrix. Each batch runs forward once for them all."""
-        gradients, total = self._gradients, torch.zeros_like(rows)
-        vectors, totals = (
-            [list(gradients.by_parameter(row).values()) for row in each] for each in (rows, total)
+    def times(self, vectors: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Return `vectors` ``[B, P]`` times the matrix, of all the network's rows or of `rows`."""
+        gradients, total = self._gradients, torch.zeros_like(vectors)
+        parts, totals = (
+            [list(gradients.by_parameter(row).values()) for row in each]
+            for each in (vectors, total)
         )
-        derivatives, temperature = gradients.derivatives, gradients.engine.temperature
-        for _, inputs, targets in gradients.training_batches("Conjugate gradients"):
-            batch, labels = self._network.labelled(inputs, derivatives.targets(inputs, targets))
-            with twice_differentiable(*_ADVICE):
-                logits, forward, backward = self._jacobian(batch)
-                hessian = derivatives.hessian(logits / temperature, labels)
-                for vector, sums in zip(vectors, totals, strict=True):
-                    for part, term in zip(sums, backward(hessian(forward(vector))), strict=True):
+        network, derivatives = gradients.network, gradients.derivatives
+        for _, inputs, targets in gradients.training_batches("Curvature", rows=rows):
+            batch, labels = network.labelled(inputs, derivatives.targets(inputs, targets))
+            with twice_differentiable(*self._advice):
+                jacobian = Jacobian(network, gradients.weights, batch)
+                hessian = derivatives.hessian(
+                    jacobian.logits / gradients.engine.temperature, labels
+                )
+                for vector, sums in zip(parts, totals, strict=True):
+                    terms = jacobian.backward(hessian(jacobian.forward(vector)))
+                    for part, term in zip(sums, terms, strict=True):
                         part.add_(term.reshape(part.shape))
-            del logits, forward, backward, hessian  # before the next pass is made
+            del jacobian, hessian  # before the next pass is made
         return total
-
-    def _jacobian(
-        self, inputs: Inputs
-    ) -> tuple[Tensor, Callable[[list[Tensor]], Tensor], Callable[[Tensor], list[Tensor]]]:
-        """Return the logits, and what multiplies by ``J`` and by ``Jᵀ``."""
-        logits = self._network.logits(inputs)
-
-        def backward(cotangent: Tensor, create_graph: bool = False) -> list[Tensor]:
-            grads = torch.autograd.grad(
-                logits, self._weights, cotangent, True, create_graph, materialize_grads=True
-            )
-            return [grad.to_dense() for grad in grads]
-
-        # Jᵀu is linear in u, so its own backward pass multiplies by J.
-        dummy = torch.zeros_like(logits, requires_grad=True)
-        pulled = backward(dummy, create_graph=True)
-
-        def forward(parts: list[Tensor]) -> Tensor:
-            pairs = zip(pulled, parts, strict=True)
-            ends, starts = zip(
-                *((g, x.reshape(g.shape)) for g, x in pairs if g.grad_fn), strict=True
-            )
-            return torch.autograd.grad(ends, dummy, starts, retain_graph=True)[0]
-
-        return logits.detach(), forward, backward
-
-    def _check(self) -> None:
-        """Autograd silently skips a layer of one's own that has no second derivative."""
-        with twice_differentiable(*_ADVICE):
-            logits, forward, backward = self._jacobian(self._network.sample)
-            noise = torch.randn(logits.shape, generator=generator(0, "adjoint")).to(logits)
-            pulled = backward(noise)
-            # Each parameter counts alike, so that a faint one cannot hide.
-            scaled = [x / x.square().sum().clamp_min(1e-6 * _squares(pulled)) for x in pulled]
-            expected = sum((x * y).sum() for x, y in zip(pulled, scaled, strict=True))
-            if not agree((forward(scaled) * noise).sum(), torch.as_tensor(expected)):
-                raise RuntimeError("a second derivative is not implemented, or wrong.")
-
-
-def _squares(tensors: list[Tensor]) -> float:
-    return sum(float(x.square().sum()) for x in tensors) or 1.0

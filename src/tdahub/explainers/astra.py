@@ -1,0 +1,141 @@
+"""ASTRA (Wang et al., 2025): EK-FAC's solution, refined on minibatches."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import count as forever
+from itertools import islice
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from tdahub._progress import progress
+from tdahub._randomness import generator, permutation
+from tdahub.errors import ExplainerError
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint
+from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
+from tdahub.gradients.batch import GradientBatch
+from tdahub.gradients.budget import count, positive
+from tdahub.gradients.curvature.conjugate import GaussNewton
+from tdahub.gradients.curvature.kronecker import KroneckerFit, KroneckerInverse
+from tdahub.gradients.options import takes_options
+
+_MOMENTUM = 0.9
+_VECTORS = 10  # that the iterations hold for each query
+_TRIED_BATCHES, _POWER_STEPS = 4, 5
+
+
+class ASTRA(GradientExplainer):
+    """`Influence`, solved by stochastic gradient descent from `EKFAC`'s solution and with its help.
+
+    Each step multiplies by one minibatch's Gauss-Newton matrix, and is preconditioned by EK-FAC.
+    Unlike the paper, it sets the step size from the curvature, and averages the later steps.
+
+    Parameters
+    ----------
+    damping : float
+        ``λ``, as a multiple of the mean eigenvalue.
+    steps : int
+        Each costs a query about one forward and backward pass of a minibatch.
+    minibatch : int
+        How many training rows a step reads.
+    step_size : float
+        As a multiple of the inverse of a minibatch's largest preconditioned eigenvalue.
+    seed : int
+        Of the minibatches, which all queries share, and of EK-FAC's random directions.
+    **options
+        The `GradientOptions`.
+    """
+
+    grid: ClassVar = {"damping": (0.01, 0.3, 10.0), "temperature": TEMPERATURES}
+
+    @takes_options
+    def __init__(
+        self,
+        model: nn.Module,
+        train_dataset: Any,
+        checkpoints: Checkpoints = None,
+        checkpoints_load_func: LoadCheckpoint | None = None,
+        *,
+        damping: float = 0.3,
+        steps: int = 100,
+        minibatch: int = 64,
+        step_size: float = 0.1,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
+        self.set_damping(damping)
+        self._steps, self._step_size = count("steps", steps), positive("step_size", step_size)
+        self._minibatch, self._seed = count("minibatch", minibatch), seed
+        self._fit = KroneckerFit(self.gradients, "sampled", seed)
+        self._fit.reserve(_VECTORS * self.gradients.n_parameters)
+        self._matrix = GaussNewton(self.gradients, "ASTRA")
+
+    def set_damping(self, damping: float) -> None:
+        """Change the damping, and keep the fitted curvature."""
+        self._damping = positive("damping", damping)
+        for name in ("_inverse", "_rate"):
+            vars(self).pop(name, None)
+
+    def _prepare(self) -> None:
+        _ = self._rate
+
+    @torch.inference_mode(False)
+    def _precondition(self, queries: GradientBatch) -> GradientBatch:
+        wanted = queries.with_scales(1).dense()
+        start = self._preconditioned(wanted)
+        solution = start.clone()
+        velocity, mean, first = torch.zeros_like(wanted), torch.zeros_like(wanted), self._steps // 2
+        with progress("Refining", self._steps) as advance:
+            for step, rows in enumerate(islice(self._minibatches(), self._steps)):
+                residual = self._times(solution, rows).sub_(wanted)
+                velocity.mul_(_MOMENTUM).add_(self._preconditioned(residual))
+                solution.sub_(velocity, alpha=self._rate)
+                if step >= first:
+                    mean.add_(solution, alpha=1 / (self._steps - first))
+                advance(1)
+        del solution, velocity, residual
+        self._require_progress(wanted, start, mean)
+        return self.gradients.from_dense(mean).with_scales(queries.scales)
+
+    def _require_progress(self, wanted: Tensor, start: Tensor, found: Tensor) -> None:
+        """The solution minimises ``xᵀ (H + λI) x ÷ 2 − qᵀx``, so it must beat the start or 0."""
+        rows = permutation(len(self.train_dataset), self._seed, "astra")[: 4 * self._minibatch]
+        before, after = (
+            torch.linalg.vecdot(x, self._times(x, rows) / 2 - wanted) for x in (start, found)
+        )
+        if not (after <= before.clamp_min(0)).all():
+            raise ExplainerError("ASTRA has diverged. Lower step_size, or raise minibatch.")
+
+    def _minibatches(self) -> Iterator[Tensor]:
+        """Yield rows without end, in epochs of which each has every row once."""
+        size = len(self.train_dataset)
+        for epoch in forever():
+            order = permutation(size, self._seed, "astra", epoch)
+            yield from order.tensor_split(max(1, size // self._minibatch))
+
+    def _times(self, vectors: Tensor, rows: Tensor) -> Tensor:
+        """Multiply by the estimate of ``H + λI`` that these `rows` give."""
+        product = self._matrix.times(vectors, rows).mul_(len(self.train_dataset) / len(rows))
+        return product.add_(vectors, alpha=self._inverse.shift)
+
+    def _preconditioned(self, vectors: Tensor) -> Tensor:
+        return self._inverse.times(self.gradients.from_dense(vectors)).dense()
+
+    @cached_property
+    def _inverse(self) -> KroneckerInverse:
+        return KroneckerInverse(self.gradients, self._fit.layers, self._damping, {})
+
+    @cached_property
+    @torch.inference_mode(False)
+    def _rate(self) -> float:
+        """Find the largest eigenvalue by the power method, so that no query has a say in it."""
+        random, largest = generator(self._seed, "astra"), 1.0
+        for rows in islice(self._minibatches(), _TRIED_BATCHES):
+            vector = torch.randn(1, self.gradients.n_parameters, generator=random)
+            vector = vector.to(self.gradients.network.zeros())
+            for _ in range(_POWER_STEPS):
+                vector = self._preconditioned(self._times(vector / vector.norm(), rows))
+            largest = max(largest, float(vector.norm()))
+        return self._step_size / largest
