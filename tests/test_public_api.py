@@ -1,5 +1,11 @@
+import inspect
+import re
+
 import pytest
 
+from tdahub import Benchmark, Comparison
+from tdahub.benchmarks import SuiteComparison
+from tdahub.leaderboard import Leaderboard
 from tests.public_api import broken, current, listed, shown
 
 
@@ -10,6 +16,18 @@ def test_everything_in_the_listing_still_takes_the_calls_that_it_took():
 
 def test_all_that_the_manual_shows_is_listed():
     assert broken(shown(), listed()) == [], "If that is meant: python -m tests.public_api"
+
+
+@pytest.mark.parametrize("cls", [Benchmark, Comparison, SuiteComparison, Leaderboard])
+def test_a_main_class_names_every_argument_in_its_methods_docstring(cls):
+    unexplained = [
+        f"{name}({argument})"
+        for name, method in inspect.getmembers(cls)
+        if name[0] != "_" and callable(method)
+        for argument in inspect.signature(method).parameters
+        if argument != "self" and not re.search(rf"\b{argument}\b", method.__doc__ or "")
+    ]
+    assert unexplained == []
 
 
 @pytest.mark.parametrize(

@@ -97,13 +97,29 @@ class Benchmark:
         workers: int | None = None,
         ray: str | None = None,
     ) -> Self:
-        """Load and verify a bundle folder, a Hub repo (``org/name@v2``) or a built-in name.
+        """Load and verify a benchmark.
 
-        A built-in name means the repo in ``TDAHUB_NAMESPACE`` if that is set, and is otherwise
-        built from its card, once. `model` is the architecture of a bundle that names none
-        registered here, and `objective` likewise. `evaluator` is the model of an in-context
-        benchmark. To retrain, a bundle that was built with a `train_fn` needs it again. `workers`
-        processes retrain, by default one a core, or else the Ray cluster at the address `ray`.
+        Parameters
+        ----------
+        bench_id
+            A bundle's folder, a Hub repo (``org/name@v2``) or a built-in name. The last means the
+            repo in ``TDAHUB_NAMESPACE`` if that is set, and is otherwise built from its card, once.
+        cache_dir
+            Holds downloads and built-in builds, in place of ``TDAHUB_HOME``.
+        device
+            Where models run, such as ``"cuda"``.
+        offline
+            Use only what was downloaded before.
+        revision, token
+            A Hub repo's tag or commit, and the Hub's token, by default that of your login.
+        model, objective
+            Those of a bundle that names none registered here.
+        train_fn
+            To retrain, a bundle that was built with one needs it again.
+        evaluator
+            The model of an in-context benchmark.
+        workers, ray
+            How many processes retrain, by default one a core, or else a Ray cluster's address.
         """
         located = locate(
             bench_id, cache_dir=cache_dir, offline=offline, revision=revision, token=token,
@@ -121,6 +137,7 @@ class Benchmark:
         """Load the bundle that `config` built, else its ``repo_id``. This never trains.
 
         One that was built from your own objects has no such card: use `load_pretrained`.
+        Models run on `device`.
         """
         card = load_card(config)
         return cls._serving(card)._open(locate_built(card), device, UserObjects(), card)
@@ -146,14 +163,28 @@ class Benchmark:
         """Build `config`, a dict or a YAML file, in ``<bench_save_dir>/<id>``.
 
         The same config again resumes the build or returns its bundle; another never overwrites
-        it. `use_pid` appends the process id to the folder's name. `sealed_dir` is where a
-        card's sealed truth goes.
+        it. Your own objects replace the card's.
 
-        Your own objects replace the card's: ``model()`` makes a fresh module, the data sets hold
-        inputs and labels, and ``train_fn(model, dataset, seed)`` trains in place. `checkpoints`,
-        oldest first, are those of a model that is trained already, and are not trained again.
-        `objective` says what is trained on and measured. `evaluator` gives the outcomes of an
-        in-context benchmark. `workers` and `ray` are as in `load_pretrained`.
+        Parameters
+        ----------
+        use_pid
+            Append the process id to the folder's name.
+        sealed_dir
+            Where a card's sealed truth goes.
+        model
+            ``model()`` makes a fresh module.
+        train_dataset, eval_dataset
+            Inputs and labels: the training rows, and the rows that queries are drawn from.
+        train_fn
+            ``train_fn(model, dataset, seed)`` trains in place.
+        checkpoints
+            Those of a model that is trained already, oldest first. It is not trained again.
+        evaluator
+            Gives the outcomes of an in-context benchmark.
+        objective
+            What is trained on and measured.
+        device, workers, ray
+            As in `load_pretrained`.
         """
         with running(None if isinstance(model, nn.Module) else model, train_fn):
             user = UserObjects.to_build(
@@ -185,7 +216,11 @@ class Benchmark:
         use_pid: bool = False,
         **options: Any,
     ) -> Self:
-        """Check the right to write to `repo_id`, `train` with `options`, and `push_to_hub`."""
+        """Check the right to write to `repo_id`, build the benchmark, and publish it.
+
+        `config`, `device`, `use_pid` and `options` go to `train`. `version`, `private` and `token`
+        go to `push_to_hub`. By default `repo_id` is the card's.
+        """
         inspect.signature(cls.train).bind(config, **options)
         objects = {
             name: options[name] for name in options.keys() - {"sealed_dir", "workers", "ray"}
@@ -220,7 +255,17 @@ class Benchmark:
         repeats: int = 1,
         seed: int = 0,
     ) -> Path:
-        """Cache the attributions for a card, an id or a benchmark, and return the entry."""
+        """Cache the attributions for `config`, a card, an id or a benchmark, and return the entry.
+
+        Parameters
+        ----------
+        explainer_cls, expl_kwargs, batch_size, max_eval_n, eval_seed, split, repeats, seed
+            As in `evaluate`.
+        cache_dir
+            By default ``$TDAHUB_HOME/explanations``.
+        device
+            Where models run, unless `config` is a benchmark that is loaded already.
+        """
         options = Options(Draw(max_eval_n, eval_seed, split), repeats=repeats, seed=seed)
         method = Method(explainer_cls, expl_kwargs, batch_size)
         return explanations.explain(cls._passes(config, device, method, options), cache_dir)
@@ -241,7 +286,15 @@ class Benchmark:
         device: Device = "cpu",
         **options: Any,
     ) -> Path:
-        """`explain`, with the same `options`, then publish the entry in `repo_id`."""
+        """Cache attributions, and publish their entry.
+
+        Parameters
+        ----------
+        config, explainer_cls, expl_kwargs, batch_size, cache_dir, device, **options
+            As in `explain`.
+        repo_id, version, private, token
+            As in `push_to_hub`.
+        """
         inspect.signature(cls.explain).bind(config, explainer_cls, **options)
         method = Method(explainer_cls, expl_kwargs, batch_size)
         passes = cls._passes(config, device, method, Options.named("explain", **options))
@@ -256,7 +309,11 @@ class Benchmark:
         private: bool | None = None,
         token: str | None = None,
     ) -> str:
-        """Publish the bundle as one commit, tagged `version` or the next vN; return its sha."""
+        """Publish the bundle as one commit of `repo_id`, and return its sha.
+
+        Its tag is `version`, or the next vN. `private` is for a repo that is new, and refuses one
+        that is public. `token` is the Hub's, by default that of your login.
+        """
         return publication.push_bundle(self.path, Destination(repo_id, version, private, token))
 
     def evaluate(
@@ -278,9 +335,29 @@ class Benchmark:
     ) -> BenchmarkResult:
         """Run an explainer on the `queries` and score it, block by block.
 
-        With `cache_dir` the attributions are kept, and with `use_cached_expl` or
-        `explanations_repo` they are read and not computed. `metrics` add to the task's own.
-        Each of the `repeats` runs under its own seed and is scored on its own.
+        Parameters
+        ----------
+        explainer_cls, expl_kwargs
+            The class of an `Explainer`, and its arguments beside the model, data and checkpoints.
+        batch_size
+            The queries in one call of the explainer: by default 128, unless it asks for its own.
+        max_eval_n, eval_seed
+            How many queries to score at most (None: all), and the seed that draws them.
+        cache_dir
+            A folder that keeps the attributions. Without one they are not kept.
+        use_cached_expl
+            Read the attributions from the cache, and compute none.
+        metrics
+            Names, classes or instances of metrics to add to the task's own.
+        repeats, seed
+            How often to run the explainer, under seeds from `seed` up. Each run is scored on its
+            own, and the score is their mean.
+        reducer
+            ``"max"``, ``"median"``, ``"mode"`` or a function adds a key such as ``score_max``.
+        split : {"test", "tune"}
+            The queries to draw from. The two share no row.
+        explanations_repo
+            A Hub repo to read the attributions from, as `explain_and_push_to_hub` wrote it.
         """
         options = Options(
             Draw(max_eval_n, eval_seed, split),
@@ -306,16 +383,18 @@ class Benchmark:
         Rows are matched to the `queries` by `query_ids` where those are given, else by order.
         A score folder of bergson or kronfluence needs the ids, or the name of their order:
         "eval_dataset" or "queries". `negate` says whether a high score marks a row that harms.
+        `max_eval_n`, `eval_seed`, `split` and `metrics` are as in `evaluate`.
         """
         draw = Draw(max_eval_n, eval_seed, split)
         return evaluation.score(loaded_of(self), attributions, query_ids, draw, metrics, negate)
 
     def compare(self, explainers: Mapping[str, Any], **options: Any) -> Comparison:
-        """`evaluate` each ``name: (explainer_cls, expl_kwargs)`` with `options`, and rank them.
+        """`evaluate` each of `explainers` with the same `options`, and rank them.
 
+        Each is ``name: explainer_cls`` or ``name: (explainer_cls, expl_kwargs)``.
         The best of each family of trivial scores is added, unless ``baselines=False``.
         ``tune=True`` adds a row for each method at the best point of its ``grid``, and
-        ``cost=True`` splits each method's seconds into set-up and seconds a query.
+        ``cost=True`` splits a method's seconds into set-up and queries, and gives its peak memory.
         """
         return compare(loaded_of(self), explainers, **options)
 
@@ -326,7 +405,11 @@ class Benchmark:
         expl_kwargs: Kwargs = None,
         **options: Any,
     ) -> BenchmarkResult:
-        """Pick the best of `grid`, or of the class's own, on the tune split. Report it on test."""
+        """Pick the best of `grid`, or of the class's own, on the tune split. Report it on test.
+
+        `grid` is a dict of lists or a list of dicts, of arguments to try beside `expl_kwargs`.
+        Those, `explainer_cls` and `options` are as in `evaluate`.
+        """
         return grid_search.tune(loaded_of(self), explainer_cls, grid, expl_kwargs, **options)
 
     def audit(
@@ -344,14 +427,17 @@ class Benchmark:
         the tune split, beats every trivial score beyond noise. With ``tune=False`` they keep their
         default arguments. Planted truth is checked by retraining up to four models, so with
         ``retrain=False`` it cannot pass. `save` writes the verdict into the bundle, whose
-        fingerprint stays the same.
+        fingerprint stays the same. Scores are on up to `max_eval_n` queries.
         """
         return audit(loaded_of(self), explainers, Draw(max_eval_n), tune, retrain, save)
 
     def queries(
         self, max_eval_n: int | None = 1000, eval_seed: int = 42, *, split: str = "test"
     ) -> Queries:
-        """Return up to `max_eval_n` queries (None: all). Fewer are always a prefix of more."""
+        """Return up to `max_eval_n` queries (None: all). Fewer are always a prefix of more.
+
+        `eval_seed` draws them from the `split`, which is ``"test"`` or ``"tune"``.
+        """
         return self._loaded.queries(Draw(max_eval_n, eval_seed, split))
 
     def ground_truth(self, queries: Queries) -> Truth:

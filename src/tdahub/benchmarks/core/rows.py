@@ -77,6 +77,8 @@ class Queries:
         −100 outside the answer.
     labels : Tensor
         ``[Q]`` labels in the data, which differ from the targets where those are predictions.
+    max_eval_n, eval_seed, split
+        How they were drawn, as in `Benchmark.queries`.
     """
 
     ids: Tensor
