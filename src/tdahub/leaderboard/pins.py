@@ -138,6 +138,8 @@ def _check_fit(pin: Pin, place: Place, earlier: dict[str, Pin]) -> None:
 
 
 def _check_task(bench: LoadedBenchmark, queries: Queries) -> None:
+    if bench.task.passes[0].kind == "tokens":
+        raise ConfigError(f"A board takes scores by row, and {bench.card.id} has unit: token.")
     official = bench.suite()._official
     if bench.task.ranked and official and official.higher_is_better is False:
         raise ConfigError(

@@ -22,7 +22,7 @@ class Key(Strict):
     explainer: Text  # the registered name of a built-in one, else module and class
     expl_kwargs: Text
     offered: Text  # the recipe and the ensemble, for explainers that take them
-    kind: Literal["queries", "self_influence", "randomized"]
+    kind: Literal["queries", "self_influence", "randomized", "tokens"]
     max_eval_n: int | None
     eval_seed: int | None
     split: Text | None

@@ -45,12 +45,24 @@ class Retrainer:
 
     @torch.inference_mode(False)
     def retrained(
-        self, keep: Tensor, queries: Tensor, seeds: Sequence[int], fixed: bool, measurement: str
+        self,
+        keep: Tensor,
+        queries: Tensor,
+        seeds: Sequence[int],
+        fixed: bool,
+        measurement: str,
+        by_token: bool = False,
     ) -> Retrained:
-        """Return ``[S, K, J]``: what the model on ``keep[k]`` makes of ``queries[k]``."""
+        """Return ``[S, K, J]``: what the model on ``keep[k]`` makes of ``queries[k]``.
+
+        `keep` marks training rows or, `by_token`, the terms of their losses.
+        """
         if fixed:
             require_replayable(self.retraining)
         wanted = [Run(mask, seed, fixed, cache=shared_cache()) for seed in seeds for mask in keep]
+        if by_token:
+            rows = torch.ones(len(self.retraining.train), dtype=torch.bool)
+            wanted = [replace(run, mask=rows, terms=run.mask) for run in wanted]
         queries = queries.repeat(len(seeds), 1)
         runs = _distinct(wanted, queries)
         if self.retraining.train_fn and self.scheduler.missing(runs):

@@ -50,6 +50,8 @@ class Run:
         Whether its outcome has logits in place of their summary, and whether it has weights.
     name
         What an error calls it.
+    terms
+        Bool ``[L]``: which terms of a language model's loss it trains on, if not on all.
     """
 
     mask: Tensor
@@ -61,10 +63,12 @@ class Run:
     keep_logits: bool = False
     keep_weights: bool = False
     name: str = ""
+    terms: Tensor | None = None
 
     @cached_property
     def digest(self) -> str:
-        return hash_json([hash_tensors({"mask": self.mask}), self.seed, self.fixed])
+        terms = {} if self.terms is None else {"terms": self.terms}
+        return hash_json([hash_tensors({"mask": self.mask, **terms}), self.seed, self.fixed])
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,15 +195,19 @@ class Retraining:
         """Train `models` in place, and return for each whether it converged."""
         recipe, objective, device = self.recipe, self.objective, self.device
         masks, seeds = torch.stack([run.mask for run in job]), [run.seed for run in job]
+        train = self.train
+        if job[0].terms is not None:  # Text is never trained in a stack.
+            assert isinstance(train, TextExamples)
+            train = train.with_loss_terms(job[0].terms)
         if recipe and job[0].fixed:
-            return train_fixed(models, masks, self.train, recipe, seeds[0], objective)
+            return train_fixed(models, masks, train, recipe, seeds[0], objective)
         rows = masks.nonzero()[:, 1].view(len(models), -1)
         if recipe and len(models) > 1:
             return train_stack(
-                models, self.train, rows, recipe, seeds, device=device, objective=objective
+                models, train, rows, recipe, seeds, device=device, objective=objective
             )
         with suppress(DivergenceError):
-            model, subset = models[0], self.train.subset(rows[0])
+            model, subset = models[0], train.subset(rows[0])
             if self.train_fn:
                 train_by(self.train_fn, model, subset, seeds[0], device, objective)
             elif recipe:

@@ -166,7 +166,8 @@ def train_model(
                 parts = parts_of(model, data, rows, recipe, changes, device)
                 with precision.products:
                     loss = optimization.step(map(loss_of, parts))
-                untrained = loss.item() if untrained == math.inf else untrained
+                if untrained == math.inf:  # A batch whose loss terms were all removed has 0.
+                    untrained = loss.item() or untrained
                 total += loss * len(rows)
                 advance(1)
             model.eval()

@@ -29,7 +29,7 @@ class LoadedBenchmark(Built):
     def shape(self, queries: Queries) -> tuple[int, ...]:
         """Return the shape of the attributions: ``[Q, N]``, after the passes if there are more."""
         passes = len(self.task.passes)
-        return *([passes] * (passes > 1)), len(queries), len(self.data.train)
+        return *([passes] * (passes > 1)), len(queries), self.task.passes[0].width(self)
 
     def suite(self, metrics: Metrics = None) -> MetricSuite:
         """Return the task's metrics, and `metrics` after them."""

@@ -167,13 +167,19 @@ class Built(Prepared):
             self.once(retrainer)  # which trains on all rows, and refuses another model
 
     def retrained(
-        self, keep: Tensor, rows: Tensor, seeds: int, fixed: bool, measurement: str
+        self,
+        keep: Tensor,
+        rows: Tensor,
+        seeds: int,
+        fixed: bool,
+        measurement: str,
+        by_token: bool = False,
     ) -> Retrained:
         """Return ``[S, K, J]`` for the pool's `rows` ``[K, J]``, after training on `keep`."""
         # Every mask gets the same seeds, so that two of them differ by their rows alone.
         fresh = [derive_seed(self.card.seed, "retrain", repeat) for repeat in range(seeds)]
         chosen = [self.card.seed] if fixed else fresh
-        return self.once(retrainer).retrained(keep, rows, chosen, fixed, measurement)
+        return self.once(retrainer).retrained(keep, rows, chosen, fixed, measurement, by_token)
 
     def subset_truth(self, stored: Tensors, queries: Queries, measurement: str) -> SubsetTruth:
         """Return the truth of `queries`, from `stored` masks and their outcomes or logits."""

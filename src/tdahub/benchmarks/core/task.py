@@ -70,7 +70,7 @@ class Task(Generic[_Args]):
     """
 
     name: ClassVar[str]
-    summary: ClassVar[str]
+    summary: str
     args_type: ClassVar[type[Strict]] = TaskArgs
     ranked: ClassVar[bool] = True
     args: _Args
@@ -78,7 +78,7 @@ class Task(Generic[_Args]):
 
     # A column's heading, short enough for eight tasks in 100 characters. By default, the name.
     label: str = ""
-    passes: ClassVar[tuple[Pass, ...]] = (Pass(),)
+    passes: tuple[Pass, ...] = (Pass(),)
     # Data sets that a card must not name, since the task makes them.
     makes: ClassVar[tuple[str, ...]] = ()
     # Whether the build retrains, and so can be spread over machines and can seal its truth.

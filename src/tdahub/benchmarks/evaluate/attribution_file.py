@@ -48,8 +48,12 @@ def given_blocks(
     shape: tuple[int, ...],
     runs: Sequence[slice],
     negate: bool | None = None,
+    n_train: int | None = None,
 ) -> Generator[Tensor, None, None]:
-    """Yield the rows of the queries `wanted`, in that order, in `runs`. They make up `shape`."""
+    """Yield the rows of the queries `wanted`, in that order, in `runs`. They make up `shape`.
+
+    Where its columns are tokens, the attributions may have the `n_train` rows in their place.
+    """
     passed = query_ids is not None
     if negate not in (None, True, False):
         raise MetricError(f"negate must be True or False, not {negate!r}.")
@@ -70,6 +74,8 @@ def given_blocks(
         elif is_frame(values):
             values, stored_ids = split_ids(values, _as_ids(query_ids) if passed else wanted, passed)
         matrix, ids = as_matrix(values), _agreed_ids(query_ids, stored_ids)
+        if n_train and matrix.shape[-1:] == (n_train,):
+            shape = (*shape[:-1], n_train)
         # Self-influence is one row, and may come as the vector that explainers return.
         if shape[:-1] == (1,) and tuple(matrix.shape) in (shape[1:], shape[::-1]):
             matrix = as_vector(matrix)[None]

@@ -165,9 +165,10 @@ def score(
     scorer.suite._leave_out(scorer.suite._pairwise(), NEEDS_COMPARE)
     scorer.suite._leave_out(scorer.suite._isolated(), NEEDS_EXPLAINER)
     wanted = scorer.queries.ids.tolist()
-    blocks = given_blocks(attributions, query_ids, wanted, scorer.shape, scorer.runs, negate)
+    shape, rows = scorer.shape, len(bench.data.train)
+    blocks = given_blocks(attributions, query_ids, wanted, shape, scorer.runs, negate, rows)
     with closing(blocks):
-        scorer.add_repeat(blocks)
+        scorer.add_repeat(bench.task.passes[0].to_columns(block, bench) for block in blocks)
     return scorer.result(stored_caveats(attributions))
 
 
@@ -224,6 +225,7 @@ class Scorer:
         labels = queries.labels if queries.labels.ndim == 1 else torch.full_like(queries.ids, -1)
         # Indexed by a tensor, which copies: a slice would keep every query's inputs alive.
         first_queries = queries[torch.arange(min(_SAMPLE, len(queries)))]
+        sample = task.passes[0].to_rows(torch.cat(self._sample), bench)
         return BenchmarkResult(
             outputs=outputs,
             seconds=self._seconds / len(self.repeats),
@@ -245,7 +247,7 @@ class Scorer:
             query_ids=queries.ids.tolist(),
             labels=labels.tolist(),
             targets=(queries.targets if queries.targets.ndim == 1 else labels).tolist(),
-            _sample=FirstQueries(bench, first_queries, torch.cat(self._sample)),
+            _sample=FirstQueries(bench, first_queries, sample),
         )
 
 

@@ -103,7 +103,7 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     batched = len(queries) if kind.has_queries else len(bench.data.train)
     record = Record(
         benchmark=card.id,
-        shape=(len(queries), len(bench.data.train)),
+        shape=(len(queries), kind.width(bench)),
         expl_kwargs={name: _brief(value) for name, value in described(method.kwargs).items()},
         source=source,
         python="{}.{}".format(*sys.version_info),

@@ -130,6 +130,18 @@ class TextExamples(Examples):
         more._fields = self._fields | {name: values}
         return more
 
+    def loss_terms(self) -> Tensor:
+        """Return bool ``[N, T]``: the targets that a causal language model is trained on."""
+        places, real = self._places(torch.arange(len(self)))
+        real[:, 0] = False  # Nothing comes before a row's first token.
+        return real & (self._fields[ANSWER][places] != IGNORE)
+
+    def with_loss_terms(self, keep: Tensor) -> Self:
+        """Return the same inputs, with only those `loss_terms` that `keep` ``[L]`` marks."""
+        rows, positions = self.loss_terms().nonzero()[~keep].T
+        dropped = self._starts[rows] + positions
+        return self.with_field(ANSWER, self._fields[ANSWER].index_fill(0, dropped, IGNORE))
+
     def content_hash(self) -> str:
         rows = {"lengths": self._lengths, "labels": self._labels}
         answers = {} if self._answers is None else {ANSWER: self._answers}

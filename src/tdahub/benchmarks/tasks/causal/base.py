@@ -140,6 +140,8 @@ class RetrainingTask(Task[_Args]):
 class OnDemandTask(RetrainingTask[_Args]):
     """Retrains while it scores, on rows that depend on the attributions."""
 
+    by_token = False
+
     def extend(self, build: Build) -> Additions:
         if build.adopted:
             build.scheduler()  # A recipe that did not make the checkpoints is refused now.
@@ -151,7 +153,8 @@ class OnDemandTask(RetrainingTask[_Args]):
 
     def _retrained(self, built: Built, keep: Tensor, rows: Tensor, seeds: int | None) -> Retrained:
         fixed, measurement = not self.fresh_runs, self.measurement(built.objective)
+        seeds = seeds or self.args.seeds
         try:
-            return built.retrained(keep, rows, seeds or self.args.seeds, fixed, measurement)
+            return built.retrained(keep, rows, seeds, fixed, measurement, self.by_token)
         except DivergenceError as error:  # of the rows that these attributions chose
             raise MetricError(str(error)) from None

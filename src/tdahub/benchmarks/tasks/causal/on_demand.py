@@ -9,14 +9,17 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from tdahub._randomness import permutation
+from tdahub.benchmarks.core.passes import TokenPass
 from tdahub.benchmarks.core.registry import register_task
 from tdahub.benchmarks.core.rows import Draw, Queries, Tensors
 from tdahub.benchmarks.core.stages import Build, Built, Prepared
 from tdahub.benchmarks.core.task import TUNE_SHARE
 from tdahub.benchmarks.tasks.causal.base import OnDemandArgs, OnDemandTask, listed
 from tdahub.benchmarks.tasks.mislabeling_detection import flipped_labels
+from tdahub.config.card import Card
 from tdahub.data.examples import are_classes
 from tdahub.data.table import Table
+from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.metrics import TaskType
 from tdahub.metrics.builtin.retraining import RANDOM_REMOVALS, RANDOM_SELECTIONS, SPLITS
@@ -30,6 +33,7 @@ _QUERIES = 1000
 
 class _RemovalArgs(OnDemandArgs):
     k: Annotated[list[PositiveInt], Field(min_length=1, max_length=20), listed]
+    unit: Literal["row", "token"] | None = Field(None, description="what k counts; by default, row")
 
 
 @register_task
@@ -40,14 +44,27 @@ class CounterfactualRemovalTask(OnDemandTask[_RemovalArgs]):
     args_type = _RemovalArgs
     hides_truth = True
 
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        if self.args.unit == "token":
+            self.by_token, self.passes, self.label = True, (TokenPass(),), "token removal"
+            self.summary = self.summary.replace("rows", "tokens")
+
     def metric_args(self) -> dict[str, Any]:
         return {"k": self.args.k, "seed": self.card.seed}
 
     def check(self, prepared: Prepared) -> None:
-        if (most := max(self.args.k)) >= (rows := len(prepared.data.train)):
+        train, units = prepared.data.train, f"{self.args.unit or 'row'}s"
+        is_causal = isinstance(train, TextExamples) and train.generates and train.is_one_sequence
+        if self.by_token and not (is_causal and prepared.objective.name == "generation"):
             raise ConfigError(
-                f"task_args.k {most:,} would remove all {rows:,} training rows. Methods differ "
-                "most at 1 % of the rows or less."
+                "task_args.unit: token removes terms of a causal language model's loss. It needs "
+                "head: causal_lm, and the objective generation."
+            )
+        if (most := max(self.args.k)) >= (count := self.passes[0].width(prepared)):
+            raise ConfigError(
+                f"task_args.k {most:,} would remove all {count:,} training {units}. Methods differ "
+                f"most at 1 % of the {units} or less."
             )
         super().check(prepared)
 
