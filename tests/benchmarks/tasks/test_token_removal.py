@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from tdahub import Benchmark, Explainer
 from tdahub.errors import ConfigError, MetricError
-from tdahub.explainers import BM25
+from tdahub.explainers import BM25, GradDot
 from tdahub.leaderboard import Leaderboard
 from tests.benchmarks.pretrained_cards import build
 from tests.tiny_models import reviews, tiny_llama
@@ -127,7 +127,12 @@ def test_cached_and_given_token_scores_give_the_same_result(bench, tmp_path):
     assert bench.score(shares.sum(2), QUERIES)["score"] != expected
 
 
-def test_a_comparison_has_its_baselines_and_pictures(bench, tmp_path):
+def test_a_built_in_method_is_scored_by_its_tokens(bench):
+    found = bench.evaluate(GradDot, {"layers": ["model.norm"]}, max_eval_n=QUERIES)
+    assert found["score"] == bench.evaluate(ByToken, max_eval_n=QUERIES)["score"]
+
+
+def test_a_report_shows_each_row_by_its_highest_token(bench, tmp_path):
     comparison = bench.compare({"mine": ByToken, "bm25": BM25}, max_eval_n=QUERIES, baselines=False)
     shares, is_term = shares_of(bench)
     highest = shares.masked_fill(~is_term, -torch.inf).amax(2)
