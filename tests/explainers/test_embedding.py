@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from tdahub.errors import ConfigError, ExplainerError
+from tdahub import Benchmark
+from tdahub.errors import ConfigError, ExplainerError, HubError
 from tdahub.explainers import Embedding, GradDot
 from tests.benchmarks.pretrained_cards import build
 from tests.tiny_models import reviews, tiny_bert, tiny_gpt2
@@ -98,3 +99,9 @@ def test_it_is_a_trivial_score_that_runs_only_when_named(encoder, decoder, tmp_p
     audit = bench.audit(["embedding", "grad_dot"], tune=False)
     assert audit.scores["embedding"]["score"] == bench.evaluate(*mine)["score"]
     assert "embedding" in audit._comparison.baselines
+
+
+def test_a_benchmark_that_is_loaded_offline_downloads_no_encoder(decoder, tmp_path):
+    built = build(tmp_path, decoder, [{"text": text} for text, _ in reviews(16)], head="causal_lm")
+    with pytest.raises(HubError, match="outgoing traffic has been disabled"):
+        Benchmark.load_pretrained(built.path, offline=True).evaluate(Embedding)

@@ -33,6 +33,8 @@ class Embedding(Explainer):
         What the encoder's page says. It is required for any encoder but the default.
     within_label, collate_fn
         As for `BM25`.
+    offline : bool
+        Take the encoder from the Hub's cache alone. A benchmark that was loaded offline sets it.
     """
 
     query_block_size = 256
@@ -51,6 +53,7 @@ class Embedding(Explainer):
         within_label: bool = False,
         collate_fn: Collate | None = None,
         device: str | torch.device = "cpu",
+        offline: bool = False,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func)
         if tokenizer is None:
@@ -66,7 +69,7 @@ class Embedding(Explainer):
         self._same: Any = (
             SameLabel(model, self.train_dataset, collate_fn=collate_fn) if within_label else None
         )
-        self._encode = TextEncoder(str(encoder), revision, pooling, torch.device(device))
+        self._encode = TextEncoder(str(encoder), revision, pooling, torch.device(device), offline)
         rows = batches(self._read_rows(collate_fn), 1024)
         self._rows = torch.cat([self._vectors(*batch) for batch in rows])
 

@@ -54,7 +54,7 @@ _Cost = Mapping[str, float | None]  # the fields of an EntryFile that are in sec
 _GIVEN = {
     "model", "train_dataset", "checkpoints", "checkpoints_load_func", "measurement", "objective",
     "device", "training", "trainer", "row_fit", "ensemble", "collate_fn", "tokenizer",
-    "fresh_runs",
+    "fresh_runs", "offline",
 }  # fmt: skip
 
 

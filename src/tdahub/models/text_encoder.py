@@ -19,11 +19,13 @@ _TOKENS = 2048  # in a batch
 class TextEncoder:
     """The model `name`, on the Hub or in a folder. It pools by the "mean" or the "cls" token."""
 
-    def __init__(self, name: str, revision: str | None, pooling: str, device: torch.device) -> None:
+    def __init__(
+        self, name: str, revision: str | None, pooling: str, device: torch.device, offline: bool
+    ) -> None:
         from transformers import AutoModel, AutoTokenizer
 
         if not (folder := Path(name).expanduser()).is_dir():
-            folder = downloaded(name, revision, False, "revision")
+            folder = downloaded(name, revision, offline, "revision")
         modules, settings = folder / "modules.json", folder / "sentence_bert_config.json"
         for module in read_json(modules) if modules.exists() else ():
             if not module["type"].endswith(("Transformer", "Pooling", "Normalize")):

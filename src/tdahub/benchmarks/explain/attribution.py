@@ -85,6 +85,7 @@ class Attribution:
             "seed": seed,
             "device": str(bench.device),
             "training": bench.card.training,
+            "offline": bench.offline,
             "trainer": self.trainer,
             "fresh_runs": task.fresh_runs,
             "row_fit": self._row_fit,
