@@ -194,8 +194,7 @@ def test_batch_normalisation_is_refused_for_a_fixed_run_only(train):
 def test_a_shard_from_another_kind_of_processor_is_refused(make_card, home, tmp_path, monkeypatch):
     card = load_card(make_card(**TINY | LDS))
     with monkeypatch.context() as elsewhere:
-        for module in ("retraining", "scheduler"):
-            elsewhere.setattr(f"tdahub.training.{module}.processor", lambda device: "arm 1")
+        elsewhere.setattr("tdahub.training.retraining.processor", lambda *_: "arm 1")
         build_shard(card, BuildOptions(tmp_path / "out/small"), 0, 1)
     with pytest.raises(ConfigError, match=r"A shard in .* another kind of processor \(arm 1"):
         Benchmark.train(card)
