@@ -131,6 +131,15 @@ def test_a_comparison_opens_with_its_scores_and_paired_difference():
     assert mean == close(scores["grad_cos"] - scores["grad_dot"])
 
 
+def test_a_comparison_of_format_3_keeps_its_memory_and_stored_bytes():
+    path = FIXTURES / "v5_costs/comparison.json"
+    stored = json.loads(path.read_text())["results"]["logra"]
+    result = Comparison.from_json(path).results["logra"]
+    assert result.peak_bytes == stored["peak_bytes"] > 0
+    assert result.stored_bytes_per_row == stored["stored_bytes_per_row"] > 0
+    assert result["score"] == close(stored["score"])
+
+
 def lasting_scores(rows):
     """Review replaces input similarity by the best of its family."""
     return {row["name"]: row["score"] for row in rows if "input_similarity" not in row["name"]}

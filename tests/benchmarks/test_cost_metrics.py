@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tdahub.errors import MetricError
-from tdahub.explainers import GradDot, SameLabel
+from tdahub.explainers import GradDot, LoGra, SameLabel
 from tdahub.metrics.builtin.cost import DiskUse, Latency, MemoryRise, PeakMemory, SetupTime
 from tdahub.testing import run_metrics
 
@@ -117,6 +117,15 @@ def test_the_peak_on_a_gpu_is_the_rise_over_what_was_there():
     rise = MemoryRise()
     list(rise.during(held.repeat(2).sum() for _ in range(2)))
     assert rise.gpu == pytest.approx(8e7, rel=0.05)
+
+
+def test_bytes_a_row_are_the_size_of_the_index_over_the_rows(digits, tmp_path):
+    methods = {"logra": (LoGra, {"index": tmp_path, "rank": 4}), "dot": GradDot}
+    found = digits("class_detection").compare(methods, max_eval_n=10, baselines=False)
+    on_disk = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    assert found.results["logra"].stored_bytes_per_row == pytest.approx(on_disk / 1200, rel=0.02)
+    assert found.results["dot"].stored_bytes_per_row is None
+    assert "bytes a row" in found.table()
 
 
 def test_a_matrix_has_no_cost_to_measure(digits):

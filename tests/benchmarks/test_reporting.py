@@ -1,13 +1,14 @@
 import csv
 import io
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from scipy.stats import spearmanr
 
-from tdahub.benchmarks import Comparison, comparison_table
+from tdahub.benchmarks import Benchmark, Comparison, comparison_table
 from tdahub.errors import ConfigError, ExplainerError, IntegrityError
 from tdahub.explainers import GradDot, SameLabel, Similarity
 from tdahub.results import report
@@ -174,3 +175,17 @@ def test_a_result_shows_in_a_notebook_with_a_cost_only_if_it_was_computed(digits
     given = bench.score(torch.zeros(8, len(bench.train_dataset)), 8)._repr_html_()
     assert all(text in computed for text in ("<table", "SameLabel", "1.000", "seconds"))
     assert "seconds" not in given
+
+
+@pytest.mark.parametrize(
+    ("bundle", "said"),
+    [
+        ("v1/bundles/lds", "(fresh runs; measurement: margin)"),
+        ("v2_causal/bundles/loo", "(fixed run; measurement: margin)"),
+        ("v2_imported/bundles/imported", "(imported truth; measurement: margin)"),
+        ("v4_selection/bundles/fixed_selection", "the mean accuracy on held-out rows"),
+    ],
+)
+def test_a_table_says_which_runs_and_which_measurement_its_score_is_of(bundle, said):
+    bench = Benchmark.load_pretrained(Path(__file__).parents[1] / "fixtures" / bundle)
+    assert said in bench.compare({"dot": GradDot}, max_eval_n=4, baselines=False).to_markdown()

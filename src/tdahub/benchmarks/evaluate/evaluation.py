@@ -111,7 +111,7 @@ def run(
     if not caching.reads:
         warm_up_autograd()
     caveats: list[str] = []
-    trained, setup, read = 0, 0.0, False
+    trained, stored, setup, read = 0, 0, 0.0, False
     rises: list[MemoryRise] = []
     with caching.running(method):
         for number, seed in enumerate(options.seeds):
@@ -131,6 +131,7 @@ def run(
             caveats += [caveat for each in passes for caveat in each.caveats]
             read |= not all(each.computed_in_full for each in passes)
             trained = max(trained, sum(each.models_trained for each in passes))
+            stored = max(stored, *(each.stored_bytes for each in passes))
             setup += sum(each.warm_up.seconds for each in passes) / options.repeats
             for metric in suite._isolated():
                 suite._add(scorer.repeats[-1], _run_isolated(metric, passes[0]), metric)
@@ -141,6 +142,7 @@ def run(
         result.models_trained = trained
         result.setup_seconds = setup or None
         result.seconds_per_query = (result.seconds - setup) / result.n_queries if setup else None
+        result.stored_bytes_per_row = stored / len(bench.data.train) or None
         result.peak_bytes = max((r.host for r in rises if r.host is not None), default=None)
         result.peak_gpu_bytes = max((rise.gpu for rise in rises), default=0) or None
     return result
@@ -232,7 +234,7 @@ class Scorer:
             bench_id=bench.card.id,
             task=bench.card.task,
             label=task.label,
-            summary=task.summary,
+            summary=task.summary_for(bench.objective),
             ranked=task.ranked,
             fingerprint=bench.bundle.fingerprint,
             recipe=hash_json(bench.once(recipe_of)),
