@@ -55,6 +55,8 @@ class Explainer(ABC):
         size. Set it where every call passes over the training set.
     grid : dict of lists, or list of dicts
         A class attribute: the arguments that tuning tries, in at most 12 combinations.
+    stored_bytes : int, optional
+        The size of what it keeps on disk. A benchmark reads it after a run, for its tables.
     has_token_scores : bool
         Whether it has `explain_tokens`.
     """
@@ -77,14 +79,20 @@ class Explainer(ABC):
 
     @abstractmethod
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
-        """Return the attributions ``[B, N]`` of ``B`` queries with their targets."""
+        """Return the attributions ``[B, N]`` of ``B`` queries: `test_data` with their `targets`."""
 
     def self_influence(self, batch_size: int = 32) -> Tensor:
-        """Return ``[N]``: each training example's attribution to itself, under its own label."""
+        """Return ``[N]``: each training example's attribution to itself, under its own label.
+
+        `batch_size` rows are explained at once, unless the method chooses that itself.
+        """
         return diagonal(self.explain, self._read_rows(), self.query_block_size or batch_size)
 
     def top(self, test_data: Any, targets: Any, k: int = 100) -> tuple[Tensor, Tensor]:
-        """Return each query's `k` highest attributions and their training rows, both ``[B, k]``."""
+        """Return each query's `k` highest attributions and their training rows, both ``[B, k]``.
+
+        `test_data` and `targets` are as in `explain`.
+        """
         test_data, targets = given_batch(test_data, targets, self._row_reader)
         size, found = len(self.train_dataset), []
         step = min(self.query_block_size or 1024, max(1, _MOST_SCORES // size))
@@ -98,7 +106,8 @@ class Explainer(ABC):
         """Return ``[B, R, T]``: each loss term's share of the attributions to ``R`` training rows.
 
         Entry ``t`` is of the row's target ``t``, once padding is on the right. The shares add up to
-        what `explain` gives. By default the rows are all of them.
+        what `explain` gives. By default the `rows` are all of them. `test_data` and `targets` are
+        as in `explain`.
         """
         raise ExplainerError(
             f"{type(self).__name__} has no scores by token. Use a method that is linear in a row's "
@@ -117,7 +126,8 @@ class Explainer(ABC):
         """Explain some queries, and put each beside its `k` highest and lowest training rows.
 
         A notebook draws the result. With a `tokenizer` it shows text in place of token ids, and
-        colours a language model's tokens by `explain_tokens`, if the method has that.
+        colours a language model's tokens by `explain_tokens`, if the method has that. `class_names`
+        stand for the labels' numbers. `test_data` and `targets` are as in `explain`.
         """
         by_token = self.explain_tokens if self.has_token_scores and tokenizer is not None else None
         viewer = Viewer(self._read_rows(), tokenizer, class_names, by_token)

@@ -68,6 +68,7 @@ class GradientBatch:
         return GradientBatch(self._parts, torch.zeros_like(self.scales).add_(scales))
 
     def shares_directions(self, other: "GradientBatch") -> bool:
+        """Return whether `other` differs from this batch by its scales alone."""
         return self._parts is other._parts
 
     @property

@@ -134,7 +134,10 @@ class Gradients:
         workers: int = 1,
         ray: str | None = None,
     ) -> Index:
-        """Return the index of `training` in `folder`, filling in what it lacks. See `LoGra`."""
+        """Return the index of `training` in `folder`, filling in what it lacks.
+
+        `rank`, `seed`, `workers` and `ray` are as in `LoGra`.
+        """
         return Index(self, folder, rank, seed, Workers(workers, ray))
 
     def queries(self, test_data: Inputs, targets: Tensor, *, copies: int = 0) -> Iterator[Chunk]:

@@ -60,12 +60,15 @@ _GIVEN = {
 
 @dataclass(frozen=True)
 class Receipt:
-    """A pull request that awaits review, and its `scores` against the public truth."""
+    """A pull request that awaits review, with its number `pull`, its `url` and its public `scores`.
+
+    `size` is the bytes that were sent.
+    """
 
     pull: int
     url: str
     scores: dict[str, float]
-    size: int  # bytes
+    size: int
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class State:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The training `rows` ``[B]`` of one step. They run in `parts`."""
+    """The training `rows` ``[B]`` of one step, whose learning rate is `lr`."""
 
     rows: Tensor
     parts: Sequence[BatchPart]
