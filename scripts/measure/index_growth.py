@@ -1,7 +1,7 @@
 """Fill the index of a tiny language model at two sizes, and ask it a question from a new process.
 
-The model is a random GPT-2 of two blocks of width 64, on rows of 16 random tokens. Each step runs in
-a process of its own. Times are CPU seconds on one thread, and the question's is by the clock too.
+The model is a random GPT-2 of two blocks of width 64, on rows of 16 random tokens. Each step runs
+in a process of its own. Times are CPU seconds on one thread, and a question's by the clock too.
 """
 
 import argparse
@@ -27,9 +27,8 @@ def step(rows: int, folder: str, what: str) -> None:
     with timed("  a question"):
         best = method.top(*as_queries(tokens[7:8]), k=100)[1]
     assert best[0, 0] == 7
-    print(
-        f"  by the clock, {time.perf_counter() - start:.2f} s; {method.stored_bytes / rows:,.0f} B a row"
-    )
+    seconds = time.perf_counter() - start
+    print(f"  by the clock, {seconds:.2f} s; {method.stored_bytes / rows:,.0f} bytes a row")
 
 
 def main() -> None:

@@ -35,7 +35,7 @@ def pretrained(name: str, precision: str = "float32", *, blocks_only: bool = Tru
 
 
 def wikitext(name: str, rows: int, length: int) -> Tensor:
-    """Return ``[rows, length]``: the start of WikiText-2's validation split, in a model's tokens."""
+    """Return ``[rows, length]``: WikiText-2's first validation tokens, as a model reads them."""
     source = {"source": "Salesforce/wikitext", "config": "wikitext-2-raw-v1", "split": "validation"}
     table = read_source(DatasetSpec.model_validate(source), kind="generation")[0]
     text = "".join(text for row in table.texts for text in row)[: 8 * rows * length]

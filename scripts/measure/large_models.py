@@ -4,7 +4,7 @@
     python scripts/measure/large_models.py llama [CLASS ...]
 
 `gpt2` is all of GPT-2 small on WikiText, at 512 tokens. `llama` is a random Llama of 1.2 billion
-parameters in bfloat16, with LoRA on all its linear layers, at 128 tokens. The peak is the process's.
+parameters in bfloat16, with LoRA on all its linear layers, at 128 tokens. Peaks are the process's.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import peft
 import torch
 import transformers
 from language_models import as_queries, as_rows, peak_gigabytes, pretrained, timed, wikitext
+from transformers.initialization import no_init_weights
 
 from tdahub import explainers
 
@@ -26,7 +27,7 @@ def llama() -> Any:
     config = transformers.LlamaConfig(
         **sizes, **heads, vocab_size=128_256, tie_word_embeddings=True
     )
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.tie_weights()
     for weight in model.parameters():

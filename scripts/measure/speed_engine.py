@@ -4,7 +4,7 @@
 
 PYTHON is that of a virtual environment which has bergson. The rows have 128 tokens of WikiText, and
 gradients are in the matrices of the blocks. Times are CPU seconds on one thread. The floor is the
-time that one forward and backward pass of those rows takes in plain torch, with no weight's gradient.
+time of one forward and backward pass of the rows in plain torch, with no weight's gradient.
 """
 
 import argparse

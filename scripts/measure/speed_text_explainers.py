@@ -4,9 +4,9 @@
         [--queries Q]
 
 Times and memory are taken as in speed_explainers.py; memory includes the explainer's own copy of
-the trainable weights. Error is the largest difference from the loop, as a share of the row's largest score.
-The texts are SST-2's. A language model predicts every token of a training row, and the last word
-of a query. `-e Kronfluence` is for the LoRA case.
+the trainable weights. Error is the largest difference from the loop, as a share of the row's
+largest score. The texts are SST-2's. A language model predicts every token of a training row, and
+the last word of a query. `-e Kronfluence` is for the LoRA case.
 Downloads all-MiniLM-L6-v2, distilgpt2 and SmolLM2-135M-Instruct.
 """
 

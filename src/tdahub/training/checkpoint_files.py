@@ -27,6 +27,7 @@ from tdahub.models.isolation import isolated
 from tdahub.models.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_merged
 from tdahub.models.model_files import require_own_base
 from tdahub.store.tensors import load_checkpoint, load_tensors, stored_rate
+from tdahub.training.devices import attempt
 
 File = str | PathLike[str]
 Checkpoints = Sequence[str | Path] | str | Path | None
@@ -94,7 +95,7 @@ def load_weights(model: nn.Module, checkpoint: File) -> None:
     state = _without_computed_buffers(model, state)
     if _misfit(model, state) and (folder / "config.json").is_file():
         # transformers renames and fuses some weights as it saves them, and only it knows which.
-        with suppress(AttributeError, OSError, RuntimeError, ValueError):
+        with attempt(AttributeError, OSError, RuntimeError, ValueError):
             state = _through_transformers(model, folder) or state
     if fault := _misfit(model, state):
         raise IntegrityError(
@@ -222,7 +223,11 @@ def _misfit(model: nn.Module, state: Mapping[str, Tensor]) -> str | None:
 
 def _through_transformers(model: Any, folder: Path) -> Mapping[str, Tensor] | None:
     read, report = type(model).from_pretrained(
-        folder, config=model.config, local_files_only=True, output_loading_info=True
+        folder,
+        config=model.config,
+        local_files_only=True,
+        output_loading_info=True,
+        use_kernels=False,
     )
     return None if any(report.values()) else read.state_dict()
 
