@@ -12,8 +12,8 @@ from tdahub.results import escaping
 from tdahub.results.escaping import one_line
 
 # The text block of NeurIPS and ICLR is 5.5 in wide. These are in points, at \footnotesize.
-_PAPER, _COLUMN_GAP, _CHARACTER, _LONGEST_NAME = 397, 5, 4.7, 110
-_TINY = 0.68  # the width of \tiny text, as a share of that
+_PAPER, _COLUMN_GAP, _CHARACTER, _LONGEST_NAME = 397, 5, 4.5, 110
+_TINY = 0.71  # the width of \tiny text, as a share of that
 
 
 @dataclass(frozen=True)
@@ -216,9 +216,9 @@ def _without_constants(table: Layout) -> Layout:
 
 
 def _points(text: str) -> float:
-    """Estimate the width of `text` from above."""
+    """Estimate the width of `text` in Computer Modern, which is wider than Times."""
     wide = sum(char.isupper() or char in "mw%&#@-" for char in text)
-    narrow = sum(char in " .,fijlrt" for char in text)
+    narrow = sum(char in " .,_fijlrst" for char in text)
     return _CHARACTER * (len(text) + 0.8 * wide - 0.3 * narrow)
 
 
