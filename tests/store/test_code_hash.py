@@ -5,6 +5,7 @@ import sys
 import threading
 from functools import partial, wraps
 
+import pydantic
 import pytest
 
 from tdahub.errors import ConfigError
@@ -196,3 +197,14 @@ def test_a_pin_does_not_cover_a_subclass_a_wrapper_or_the_arguments_of_a_partial
 def test_a_pin_needs_a_version_and_code_of_ones_own(version, code):
     with pytest.raises(ConfigError, match="version must be|of your own"):
         pin_code(version=version)(code)
+
+
+def test_the_values_of_a_captured_pydantic_object_count():
+    class Settings(pydantic.BaseModel):
+        lr: float
+
+    def capturing(settings):
+        return lambda: settings.lr
+
+    first, same, other = (hash_code(capturing(Settings(lr=lr))) for lr in (1, 1, 2))
+    assert first == same != other

@@ -118,7 +118,8 @@ class Unrolled(GradientExplainer):
     @contextmanager
     def _differentiating(self) -> Iterator[None]:
         running = self.gradients.network.running()
-        with running, plain_run(), twice_differentiable("Unrolled", "Use SOURCE."):
+        products = self._trainer.main_run.precision.products
+        with running, products, plain_run(), twice_differentiable("Unrolled", "Use SOURCE."):
             yield
 
     @reads_queries

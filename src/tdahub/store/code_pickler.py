@@ -32,7 +32,7 @@ PIN = "__tdahub_version__"
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 # What Python and libraries note on an object: places, ids, and what follows from the rest.
 _NOTES = (
-    *("__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "__annotat"),
+    *("__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "__annotat"),
     *("__classdict", "_abc_impl", "__signature__", "__pydantic_core", "__pydantic_parent"),
     *("__pydantic_validator", "__pydantic_serializer", "__pydantic_setattr"),
     *("_original_object_hash", "_stop_words_id", "_torchdynamo_wrapper_id", "cls_ref"),
@@ -144,7 +144,9 @@ class CodePickler(cloudpickle.Pickler):
         place = f"{self._path}/{kind.__name__} {self._counts[kind.__name__]}"
         self._seen[id(value)] = place, value
         if kind is dict and all(type(key) is str for key in value):
-            keys = tuple(key for key in value if not key.startswith(_NOTES))
+            # In a pydantic object's state, unlike in a class, "__dict__" holds the values.
+            notes = _NOTES if type(value.get("__dict__")) is dict else ("__dict__", *_NOTES)
+            keys = tuple(key for key in value if not key.startswith(notes))
             self._waiting += [(f"{place}:/", keys), *((f"{place}/{k}", value[k]) for k in keys)]
             return 0
         return None
