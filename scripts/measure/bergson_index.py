@@ -1,5 +1,6 @@
 """bergson's side of speed_engine.py and trackstar_agreement.py. It runs in bergson's own Python."""
 
+import subprocess
 import sys
 import tempfile
 import time
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from bergson import GradientProcessor, IndexConfig, collect_gradients
+from bergson.collector.collector import create_module_projection_matrix
 from datasets import Dataset
 
 
@@ -34,6 +36,32 @@ def time_build(work: dict[str, Any]) -> None:
         print(build(model, work["tokens"], work["rows_a_batch"], folder))
 
 
+def track_star(work: dict[str, Any]) -> None:
+    """Run bergson's own pipeline on the model and the rows in a folder, and save its projections."""
+    folder = work["folder"]
+    for name in ("train", "queries"):
+        Dataset.from_dict({"input_ids": work[name].tolist()}).save_to_disk(f"{folder}/{name}")
+    command = [
+        sys.executable,
+        "-m",
+        "bergson",
+        "trackstar",
+        f"{folder}/run",
+        "--model",
+        f"{folder}/model",
+    ]
+    command += ["--data.dataset", f"{folder}/train", "--query.dataset", f"{folder}/queries"]
+    command += ["--query.aggregation", "none", "--unit_normalize", "--mix_hessians", "false"]
+    command += ["--token_batch_size", "256", "--precision", "fp32", "--projection_dim", "8"]
+    subprocess.run(command, check=True)
+    found = {}
+    for name, shape in work["shapes"].items():
+        for side, length in zip(("left", "right"), shape, strict=True):
+            settings = torch.float32, torch.device("cpu"), "rademacher", "jl", None
+            found[name, side] = create_module_projection_matrix(name, side, 8, length, *settings).T
+    torch.save(found, f"{folder}/projections.pt")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    {"time": time_build}[sys.argv[1]](torch.load(sys.argv[2]))
+    {"time": time_build, "track_star": track_star}[sys.argv[1]](torch.load(sys.argv[2]))

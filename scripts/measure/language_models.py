@@ -17,6 +17,7 @@ REVISIONS = {
     "distilbert/distilgpt2": "2290a62682d06624634c1f46a6ad5be0f47f38aa",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
 }
+GPT2, SMOL = REVISIONS
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

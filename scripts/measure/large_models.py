@@ -4,7 +4,7 @@
     python scripts/measure/large_models.py llama [CLASS ...]
 
 `gpt2` is all of GPT-2 small on WikiText, at 512 tokens. `llama` is a random Llama of 1.2 billion
-parameters in bfloat16, with LoRA on all its linear layers, at 128 tokens. Peaks are the process's.
+parameters in bfloat16, with LoRA of rank 8, at 128 tokens. Peaks are the process's.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from tdahub import explainers
 GPT2 = "openai-community/gpt2"
 
 
-def llama() -> Any:
+def llama(adapted: str | None) -> Any:
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(
@@ -32,7 +32,7 @@ def llama() -> Any:
     model.tie_weights()
     for weight in model.parameters():
         weight.data.uniform_(-0.03, 0.03).add_(weight.ndim == 1)
-    lora = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    lora = peft.LoraConfig(r=8, target_modules=adapted, init_lora_weights=False)
     return peft.get_peft_model(model, lora)
 
 
@@ -41,12 +41,15 @@ def main() -> None:
     parser.add_argument("model", choices=["gpt2", "llama"])
     parser.add_argument("classes", nargs="*", default=["GradDot", "EKFAC"])
     parser.add_argument("--rows", type=int, default=4)
+    parser.add_argument(
+        "--adapted", help="such as all-linear; by default, peft's q_proj and v_proj"
+    )
     options = parser.parse_args()
     torch.manual_seed(0)
     if options.model == "gpt2":
         model, tokens = pretrained(GPT2, blocks_only=False), wikitext(GPT2, options.rows + 1, 512)
     else:
-        model, tokens = llama(), torch.randint(128_256, (options.rows + 1, 128))
+        model, tokens = llama(options.adapted), torch.randint(128_256, (options.rows + 1, 128))
     weights = sum(weight.nbytes for weight in model.parameters()) / 2**30
     print(f"The weights take {weights:.2f} GB, and the process {peak_gigabytes():.2f} GB")
     for name in options.classes:

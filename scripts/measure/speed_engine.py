@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from language_models import REVISIONS, as_queries, as_rows, pretrained, timed, wikitext
+from language_models import GPT2, REVISIONS, as_queries, as_rows, pretrained, timed, wikitext
 from scipy.stats import spearmanr
 from speed_lora_subset import half_subset
 from speed_text_explainers import Kronfluence
@@ -22,7 +22,6 @@ from torch import Tensor
 
 from tdahub.explainers import EKFAC, Gradients
 
-GPT2, SMOL = REVISIONS
 ROWS, QUERIES, LENGTH = 32, 8, 128
 
 

@@ -106,7 +106,7 @@ def test_an_adapters_wide_side_gets_an_orthogonal_basis_that_leads_with_the_eige
     for part in factors.split(200):
         wide.add(part)
     wide.finish()
-    assert sum(x.numel() for x in wide.tensors) == 2 * 128 * 1100
+    assert sum(x.numel() for x in wide.tensors) == 128 * (1100 + 128)
     units = torch.eye(1100).double()
     basis = wide.rotate(units, back=False)
     assert (basis.T @ basis).allclose(units, atol=1e-9)

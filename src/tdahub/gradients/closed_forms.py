@@ -190,8 +190,8 @@ def _random_softmax_factor(logits: Tensor, signs: Tensor) -> Tensor:
     # Sampling a label would be right on average too, but it almost always draws a trained model's
     # own prediction.
     p = logits.softmax(-1)
-    noise = signs * p.clamp_min(LEAST_CURVATURE).sqrt()
-    return noise - p * noise.sum(-1, keepdim=True)
+    noise = p.clamp_min(LEAST_CURVATURE).sqrt_().mul_(signs)
+    return noise.addcmul_(p, noise.sum(-1, keepdim=True), value=-1)
 
 
 def _class_targets(inputs: Inputs, targets: Tensor, n_classes: int) -> Tensor:

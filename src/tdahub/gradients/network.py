@@ -94,6 +94,9 @@ class Network:
         if not self.is_narrow or first.dtype == torch.float16:
             # Unlike `to`, these leave complex weights whole.
             (model.double if self.dtype == torch.float64 else model.float)()
+        for module in model.modules() if self.is_narrow else ():
+            if hasattr(module, "cast_input_dtype_enabled"):  # peft would widen an adapter's inputs.
+                module.cast_input_dtype_enabled = False  # type: ignore[assignment]
         is_stored_narrow = self.is_narrow and first.dtype == torch.bfloat16
         self._input_dtype = torch.bfloat16 if is_stored_narrow else self.dtype
 

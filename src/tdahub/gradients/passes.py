@@ -127,8 +127,8 @@ class ForwardPass:
         return bool(nodes)
 
     @torch.inference_mode(False)
-    def backward(self, cotangents: Tensor) -> "BackwardPass":
-        """Differentiate each row's ``cotangents · logits``."""
+    def backward(self, cotangents: Tensor, *, last: bool = False) -> "BackwardPass":
+        """Differentiate each row's ``cotangents · logits``. The `last` frees the graph."""
         cotangents = cotangents.clone() if cotangents.is_inference() else cotangents
         parameters = self.network.parameters
         targets = [*(use.output for use in self.uses), *parameters.values()]
@@ -136,7 +136,7 @@ class ForwardPass:
         with self.network.running(), torch.enable_grad():
             if self._output.requires_grad:
                 grads = torch.autograd.grad(
-                    self._output, targets, cotangents, retain_graph=True, allow_unused=True
+                    self._output, targets, cotangents, retain_graph=not last, allow_unused=True
                 )
             # What autograd still reaches has a use that no rule covers.
             others = zip(parameters, grads[len(self.uses) :], strict=True)

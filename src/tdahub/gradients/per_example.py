@@ -167,7 +167,7 @@ class Gradients:
 
         def measured(rows: slice) -> Chunk:
             run, labels = self._forward(rows_of(inputs, rows), targets[rows])
-            return order[rows], self._batch(run, output_gradient(run.logits, labels))
+            return order[rows], self._batch(run, output_gradient(run.logits, labels), last=True)
 
         self._store()  # which decides how much room is left
         room = plan.query_bytes
@@ -185,7 +185,7 @@ class Gradients:
             return
 
         def both(rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
-            ((indices, losses),) = self._losses(rows, run, labels)
+            ((indices, losses),) = self._losses(rows, run, labels, last=False)
             yield indices, self._batch(run, derivatives.measure(run.logits, labels)), losses
 
         yield from self._each_pass("Training gradients", both, self.plan.row_bytes)
@@ -319,9 +319,9 @@ class Gradients:
         wanted, losses = self._store() == [], list[Chunk]()
 
         def along(rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Any]:
-            losses.extend(self._losses(rows, run, labels) if wanted else ())
+            losses.extend(self._losses(rows, run, labels, last=False) if wanted else ())
             for direction in directions(rows, run, labels):
-                yield self.network.order[rows], run.backward(direction)
+                yield self.network.order[rows], run.backward(direction, last=directions.count == 1)
 
         yield from self._each_pass("Curvature", along, directions.row_bytes)
         self.derivatives.require_curvature()
@@ -344,12 +344,17 @@ class Gradients:
         batch, labels = self.network.labelled(inputs, targets)
         return self.engine.forward(batch), labels
 
-    def _losses(self, rows: Tensor, run: ForwardPass, labels: Tensor) -> Iterator[Chunk]:
-        yield self.network.order[rows], self._batch(run, self.derivatives.loss(run.logits, labels))
+    def _losses(
+        self, rows: Tensor, run: ForwardPass, labels: Tensor, *, last: bool = True
+    ) -> Iterator[Chunk]:
+        descent = self.derivatives.loss(run.logits, labels)
+        yield self.network.order[rows], self._batch(run, descent, last=last)
 
-    def _batch(self, run: ForwardPass, output_gradient: OutputGradient) -> GradientBatch:
+    def _batch(
+        self, run: ForwardPass, output_gradient: OutputGradient, *, last: bool = False
+    ) -> GradientBatch:
         direction, lengths = output_gradient
-        parts: Any = run.backward(direction).gradients(list(self.engine.layers.values()))
+        parts: Any = run.backward(direction, last=last).gradients(list(self.engine.layers.values()))
         return GradientBatch(parts, lengths)
 
     def _unscaled(self, parts: Any, size: int) -> GradientBatch:

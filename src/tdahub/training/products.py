@@ -4,10 +4,10 @@ On AMD processors with AVX-512, torch's float32 product runs at under half of on
 where a processor lacks bfloat16, torch's product in it is up to 80 times slower than in float32.
 """
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from itertools import product
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ aten = torch.ops.aten
 # Routing costs some microseconds an operation, which only a model with a matrix this large repays.
 _LEAST_WEIGHT = 2**17
 _LEAST_SIDE = 64  # of a product that goes to oneDNN
-_TILE = 2048  # the side of the pieces in which a weight is widened
+_TILE = 1024  # the side of the pieces in which a weight is widened
+_THREAD = threading.local()
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _WIDENED_WHOLE = {
     aten.bmm.default,
@@ -78,7 +79,7 @@ class _Routing(TorchDispatchMode):
                 found = multiply(a, b)
                 if func is aten.addmm_.default:
                     return start[0].add_(found)
-                return (found.add_(*start) if start else found).to(a.dtype)
+                return found.add_(*start) if start else found
         if func in _WIDENED_WHOLE and _is_slow_bfloat16(args[0]):
             wide_args, wide_kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs or {}))
             found = func(*wide_args, **wide_kwargs)
@@ -109,9 +110,21 @@ def _onednn(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _widened(a: Tensor, b: Tensor) -> Tensor:
-    """Return ``a @ b`` in float32, without a whole copy of `b`."""
-    found = a.new_zeros(len(a), b.shape[1], dtype=torch.float32)
-    for top, left in product(range(0, len(b), _TILE), range(0, b.shape[1], _TILE)):
-        inner, columns = slice(top, top + _TILE), slice(left, left + _TILE)
-        found[:, columns].addmm_(a[:, inner].float(), b[inner, columns].float())
+    """Return ``a @ b``, summed in float32, without a whole copy of either."""
+    found = a.new_empty(len(a), b.shape[1])
+    for part, columns in zip(found.split(_TILE, 1), b.split(_TILE, 1), strict=True):
+        total = torch.zeros_like(part, dtype=torch.float32)
+        for left, right in zip(a.split(_TILE, 1), columns.split(_TILE), strict=True):
+            total.addmm_(left.float(), _in_buffer(right))
+        part.copy_(total)
     return found
+
+
+def _in_buffer(tile: Tensor) -> Tensor:
+    """Widen `tile` in reused memory. Fresh pieces would fragment the heap by gigabytes."""
+    if tile.stride(0) < tile.stride(1):
+        return _in_buffer(tile.T).T
+    if len(getattr(_THREAD, "buffer", ())) < tile.numel():
+        with torch.inference_mode(False):
+            _THREAD.buffer = tile.new_empty(_TILE**2, dtype=torch.float32)
+    return _THREAD.buffer[: tile.numel()].view(tile.shape).copy_(tile)

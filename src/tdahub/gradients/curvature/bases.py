@@ -1,5 +1,7 @@
 """An orthogonal basis for one side of a layer, fitted to the covariance of its factors."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -51,18 +53,18 @@ class LeadingBasis(Eigenbasis):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self.numbers = 2 * width * _LEADING
-        self.work_bytes = 32 * self.numbers
+        self.numbers = width * _LEADING
+        self.work_bytes = 64 * self.numbers
 
     def add(self, factors: Tensor) -> None:
-        if not self.tensors:
-            probes = torch.randn(self._width, _LEADING, generator=generator(0, "nystrom"))
-            self.tensors = [probes.to(factors), factors.new_zeros(probes.shape)]
-        probes, images = self.tensors
-        images.addmm_(factors.T, factors @ probes)
+        self.tensors = self.tensors or [factors.new_zeros(self._width, _LEADING)]
+        self.tensors[0].addmm_(
+            factors.T, factors @ _probes(self._width, factors.device, factors.dtype)
+        )
 
     def finish(self) -> None:
-        like, (probes, images) = self.tensors[0], map(in_float64, self.tensors)
+        like, images = self.tensors[0], in_float64(self.tensors[0])
+        probes = _probes(self._width, images.device, images.dtype)
         span, triangle = torch.linalg.qr(images)
         core = (
             triangle @ torch.linalg.pinv(probes.T @ images, rtol=1e-6, hermitian=True) @ triangle.T
@@ -72,12 +74,16 @@ class LeadingBasis(Eigenbasis):
         reflections = torch.geqrf(vectors)[0].tril_(-1).fill_diagonal_(1)
         gram = (reflections.T @ reflections).triu_()
         gram.diagonal().div_(2)
-        weighted = torch.linalg.solve_triangular(gram, reflections, upper=True, left=False)
-        self.tensors = [weighted.to(like), reflections.to(like)]
+        self.tensors = [reflections.to(like), torch.linalg.inv(gram).to(like)]
 
     def rotate(self, rows: Tensor, back: bool) -> Tensor:
-        first, second = (x.to(rows.device) for x in self.tensors[:: -1 if back else 1])
-        return rows - rows @ first @ second.T
+        reflections, mixing = (x.to(rows.device) for x in self.tensors)
+        return rows - rows @ reflections @ (mixing.T if back else mixing) @ reflections.T
+
+
+@lru_cache(maxsize=16)
+def _probes(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.randn(width, _LEADING, generator=generator(0, "nystrom")).to(device, dtype)
 
 
 def bases_for(layer: str, shape: tuple[int, int]) -> list[Eigenbasis]:

@@ -15,10 +15,11 @@ from tdahub.gradients.curvature.bases import Eigenbasis, bases_for
 from tdahub.gradients.directions import Directions
 from tdahub.gradients.factors import Factors, Matrices, dense, looked_up
 from tdahub.gradients.inner_products import add_dots, add_squares, paired_dots
-from tdahub.gradients.network import in_float64
+from tdahub.gradients.network import even_spans, in_float64
 from tdahub.gradients.per_example import Gradients
 
 EIGENBASES = "the layers' eigenbases"
+_LAYERS_AT_ONCE = 32  # whose factors are taken. An adapter's are far larger than its gradient.
 
 
 class KroneckerCurvature:
@@ -177,8 +178,9 @@ class KroneckerFit:
         size = len(gradients.dataset) * self._directions.count * plan.row_bytes
         kept: list[dict[str, Matrices]] | None = None if self._in_turns else []
         for backward in passes():
-            for name, matrices in backward.gradients(factored, factored=True).items():
-                turn[name].add_covariances(matrices)
+            for some in even_spans(len(factored), _LAYERS_AT_ONCE):
+                for name, matrices in backward.gradients(factored[some], factored=True).items():
+                    turn[name].add_covariances(matrices)
             if kept is not None:
                 kept.append(backward.gradients(layers))
                 used = len(kept) * sum(matrices.nbytes for matrices in kept[-1].values())

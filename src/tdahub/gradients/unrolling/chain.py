@@ -50,9 +50,6 @@ class Affine:
         return inputs.flatten(1)
 
     def _outputs(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            # On narrow matrices, oneDNN takes half of MKL's time or less.
-            return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return F.linear(inputs, weight, bias)
 
     def _to_inputs(self, grad: Tensor, weight: Tensor) -> Tensor:
