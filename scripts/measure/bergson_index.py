@@ -37,7 +37,7 @@ def time_build(work: dict[str, Any]) -> None:
 
 
 def track_star(work: dict[str, Any]) -> None:
-    """Run bergson's own pipeline on the model and the rows in a folder, and save its projections."""
+    """Run bergson's own pipeline on the model in a folder, and save its projections."""
     folder = work["folder"]
     for name in ("train", "queries"):
         Dataset.from_dict({"input_ids": work[name].tolist()}).save_to_disk(f"{folder}/{name}")

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 import transformers
 from language_models import GPT2, REVISIONS, as_queries, as_rows, wikitext
-from tdahub.benchmarks.evaluate.other_libraries import read_scores
 
+from tdahub.benchmarks.evaluate.score_folders import read_score_folder
 from tdahub.explainers import TrackStar
 from tdahub.gradients import projections
 
@@ -44,7 +44,7 @@ def main(python: str, folder: str) -> None:
         layers = [f"model.{name}" for name in shapes]
         method = TrackStar(model, as_rows(tokens[8:]), layers=layers, rank=8)
         found = method.explain(*as_queries(tokens[:8]))
-    expected = read_scores(Path(folder, "run", "scores"))
+    expected = read_score_folder(Path(folder, "run", "scores"))[0]
     print(f"The cosines differ by at most {(found - expected).abs().max():.0e}")
 
 

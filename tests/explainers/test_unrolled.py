@@ -17,7 +17,6 @@ from tdahub.data.examples import Examples
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ExplainerError
 from tdahub.explainers import SOURCE, Unrolled
-from tdahub.gradients.unrolling.chain import ChainHessian
 from tdahub.gradients.unrolling.reverse_pass import backwards
 from tdahub.models.architectures import LeNet
 from tdahub.objectives import Objective
@@ -130,7 +129,7 @@ def recomputing():
 
 
 @pytest.mark.parametrize("make", [used_twice, skipping, recomputing])
-def test_the_scores_are_the_derivative_of_a_model_that_is_no_chain(make):
+def test_the_scores_are_the_derivative_of_a_model_that_reuses_skips_or_recomputes(make):
     assert_is_the_derivative(run_of(make))
 
 
@@ -152,7 +151,6 @@ def test_a_layer_without_a_second_derivative_is_refused():
 @pytest.mark.parametrize("args", [{}, {"activation": "gelu", "pooling": "average"}])
 def test_the_scores_are_the_derivative_of_lenet_on_augmented_images(args):
     run = run_of(lambda: LeNet(3, **args), shape=(1, 28, 28), augmentation={"shift": 2}, epochs=1)
-    assert run.explainer(Unrolled)._pass._hessian is ChainHessian
     assert_is_the_derivative(run)
 
 

@@ -21,9 +21,8 @@ from tdahub.gradients.caveats import caveat
 from tdahub.gradients.network import as_explainer_error, even_spans, rows_of
 from tdahub.gradients.options import takes_options
 from tdahub.gradients.plain_run import plain_run, twice_differentiable
-from tdahub.gradients.unrolling.chain import Weights
 from tdahub.gradients.unrolling.optimizer import dots
-from tdahub.gradients.unrolling.reverse_pass import ReversePass
+from tdahub.gradients.unrolling.reverse_pass import ReversePass, Weights
 from tdahub.gradients.unrolling.segments import check_replay_gap, replay_gap
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.trainer import Trainer, required

@@ -13,19 +13,19 @@ from torch.utils._pytree import tree_leaves
 
 from tdahub._progress import progress
 from tdahub.gradients.budget import Budget
-from tdahub.gradients.network import agree, even_spans
-from tdahub.gradients.unrolling.chain import ChainHessian, Weights, may_be_chain
+from tdahub.gradients.network import even_spans
 from tdahub.gradients.unrolling.optimizer import WEIGHT, OptimizerStep
 from tdahub.training.devices import attempt, repeatable
 from tdahub.training.fixed_run import Batch, FixedRun, State
 
+Weights = Mapping[str, Tensor]
 # On a CPU, a step is quickest while what it makes for its queries stays in the cache.
 _CPU_CHUNK_BYTES = 2**24
 _LEAST_CHUNK = 8  # fewer queries do not repay the work that a chunk shares
 
 
 class Hessian:
-    """For any model: autograd goes through the gradient's graph, once for a block of queries.
+    """Autograd goes through the gradient's graph, once for a block of queries.
 
     Attributes
     ----------
@@ -49,7 +49,7 @@ class Hessian:
                 self._weights, replace(batch, parts=parts), self._row_weights
             )
 
-    def pull(self, vectors: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:
+    def pull(self, vectors: Weights, totals: Weights) -> Tensor:
         """Add the Hessian times `vectors` ``[Q, ...]`` to `totals`.
 
         Return ``[Q, B]``: the product of each vector with each row's share of the gradient.
@@ -109,7 +109,7 @@ class ReversePass:
             "one step of training",
             "train with a smaller batch_size or with fewer layers unfrozen",
         )
-        self._hessian = _checked_hessian(run, state, batch)
+        _require_second_derivatives(Hessian(run, state, batch))
         quarter = (budget.bytes - step) // 4
         self.block_size, self._slots = 2 * quarter // adjoint, quarter // slot
         on_cpu = max(_CPU_CHUNK_BYTES // work, _LEAST_CHUNK)
@@ -135,7 +135,7 @@ class ReversePass:
                         for chunk in chunks
                     ]
                     scores = next(iter(final.values())).new_zeros(len(run.data), size)
-                hessian = self._hessian(run, state, batch)
+                hessian = Hessian(run, state, batch)
                 update = OptimizerStep(run, state, batch, hessian.grads)
                 for chunk, adjoint in zip(chunks, adjoints, strict=True):
                     vectors = update.pull(adjoint)
@@ -147,28 +147,16 @@ class ReversePass:
         return scores.T.cpu()
 
 
-def _checked_hessian(run: FixedRun, state: State, batch: Batch) -> type[Hessian | ChainHessian]:
-    """Return the quickest class that is right on this batch."""
-    hessian = Hessian(run, state, batch)
+def _require_second_derivatives(hessian: Hessian) -> None:
     # Each parameter counts alike, so that a faint one cannot hide.
     squares = {name: float(grad.detach().square().sum()) for name, grad in hessian.grads.items()}
     least = 1e-6 * sum(squares.values()) or 1.0
     vectors = {n: g.detach()[None] / max(squares[n], least) for n, g in hessian.grads.items()}
-
-    def pulled(hessian: Hessian | ChainHessian) -> list[Tensor]:
-        totals = {name: torch.zeros_like(vector) for name, vector in vectors.items()}
-        return [hessian.pull(vectors, totals), *totals.values()]
-
+    totals = {name: torch.zeros_like(vector) for name, vector in vectors.items()}
     # The rows' shares add up to the gradient, unless autograd has skipped a layer in silence.
-    expected, whole = pulled(hessian), sum(x / max(x, least) for x in squares.values())
-    if abs(float(expected[0].sum()) - whole) > 0.01 * whole:
+    shares, whole = hessian.pull(vectors, totals), sum(x / max(x, least) for x in squares.values())
+    if abs(float(shares.sum()) - whole) > 0.01 * whole:
         raise RuntimeError("a second derivative is not implemented, or wrong.")
-    with attempt(RuntimeError, KeyError, TypeError, ValueError, AttributeError):
-        if may_be_chain(run.model) and all(
-            map(agree, pulled(ChainHessian(run, state, batch)), expected)
-        ):
-            return ChainHessian
-    return Hessian
 
 
 def _bytes(tree: Any) -> int:
