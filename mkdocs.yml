@@ -71,6 +71,7 @@ nav:
           - reference/evaluators.md
       - Methods:
           - reference/explainers.md
+          - reference/many_rows.md
           - reference/wrappers.md
           - reference/caching.md
       - Scores:

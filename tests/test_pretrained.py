@@ -1,8 +1,10 @@
 """A real pretrained model, in a process that sees the user's Hub and its cache."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +37,21 @@ built = Benchmark.train(card, train_dataset=rows(seen), eval_dataset=rows(unseen
 bench = Benchmark.load_pretrained(built.path)
 print(json.dumps([bench.sanity_check(), bench.evaluate(GradCos)["score"], str(bench.path)]))
 """
+UNLESS_UNREACHABLE = """
+from tdahub.hub.transport import Unreachable
+from tdahub.hub.resources import download_model
+try:
+    download_model("EleutherAI/pythia-14m", None)
+except Unreachable:
+    raise SystemExit(75)
+"""
+GUIDES_CLAIMS = """
+assert set(gallery.top[0].tolist()) == set(suspects[0].tolist()) == {3, 17, 38, 60}
+assert without_suspects < with_all - 10
+strongest = method.explain_tokens(first.inputs, first.targets, rows=[3]).argmax()
+word = bench.tokenizer.decode(bench.train_dataset[3][0]["input_ids"][strongest])
+assert word in " Send us your password"
+"""
 
 
 def test_minilm_knows_words_that_it_was_not_fine_tuned_on(users_environment, tmp_path):
@@ -56,3 +73,16 @@ def test_offline_asks_the_hub_for_no_model(tmp_path):
         download_model("nobody/nothing", None, offline=True)
     with pytest.raises(ConfigError, match="not built yet, and its pretrained model is on the Hub"):
         Benchmark.load_pretrained("sst2_class_detection", tmp_path, offline=True)
+
+
+def test_the_guide_finds_the_poisoned_rows_and_their_tokens(users_environment, tmp_path):
+    page = (Path(__file__).parents[1] / "docs/guides/debug_a_prediction.md").read_text()
+    blocks = re.findall(r"(?s)not run: .*? -->\n```python\n(.*?)```", page)
+    script = "\n".join([UNLESS_UNREACHABLE, *blocks, GUIDES_CLAIMS])
+    command = [sys.executable, "-c", script]
+    run = subprocess.run(
+        command, env=users_environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    if run.returncode == 75:
+        pytest.skip("the Hub cannot be reached, and Pythia is not in its cache")
+    assert run.returncode == 0, run.stderr

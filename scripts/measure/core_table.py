@@ -1,4 +1,4 @@
-"""Print a suite's table with every native method, tuned. Its costs are CPU seconds."""
+"""Print a suite's table with the native methods, tuned. Its costs are CPU seconds."""
 
 import argparse
 import time
@@ -11,10 +11,10 @@ from tdahub.results.plots import ACCENT, MISS, MUTED, styled
 
 METHODS = (
     "similarity", "representer_points", "grad_dot", "grad_cos", "trac_in", "data_inf", "ekfac",
-    "influence", "kernel_trak", "logra", "track_star", "astra", "source", "unrolled",
+    "influence", "kernel_trak", "logra", "track_star", "source", "unrolled",
 )  # fmt: skip
-# Their trials are slow, so the temperature alone is tuned.
-FIXED = {"source": {"segments": 3}, "astra": {"damping": 0.3}}
+# Each of its trials replays the training, so its temperature alone is tuned.
+FIXED = {"source": {"segments": 3}}
 
 
 def draw(found: SuiteComparison, path: str) -> None:
