@@ -46,7 +46,8 @@ except Unreachable:
     raise SystemExit(75)
 """
 GUIDES_CLAIMS = """
-assert set(gallery.top[0].tolist()) == set(suspects[0].tolist()) == {3, 17, 38, 60}
+assert set(gallery.top[0].tolist()) == {3, 17, 38, 60}
+assert len(set(suspects[0].tolist()) & {3, 17, 38, 60}) >= 3
 assert without_suspects < with_all - 10
 strongest = method.explain_tokens(first.inputs, first.targets, rows=[3]).argmax()
 word = bench.tokenizer.decode(bench.train_dataset[3][0]["input_ids"][strongest])

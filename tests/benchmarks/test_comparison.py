@@ -6,7 +6,7 @@ from scipy import stats
 from tdahub import BenchmarkResult, Explainer
 from tdahub.benchmarks import Comparison
 from tdahub.errors import ConfigError, ExplainerError, MetricError
-from tdahub.explainers import EKFAC, InputSimilarity, Random, SameLabel
+from tdahub.explainers import EKFAC, InputSimilarity, LoGra, Random, SameLabel
 from tdahub.gradients.curvature.kronecker import KroneckerFit
 
 
@@ -189,3 +189,14 @@ def test_tuning_fits_the_curvature_once_for_all_dampings(digits, monkeypatch):
     assert len(fits) == 3 + 4 + 1
     assert [x["score"] for x in shared.trials] == [x["score"] for x in apart.trials]
     assert len({x["score"] for x in shared.trials}) > 1
+
+
+def test_repeats_random_weights_and_temperatures_each_get_an_index_of_their_own(digits, tmp_path):
+    given, few = {"index": tmp_path, "rank": 4}, {"max_eval_n": 5}
+    bench = digits("class_detection")
+    tuned = bench.tune(LoGra, {"temperature": [1, 3], "damping": [0.1, 1]}, given, **few)
+    assert all("score" in trial for trial in tuned.trials)
+    assert len(list(tmp_path.iterdir())) == 2
+    for each, more in ((bench, {"repeats": 2}), (digits("model_randomization"), {})):
+        stored, anew = (each.evaluate(LoGra, x, **few, **more) for x in (given, {"rank": 4}))
+        assert stored["score"] == anew["score"]

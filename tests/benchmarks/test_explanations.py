@@ -384,7 +384,7 @@ def test_a_failed_push_does_not_cost_the_pass(hub, bench, cache):  # noqa: F811
 def test_memory_is_no_part_of_a_built_in_methods_key_and_precision_is(bench, cache, monkeypatch):
     read = {"cache_dir": cache, "use_cached_expl": True}
     with monkeypatch.context() as older:  # which keyed an entry by all the arguments
-        older.setattr(cache_key, "_SPEED_ONLY", ())
+        older.setattr(cache_key, "SPEED_ONLY", ())
         first = bench.evaluate(GradDot, {"memory_gb": 2}, cache_dir=cache)
     assert bench.evaluate(GradDot, {"memory_gb": 2}, **read)["score"] == first["score"]
     bench.evaluate(GradDot, {"memory_gb": 3}, cache_dir=cache)

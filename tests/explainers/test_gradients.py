@@ -105,12 +105,33 @@ def test_projecting_each_side_is_projecting_the_matrices_and_keeps_products_on_a
     assert (torch.stack(kernels).mean(0) - train @ train.T).norm() < 0.15 * (train @ train.T).norm()
 
 
+@pytest.mark.parametrize(
+    ("name", "layer", "module"),
+    [
+        ("mlp", "0.weight", "0"),
+        ("gpt2", "transformer.h.0.mlp.c_fc.weight", "transformer.h.0.mlp.c_fc"),
+    ],
+)
+def test_factors_are_a_layers_inputs_and_output_gradients(name, layer, module):
+    model, data, *_ = problem(name)
+    gradients, seen = Gradients(model, data, batch_size=4), []
+    twin = gradients.network.model.get_submodule(module)
+    twin.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()))
+    for _, batch in gradients.training(factored=True):
+        inputs, outputs, rows = batch.factors(layer)
+        assert inputs[0, : seen[-1].shape[-1]].equal(seen[-1].flatten(0, -2)[0])
+        left, right = (inputs, outputs) if name == "gpt2" else (outputs, inputs)
+        summed = [left[rows == row].T @ right[rows == row] for row in range(len(batch))]
+        assert_close(torch.stack(summed).flatten(1), batch[layer].dense())
+
+
 def test_misuse_of_gradients_is_named():
     model, data, *_ = problem("mlp")
     gradients = Gradients(model, data)
     _, batch = next(gradients.training())
     for call, message in [
         (lambda: batch["0.weigth"], "no layer '0.weigth'.*0.weight"),
+        (lambda: batch.project_sides(2).factors("0.weight"), "has no factors"),
         (lambda: batch.dot(batch["0.weight"]), "same layers"),
         (lambda: gradients.from_dense(torch.ones(2, 3)), r"Expected \[B, \d+\], but got \[2, 3\]"),
         (lambda: gradients.sums(lambda *_: torch.ones(3)), r"Expected weights \[Q, 11\]"),

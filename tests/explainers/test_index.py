@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn.functional import normalize
+from transformers import MistralConfig, MistralForCausalLM
 
+from tdahub._randomness import seeded
 from tdahub.errors import ExplainerError, IntegrityError
 from tdahub.explainers import Gradients, LoGra, TrackStar
 from tdahub.gradients import index
@@ -81,13 +83,17 @@ def moved(model):
     ("change", "message"),
     [
         (lambda c: {"model": moved(c.model)}, "another model"),
-        (lambda c: {"model": doubled(c.model)}, "code of the model"),
+        (lambda c: {"model": doubled(c.model)}, "code or settings of the model"),
         (lambda c: {"train_dataset": c.data[::-1]}, "other training rows"),
         (
             lambda c: {"train_dataset": [*c.data[:-1], (c.data[-1][0] + 1, 0)]},
             "other training rows",
         ),
         (lambda c: {"temperature": 3}, "temperature"),
+        (
+            lambda c: {"loss_fn": torch.nn.CrossEntropyLoss(torch.tensor([1, 1, 1.001]).double())},
+            "loss_fn",
+        ),
         (lambda c: {"layers": "0"}, "other layers"),
         (lambda c: {"rank": 3, "seed": 1}, "another rank and another seed"),
     ],
@@ -198,3 +204,18 @@ def test_an_index_of_format_1_still_opens_with_its_scores(tmp_path, monkeypatch)
     found = LoGra(model, rows, rank=2, index=shutil.copytree(stored, tmp_path / "index"))
     assert_close(found.explain(*rows), expected, 1e-4)
     assert not spans
+
+
+def test_an_index_is_refused_for_a_setting_that_only_long_rows_show(tmp_path):
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    with seeded(0):
+        config = MistralConfig(**sizes, num_attention_heads=1, num_key_value_heads=1)
+        model = MistralForCausalLM(config)
+        rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(9, (3, 40))]
+    with torch.inference_mode():
+        LoGra(model, rows, index=tmp_path, rank=5)
+    query = {"input_ids": rows[0]["input_ids"][None]}, rows[0]["labels"][None]
+    assert LoGra(model, rows, index=tmp_path, rank=5).explain_tokens(*query).any()
+    model.config.sliding_window = 10
+    with pytest.raises(ExplainerError, match="settings of the model"):
+        LoGra(model, rows, index=tmp_path, rank=5)

@@ -145,3 +145,23 @@ def test_frozen_layers_run_once_unless_a_checkpoint_changes_them(name, lower_lay
     lowest.register_forward_hook(lambda _, args, output: batch_sizes.append(len(output)))
     assert_close(explainer.explain(*padded(case.queries)), expected, 1e-4)
     assert batch_sizes.count(len(case.data)) == 1 + lower_layers_change
+
+
+def test_a_layer_with_as_many_positions_as_the_padded_text_keeps_them_all():
+    class Pooling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = torch.nn.Embedding(37, 6), torch.nn.Linear(40, 3)
+            self.slots, self.mix = torch.nn.Parameter(torch.randn(11, 6)), torch.nn.Linear(6, 40)
+
+        def forward(self, input_ids, attention_mask, **_):
+            tokens = self.embed(input_ids)
+            weights = (self.slots @ tokens.mT).masked_fill(attention_mask[:, None] == 0, -torch.inf)
+            return self.head(self.mix(weights.softmax(2) @ tokens).tanh().mean(1))
+
+    case, model = make_text_case("bert"), Pooling().double()
+    data = [(x | {"attention_mask": torch.ones_like(x["input_ids"])}, y) for x, y in case.data]
+    assert max(len(x["input_ids"]) for x, _ in data) == 11
+    data = sorted(data, key=lambda row: len(row[0]["input_ids"]))[::2]
+    together, apart = (GradDot(model, data, batch_size=size) for size in (None, 1))
+    assert_close(together.explain(*padded(data)), apart.explain(*padded(data)))

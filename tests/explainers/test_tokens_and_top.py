@@ -26,7 +26,7 @@ from tdahub.gradients import index
 from tests.explainers.hard_models import make_case, save_history
 from tests.explainers.naive import assert_close
 from tests.explainers.test_model_kinds import case as kind_case
-from tests.explainers.text_models import alone, make_text_case, padded, prepadded
+from tests.explainers.text_models import alone, as_examples, make_text_case, padded, prepadded
 
 LINEAR = [
     (GradDot, {"temperature": 2}),
@@ -93,6 +93,8 @@ def test_shares_that_do_not_exist_are_refused():
     ]:
         with pytest.raises(ExplainerError, match=message):
             cls(case.model, case.data).explain_tokens(*padded(case.queries), rows)
+    own = Squared(bert.model, bert.data)
+    assert_close(own.self_influence(), GradDot(bert.model, bert.data).self_influence() ** 2)
     top = Squared(c.model, c.data).top(*padded(c.queries), k=2)[0]
     assert_close(top, Squared(c.model, c.data).explain(*padded(c.queries)).topk(2).values)
 
@@ -132,3 +134,14 @@ def test_astra_refuses_steps_that_diverge():
     c = make_case("mlp", 60)
     with pytest.raises(ExplainerError, match="diverged. Lower step_size"):
         ASTRA(c.model, c.data, step_size=50).explain(*c.queries)
+
+
+def test_shares_follow_checkpoints_that_change_frozen_layers_and_rows_without_an_answer(tmp_path):
+    c = make_text_case("gpt2")
+    model, data = copy.deepcopy(c.model).float(), copy.deepcopy(c.data)
+    data[4][1].fill_(-100)
+    paths, queries = save_history(model, tmp_path, [0.5, 2])[1], padded(c.queries[:2])
+    for cls, history in ((TracIn, paths), (GradCos, None)):
+        explainer = cls(model, as_examples(data), history, layers="transformer.h.1")
+        scores = explainer.explain(*queries)
+        assert_close(explainer.explain_tokens(*queries).sum(2), scores, 1e-4)

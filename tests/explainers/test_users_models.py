@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from tdahub._randomness import seeded
 from tdahub.errors import ExplainerError
 from tdahub.explainers import EKFAC, GradDot, RepresenterPoints, Similarity, TracIn
+from tdahub.gradients.network import checksums
 from tests.explainers.naive import assert_close
 
 
@@ -187,3 +188,20 @@ def test_a_lack_of_memory_at_any_step_of_the_set_up_is_raised(failing_call):
     model.mixing = nn.Parameter(torch.eye(8))
     with pytest.raises(torch.OutOfMemoryError):
         GradDot(model, DATA)
+
+
+@pytest.mark.parametrize("change", [lambda w: w / 2, torch.neg, lambda w: w.roll(1, 0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_checksum_notices_scaling_signs_and_order(change, dtype):
+    for shape in [(512, 512), (3, 5)]:
+        weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+        assert checksums([weight]) == checksums([weight.clone()]) != checksums([change(weight)])
+
+
+def test_an_embedding_that_rewrites_its_own_frozen_weight_leaves_the_users_alone():
+    with seeded(0):
+        model = nn.Sequential(nn.Embedding(12, 6, max_norm=0.5).requires_grad_(False), Net())
+    before, rows = model[0].weight.clone(), (torch.arange(12), Y)
+    explainer = GradDot(model, rows)
+    assert_close(explainer.explain(*rows), explainer.explain(*rows), 1e-5)
+    assert model[0].weight.equal(before)

@@ -6,7 +6,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tdahub.data.batches import take
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored, as_cosines
 from tdahub.gradients.batch import GradientBatch
 
@@ -32,10 +31,10 @@ class GradCos(GradientExplainer):
         return _unit(queries)
 
     def _row_scales(self, rows: Tensor) -> Tensor:
-        scales = self.gradients.network.zeros(len(rows))
-        for at, batch in self.gradients.losses(*take(self.gradients.dataset, rows)):
-            scales[at] = _unit(batch).scales
-        return scales.cpu()
+        scales = self.gradients.new_scores(1)[0]
+        for own, batch in self.gradients.passes(self.gradients.network.order.argsort()[rows]):
+            scales[own] = _unit(batch).scales
+        return scales.cpu()[rows]
 
     def _products(self, at: Tensor, queries: GradientBatch) -> Iterator[Scored]:
         for rows, batch in self.gradients.training():

@@ -110,9 +110,10 @@ class GradientExplainer(Explainer):
             return found.mul_(self._row_scales(rows)[:, None])
 
     def __init_subclass__(cls) -> None:
-        """A subclass that changes the scores has no shares of them, unless it says that it has."""
-        if "explain" in vars(cls) and "has_token_scores" not in vars(cls):
-            cls.has_token_scores = False
+        """A subclass that changes the scores inherits none of the shortcuts to them."""
+        plain = {"has_token_scores": False, "self_influence": Explainer.self_influence}
+        for name in plain.keys() - vars(cls).keys() if "explain" in vars(cls) else ():
+            setattr(cls, name, plain[name])
 
     def _scores(self, test_data: Inputs, targets: Tensor) -> Iterator[Scored]:
         """Yield the scores, or terms of them if the method `_sums_terms`."""

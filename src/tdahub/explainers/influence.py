@@ -139,7 +139,9 @@ class _InParameters:
         self.ridge: Any = None
 
     def damp(self, damping: float) -> None:
-        self.ridge = self.ridge or Ridge(self._matrix(), damping, self._gradients.n_parameters)
+        if not (self.ridge and self.ridge.reaches(damping)):
+            self.ridge = None  # frees the old one first
+            self.ridge = Ridge(self._matrix(), damping, self._gradients.n_parameters)
         self.ridge.damp(damping)
 
     def solve(self, rows: Tensor) -> Tensor:

@@ -71,6 +71,7 @@ class KernelTRAK(GradientExplainer):
         **options: Any,
     ) -> None:
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
+        self._kept: dict[int, _Regression] = {}
         self.set_damping(damping)
         if exact and proj_dim is not None:
             raise ExplainerError("exact=True makes no projection. Leave out proj_dim.")
@@ -89,11 +90,11 @@ class KernelTRAK(GradientExplainer):
         what = f"{n:,} gradients" + (f" projected to {size}" if size else " and their kernel")
         held *= len(self._members) if self._keep else 1
         gradients.reserve(held, 4 * (size or n), what, "set a lower proj_dim")
-        self._kept: dict[int, _Regression] = {}
 
     def set_damping(self, damping: float) -> None:
         """Change the damping, and keep the gradients and their Gram matrix."""
         self._damping = positive("damping", damping)
+        self._kept = {at: fit for at, fit in self._kept.items() if fit.ridge.reaches(damping)}
 
     @reads_queries
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:

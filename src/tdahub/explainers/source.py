@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs, take
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
-from tdahub.gradients.batch import GradientBatch
+from tdahub.gradients.batch import GradientBatch, join
 from tdahub.gradients.budget import count
 from tdahub.gradients.curvature.bases import Eigenbasis
 from tdahub.gradients.curvature.kronecker import KroneckerFit
@@ -93,12 +93,13 @@ class SOURCE(GradientExplainer):
     def _diagonal(self) -> Iterator[tuple[Tensor, Tensor]]:
         self._prepare()
         gradients = self.gradients
-        for rows in gradients.network.order.split(_DIAGONAL_ROWS):
+        has_loss = gradients.network.row_sizes[:, int(gradients.network.by_token)] > 0
+        for rows in gradients.network.order[has_loss].split(_DIAGONAL_ROWS):
             for at, queries in gradients.queries(*take(gradients.dataset, rows)):
                 own = take(gradients.dataset, rows[at])
                 for term in self._terms(queries):
                     # Both are in order of length, which sorting again does not change.
-                    losses = GradientBatch.joined([x for _, x in gradients.losses(*own)])
+                    losses = join([x for _, x in gradients.losses(*own)])
                     yield rows[at], term.paired_dot(losses)
 
     def _terms(self, queries: GradientBatch) -> Iterator[GradientBatch]:

@@ -14,7 +14,7 @@ from tdahub._randomness import derive_seed, permutation
 from tdahub.config.training import Training
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
 from tdahub.explainers.gradient_explainer import GradientExplainer
 from tdahub.gradients.budget import count, positive
 from tdahub.gradients.caveats import caveat
@@ -68,7 +68,6 @@ class Unrolled(GradientExplainer):
         `temperature` and `precision` apply to the measurement, and `batch_size` counts queries.
     """
 
-    self_influence = Explainer.self_influence
     _loads_checkpoints = True
 
     @takes_options

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tdahub.errors import ExplainerError, suggest
 from tdahub.gradients.budget import count
-from tdahub.gradients.factors import Matrices, cat, dense
+from tdahub.gradients.factors import Factors, Matrices, cat, dense
 from tdahub.gradients.inner_products import add_dots, paired_dots
 from tdahub.gradients.plain_run import full_precision
 from tdahub.gradients.projections import from_both_sides, sketch
@@ -40,17 +40,6 @@ class GradientBatch:
     def __init__(self, _parts: dict[str, Matrices | Deferred], _scales: Tensor) -> None:
         self._parts, self.scales = _parts, _scales
 
-    @staticmethod
-    def joined(batches: Sequence["GradientBatch"]) -> "GradientBatch":
-        """Join `batches`, and empty them: each layer is freed as soon as it is copied."""
-        if len(batches) == 1:
-            return batches[0]
-        parts: dict[str, Matrices | Deferred] = {
-            name: cat([_formed(batch._parts.pop(name)) for batch in batches])
-            for name in list(batches[0]._parts)
-        }
-        return GradientBatch(parts, torch.cat([batch.scales for batch in batches]))
-
     def __len__(self) -> int:
         return len(self.scales)
 
@@ -62,6 +51,22 @@ class GradientBatch:
     def directions(self) -> dict[str, Matrices]:
         """Return each layer's matrices, or their factors, without the `scales`."""
         return {name: _formed(part) for name, part in self._parts.items()}
+
+    def factors(self, layer: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a layer's inputs and output gradients ``[K, ...]``, and their rows ``[K]``.
+
+        The inputs end in a 1 where the layer has a bias column, and an embedding's are its ids.
+        """
+        found = self[layer]._parts[layer]
+        if not isinstance(found, Factors) or len({x.one_hot for x in found.terms}) > 1:
+            raise ExplainerError(
+                f"{layer} has no factors in this batch. Linear layers, convolutions and untied "
+                "embeddings have them in the batches of training(factored=True)."
+            )
+        columns = zip(*((x.left, x.right, x.owners) for x in found.terms), strict=True)
+        left, right, rows = map(torch.cat, columns)
+        inputs, gradients = (left, right) if found.transposed else (right, left)
+        return inputs, gradients * self.scales[rows, None], rows
 
     def with_scales(self, scales: Tensor | float) -> "GradientBatch":
         """Return the same directions under other `scales`."""
@@ -125,6 +130,17 @@ class GradientBatch:
         if list(self._parts) != list(other._parts):
             raise ExplainerError("An inner product needs the same layers on both sides.")
         return list(other.directions().values())
+
+
+def join(batches: Sequence[GradientBatch]) -> GradientBatch:
+    """Join `batches`, and empty them: each layer is freed as soon as it is copied."""
+    if len(batches) == 1:
+        return batches[0]
+    parts: dict[str, Matrices | Deferred] = {
+        name: cat([_formed(batch._parts.pop(name)) for batch in batches])
+        for name in list(batches[0]._parts)
+    }
+    return GradientBatch(parts, torch.cat([batch.scales for batch in batches]))
 
 
 def _formed(part: Matrices | Deferred) -> Matrices:

@@ -5,7 +5,7 @@ A table's row has one position, an image one for each patch, and a text one for 
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, groupby
 
@@ -91,6 +91,7 @@ class Factors:
 
     terms: tuple[Term, ...]
     height: int  # O
+    transposed: bool = False  # The left factors are the layer's inputs, and not its gradients.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -109,7 +110,7 @@ class Factors:
 
     def mapped(self, left: Map, right: Map) -> "Factors":
         terms = (Term(left(term.left), right(term.right), term.counts) for term in self.terms)
-        return Factors(tuple(terms), self.height)
+        return replace(self, terms=tuple(terms))
 
     def scaled(self, lefts: Tensor, rights: Tensor) -> "Factors":
         """Multiply each matrix, entry by entry, by ``leftsᵀ rights``: ``[R, O]`` and ``[R, I]``."""
@@ -121,7 +122,7 @@ class Factors:
             )
             for term in self.terms
         )
-        return Factors(tuple(terms), self.height)
+        return replace(self, terms=tuple(terms))
 
 
 Matrices = Factors | Tensor  # a tensor is the matrices themselves, [B, O, I]
@@ -169,7 +170,7 @@ def add(uses: Sequence[Matrices]) -> Matrices:
     factored = [use for use in uses if isinstance(use, Factors)]
     if len(factored) < len(uses):
         return sum(map(dense, uses[1:]), dense(uses[0]))
-    return Factors(tuple(term for use in factored for term in use.terms), factored[0].height)
+    return replace(factored[0], terms=tuple(term for use in factored for term in use.terms))
 
 
 def cat(parts: Sequence[Matrices]) -> Matrices:
@@ -186,4 +187,4 @@ def cat(parts: Sequence[Matrices]) -> Matrices:
         )
         for same in zip(*(part.terms for part in factored), strict=True)
     )
-    return Factors(tuple(terms), factored[0].height)
+    return replace(factored[0], terms=tuple(terms))

@@ -20,9 +20,10 @@ from torch import Tensor
 from tdahub._progress import progress
 from tdahub.data.batches import batches
 from tdahub.errors import ExplainerError, IntegrityError
-from tdahub.gradients.batch import GradientBatch
+from tdahub.gradients.batch import GradientBatch, join
 from tdahub.gradients.budget import count
 from tdahub.gradients.network import even_spans
+from tdahub.store.code_hash import hash_arguments
 from tdahub.store.disk import check_room, exclusive, write_text
 from tdahub.store.manifest import format_version, hash_json
 from tdahub.store.tensors import hash_tensors, load_tensors, save_tensors
@@ -37,6 +38,7 @@ _DIFFERENCES = {
     "seed": "another seed",
     "precision": "another precision",
     "layers": "other layers",
+    "loss": "another objective, loss_fn or temperature",
     "weights": "another model",
     "data": "other training rows",
 }
@@ -110,17 +112,24 @@ class Index:
         """Return what the index was made from, and refuse one that was made from anything else."""
         gradients, network, path = self._gradients, self._network, self.folder / _HEADER
         weights = {k: x for k, x in network.model.state_dict().items() if isinstance(x, Tensor)}
+        options = gradients.options
         own: dict[str, Any] = {
             "rank": self._rank,
             "seed": self._seed,
             "precision": "bfloat16" if network.is_narrow else str(network.dtype)[6:],
             "layers": [[name, *shape] for name, shape in gradients.layers.items()],
+            "loss": hash_arguments(
+                {
+                    "objective": options.loss_fn or gradients.derivatives.objective.identity(),
+                    "temperature": float(options.temperature),
+                }
+            ),
             "weights": hash_tensors(weights),
             "data": hash_json([_hash(*x) for x in batches(gradients.dataset, 1024)]),
         }
-        # No hash sees a model's code or a loss, but a few gradients show them.
-        sample = network.sample, network.sample_targets
-        batch = GradientBatch.joined([each for _, each in gradients.losses(*sample)])
+        # No hash sees a model's code or its settings, but the gradients of a few rows show them.
+        ends = torch.tensor([0, len(gradients.dataset) - 1]).unique()  # The last is the longest.
+        batch = join([each for _, each in gradients.passes(ends)])
         probe = [batch.with_scales(1).project(32).cpu(), batch.scales.cpu()]
         if not path.exists():
             with exclusive(self.folder / _LOCKS / _HEADER, "starting the index"):
@@ -132,7 +141,7 @@ class Index:
             faults = [what for key, what in _DIFFERENCES.items() if header[key] != own[key]]
             stored = map(torch.tensor, header["probe"])
             if not (faults or all(map(network.agree, stored, probe))):
-                faults = ["another objective, temperature or code of the model"]
+                faults = ["other code or settings of the model"]
         except (ValueError, KeyError) as error:
             raise IntegrityError(f"{path} is damaged. Delete its folder.") from error
         if faults:
@@ -158,9 +167,10 @@ class Index:
         if not missing:
             return
         check_room(self.folder, sum(x.stop - x.start for x in missing) * self._row_bytes)
-        filling = _Filling(
-            gradients.remade(), self._rank, self._seed, self._network.device, self._id
-        )
+        # Without a number, "cuda" stands for all the GPUs, of which each worker takes one.
+        device, is_alone = torch.device(self._network.device.type), workers == Workers(1)
+        make = None if is_alone else gradients.remade(workers.count)
+        filling = _Filling(make, self._rank, self._seed, device, self._id)
         _MADE[self._id] = gradients
 
         def finish(span: slice, shard: Tensors) -> None:
@@ -168,7 +178,7 @@ class Index:
             advance(1)
 
         with progress("Filling the index", len(missing)) as advance:
-            if workers != Workers(1):
+            if not is_alone:
                 workers.run(filling, missing, finish)  # type: ignore[arg-type]
             # Other processes may fill the same folder. Take what is free, then wait for the rest.
             for wait in (False, True):
@@ -229,7 +239,7 @@ _LAST_MADE: list[Any] = []
 class _Filling:
     """All that a worker needs. It returns shards, and so needs no disk."""
 
-    make: Callable[[torch.device], Any]
+    make: Any  # what `Gradients.remade` returns
     rank: int
     seed: int
     device: torch.device
@@ -241,7 +251,7 @@ class _Filling:
             _LAST_MADE[:] = [gradients]
         parts = []
         with gradients.network.running():
-            for rows, batch in gradients.passes(span):
+            for rows, batch in gradients.passes(torch.arange(span.start, span.stop)):
                 features = batch.with_scales(1).project_sides(self.rank, self.seed).dense()
                 parts.append((rows, features, batch.scales))
                 del batch  # before the next is made

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._progress import progress
+from tdahub._randomness import generator
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ConfigError, ExplainerError, suggest
 from tdahub.gradients.factors import worth_factoring
@@ -23,7 +24,7 @@ from tdahub.training.products import fast_products
 
 Layers = str | Sequence[str] | None
 _PRECISIONS = ("float32", "bfloat16")
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_CHECKED_WORDS = 2**18  # in one sum of a checksum
 # On a CPU, a pass is quickest while the inputs of its layers stay in the cache.
 _CPU_INPUT_BYTES = 2**21
 
@@ -74,8 +75,9 @@ class Network:
                 self.sample, self.sample_targets = self._sample(dataset)
                 self._try_sample(model)
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self._frozen_weights = [p for p in self.model.parameters() if not p.requires_grad]
-        self._checksums = checksums(self._frozen_weights)
+        pairs = zip(self.model.parameters(), model.parameters(), strict=True)
+        self._shared = [ours for ours, theirs in pairs if _is_shared(ours, theirs)]
+        self._checksums = checksums(self._shared)
 
     def _set_precision(self, precision: str | None) -> None:
         if precision not in (None, *_PRECISIONS):
@@ -86,10 +88,17 @@ class Network:
         floats = [x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point()]
         first = floats[0] if floats else torch.empty(0)
         self.device, self.dtype = first.device, torch.promote_types(first.dtype, torch.float32)
-        is_own = precision is None and any(x.dtype == torch.bfloat16 for x in floats)
+        # On a CPU, torch's recurrent layers may have no bfloat16.
+        is_able = self.device.type != "cpu" or not any(
+            isinstance(m, nn.RNNBase) for m in model.modules()
+        )
+        is_own = precision is None and is_able and any(x.dtype == torch.bfloat16 for x in floats)
         self.is_narrow = is_own or precision == "bfloat16"
-        if self.is_narrow and self.dtype == torch.float64:
-            raise ExplainerError("A float64 model cannot run in bfloat16. Call float() on it.")
+        if self.is_narrow and not (is_able and self.dtype == torch.float32):
+            raise ExplainerError(
+                "A float64 model cannot run in bfloat16, nor can a recurrent one on a CPU. Leave "
+                "out precision."
+            )
         # Autocast narrows wider weights as they are used, so they are never rounded for good.
         if not self.is_narrow or first.dtype == torch.float16:
             # Unlike `to`, these leave complex weights whole.
@@ -121,18 +130,18 @@ class Network:
         """Load a checkpoint, or a state dict, and leave the user's weights as they were."""
         self.require_unchanged()
         before = list(map(id, self.model.parameters()))
-        returned = load_apart(self.model, self._frozen_weights, checkpoint, load)
+        returned = load_apart(self.model, self._shared, checkpoint, load)
         if list(map(id, self.model.parameters())) != before:
             raise ExplainerError(
                 "checkpoints_load_func replaced the model's parameters. It must copy into them, "
                 "as load_state_dict does without assign=True."
             )
         self._evaluate()
-        self._checksums = checksums(self._frozen_weights)
+        self._checksums = checksums(self._shared)
         return returned
 
     def require_unchanged(self) -> None:
-        if checksums(self._frozen_weights) != self._checksums:
+        if checksums(self._shared) != self._checksums:
             raise ExplainerError(
                 "The model's weights have changed since the explainer was made, which shares those "
                 "that it does not differentiate. Make a new one, or give it a copy of the model."
@@ -277,7 +286,7 @@ class Network:
         return 0
 
     def run_frozen_layers(self) -> None:
-        """Put the frozen lower layers' outputs in `rows`, anew if a checkpoint has changed them."""
+        """Put the frozen lower layers' outputs in `rows`, until a checkpoint changes them."""
 
     def prepare(self, inputs: Inputs) -> Inputs:
         """Return a copy of `inputs` for this model, which may change them in place."""
@@ -378,12 +387,27 @@ def chosen_parameters(model: nn.Module, layers: Layers) -> set[Tensor]:
     return chosen
 
 
+def _is_shared(ours: Tensor, theirs: Tensor) -> bool:
+    return type(ours) is nn.Parameter and not ours.is_sparse and ours.is_set_to(theirs)
+
+
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Return the sum of each tensor's bits, taken on its device: enough to notice a change."""
-    flat = (x.detach().to_dense().reshape(-1) for x in tensors)
-    bits = (x.view(_INTEGERS.get(x.itemsize, torch.int64)) for x in flat)
-    sums = [x.sum(dtype=x.dtype).long() for x in bits]
+    """Return random combinations of the tensors' bits, which are taken on their device."""
+    sums = []
+    for tensor in tensors:
+        flat = tensor.detach().to_dense().reshape(-1).contiguous()
+        words = flat.as_strided([len(flat)], [1]).view(torch.uint8)
+        if not (len(words) % 8 or words.storage_offset() % 8):
+            words = words.view(torch.int64)
+        factors = _odd_numbers(words.device)
+        sums += [(part * factors[: len(part)]).sum() for part in words.split(_CHECKED_WORDS)]
     return torch.stack([x.to(sums[0].device) for x in sums]).tolist() if sums else []
+
+
+@cache
+def _odd_numbers(device: torch.device) -> Tensor:
+    halves = torch.randint(2**62, (_CHECKED_WORDS,), generator=generator(0, "checksums"))
+    return (2 * halves + 1).to(device)
 
 
 def sweep(

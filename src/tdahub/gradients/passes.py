@@ -192,10 +192,10 @@ class BackwardPass:
     def _packed(self, found: dict[Use, Matrices | Padded], every: bool) -> dict[Use, Matrices]:
         """Put the positions that count end to end. The host waits for the device only once."""
         padded = {use: x for use, x in found.items() if isinstance(x, Padded)}
-        grads = [x.left if x.left_is_gradient else x.right for x in padded.values()]
+        grads = [x.right if x.transposed else x.left for x in padded.values()]
         masks = self._network.counted_positions(self._inputs, grads, every)
         packed: dict[Use, Any] = found
-        for (use, (left, right, height, _)), mask in zip(padded.items(), masks, strict=True):
+        for (use, (left, right, *rest)), mask in zip(padded.items(), masks, strict=True):
             counts = (right.shape[1],) * self._size
             left, right = left.flatten(0, 1), right.flatten(0, 1)
             # The others have no gradient, so a few of them do less harm than a copy would.
@@ -203,7 +203,7 @@ class BackwardPass:
                 places = mask.flatten().nonzero()[:, 0].to(right.device, non_blocking=True)
                 left, right = left.index_select(0, places), right.index_select(0, places)
                 counts = tuple(mask.sum(1).tolist())
-            packed[use] = Factors((Term(left, right, counts),), height)
+            packed[use] = Factors((Term(left, right, counts),), *rest)
         return packed
 
     def _layer(self, layer: Layer, weights: Mapping[Use, Matrices]) -> Matrices:

@@ -26,6 +26,7 @@ from tdahub.gradients.passes import BackwardPass, ForwardPass
 from tdahub.gradients.plan import Chunk, joined
 from tdahub.gradients.sums import Sums
 from tdahub.gradients.text_network import network_for
+from tdahub.models.isolation import isolated
 from tdahub.training.checkpoint_files import (
     Checkpoints,
     LoadCheckpoint,
@@ -104,16 +105,20 @@ class Gradients:
         self.weights = [
             network.parameters[x] for layer in self.engine.layers.values() for x in layer
         ]
-        self._options = options
+        self.options = given
         self.query_block_size = budget.query_block_size(len(self.dataset))
         self._weights: Hashable = "first"  # None for weights whose gradients are never kept
         self._kept: dict[Hashable, list[Chunk] | None] = {None: None}
 
-    def training(self, *, keep: bool = True) -> Iterator[Chunk]:
+    def training(self, *, keep: bool = True, factored: bool = False) -> Iterator[Chunk]:
         """Yield rows ``[B]`` of the training set, and minus the gradients of their losses.
 
         With `keep`, they are kept after one whole pass if they fit in a quarter of `memory_gb`.
+        With `factored` they are not, and every layer that can have `GradientBatch.factors` does.
         """
+        if factored:
+            yield from self._each_pass("Training gradients", partial(self._losses, factored=True))
+            return
         if kept := self._store() if keep else self._kept.get(self._weights):
             yield from kept
             return
@@ -276,15 +281,19 @@ class Gradients:
 
     # What the curvatures and the index in this package are made of.
 
-    def passes(self, rows: slice) -> Iterator[Chunk]:
-        """Yield what `training` does for a run of the network's rows, a pass at a time."""
-        places = torch.arange(rows.start, rows.stop)
+    def passes(self, places: Tensor) -> Iterator[Chunk]:
+        """Yield what `training` does for some `places` among the network's rows, pass by pass."""
         return self._each_pass("Training gradients", self._losses, rows=places)
 
-    def remade(self) -> Callable[[torch.device], "Gradients"]:
-        """Return what makes these gradients in another process, on one of its devices."""
-        options = self._options | {"layers": None, "collate_fn": None}
-        return partial(_on_device, self.network.model, self.dataset, options)
+    def remade(self, workers: int) -> Callable[[torch.device], "Gradients"]:
+        """Return what makes these gradients in each of so many other processes, on its device."""
+        model = isolated(self.network.model, shared=self.network.model.parameters()).cpu()
+        if plain := vars(model).pop("_original_forward", None):  # Accelerate's has no pickle.
+            model.forward = plain
+        options = vars(self.options) | {"layers": None, "collate_fn": None}
+        if self.network.device.type == "cpu" and workers > 1:
+            options["memory_gb"] = self.plan.budget.bytes / workers / 2**30
+        return partial(_on_device, model, self.dataset, options)
 
     def _each_pass(
         self,
@@ -345,16 +354,28 @@ class Gradients:
         return self.engine.forward(batch), labels
 
     def _losses(
-        self, rows: Tensor, run: ForwardPass, labels: Tensor, *, last: bool = True
+        self,
+        rows: Tensor,
+        run: ForwardPass,
+        labels: Tensor,
+        *,
+        last: bool = True,
+        factored: bool = False,
     ) -> Iterator[Chunk]:
         descent = self.derivatives.loss(run.logits, labels)
-        yield self.network.order[rows], self._batch(run, descent, last=last)
+        yield self.network.order[rows], self._batch(run, descent, last=last, factored=factored)
 
     def _batch(
-        self, run: ForwardPass, output_gradient: OutputGradient, *, last: bool = False
+        self,
+        run: ForwardPass,
+        output_gradient: OutputGradient,
+        *,
+        last: bool = False,
+        factored: bool = False,
     ) -> GradientBatch:
         direction, lengths = output_gradient
-        parts: Any = run.backward(direction, last=last).gradients(list(self.engine.layers.values()))
+        layers = list(self.engine.layers.values())
+        parts: Any = run.backward(direction, last=last).gradients(layers, factored=factored)
         return GradientBatch(parts, lengths)
 
     def _unscaled(self, parts: Any, size: int) -> GradientBatch:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdahub.gradients.batch import GradientBatch
+from tdahub.gradients.batch import GradientBatch, join
 from tdahub.gradients.budget import FEWER_LAYERS, Budget
 from tdahub.gradients.factors import Matrices
 from tdahub.gradients.network import Network
@@ -131,7 +131,7 @@ def joined(parts: Iterable[Chunk], room: float, per_row: float, enough: float) -
     def emptied() -> Chunk:
         indices, batches = zip(*waiting, strict=True)
         waiting.clear()
-        return torch.cat(indices), GradientBatch.joined(batches)
+        return torch.cat(indices), join(batches)
 
     for part in parts:
         waiting.append(part)

@@ -74,6 +74,7 @@ def from_both_sides(matrices: Matrices, rank: int, seed: int, layer: str, like: 
 
 
 @lru_cache(maxsize=1024)
+@torch.inference_mode(False)
 def _side(length: int, rank: int, seed: int, *purpose: str) -> Tensor:
     """Return ``[length, rank]`` of random signs. A side that is no longer stays as it is."""
     if length <= rank:

@@ -25,7 +25,7 @@ class Padded(NamedTuple):
     left: Tensor  # [B, T, O]; for an embedding, the [B, T] ids of one-hot rows
     right: Tensor  # [B, T, I]
     height: int  # O
-    left_is_gradient: bool
+    transposed: bool  # as in `Factors`
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,13 @@ def _sum_positions(values: Tensor, size: int, like: Tensor, channels_first: bool
 def _linear(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Padded:
     height, width = arguments["weight"].shape
     inputs = arguments["input"].reshape(size, -1, width)
-    return Padded(grad.reshape(size, -1, height), inputs, height, True)
+    return Padded(grad.reshape(size, -1, height), inputs, height, False)
 
 
 def _transposed_linear(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Padded:
     height, width = arguments["weight"].shape
     inputs = arguments["input"].reshape(size, -1, height)
-    return Padded(inputs, grad.reshape(size, -1, width), height, False)
+    return Padded(inputs, grad.reshape(size, -1, width), height, True)
 
 
 def head_weight(answers: tuple[int, ...], arguments: Arguments, grad: Tensor, *_: Any) -> Factors:
@@ -79,7 +79,7 @@ def _embedding(arguments: Arguments, grad: Tensor, size: int, factored: bool) ->
     ids, grad = arguments["input"].reshape(size, -1).long(), grad.reshape(size, -1, width)
     if arguments.get("padding_idx") is not None:
         grad = grad * (ids != arguments["padding_idx"] % height)[..., None]
-    return Padded(ids, grad, height, False)
+    return Padded(ids, grad, height, True)
 
 
 def _convolution(arguments: Arguments, grad: Tensor, size: int, factored: bool) -> Tensor | Padded:
@@ -109,7 +109,7 @@ def _convolution(arguments: Arguments, grad: Tensor, size: int, factored: bool) 
         windows = inputs.unfold(2, spans[0], stride[0]).unfold(3, spans[1], stride[1])
         patches = windows[..., :: dilation[0], :: dilation[1]].permute(0, 2, 3, 1, 4, 5)
         grad = grad.permute(0, 2, 3, 1).reshape(size, -1, height)
-        return Padded(grad, patches.reshape(size, -1, width), height, True)
+        return Padded(grad, patches.reshape(size, -1, width), height, False)
     # With every row as a group of its own, one convolution gives all their weight gradients.
     matrices = conv2d_weight(
         inputs.reshape(1, -1, *inputs.shape[2:]),

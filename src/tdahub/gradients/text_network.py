@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -76,11 +77,20 @@ class TextNetwork(Network):
         return max(x[0].nbytes for x in kept[0][0].values()) * int(self.row_sizes[:, 0].sum())
 
     def run_frozen_layers(self) -> None:
-        if (digest := self._checksums + checksums(self.model.buffers())) != self._frozen_digest:
-            self.rows.source = self._plain  # frees the old outputs first
+        if not self._frozen_digest:
             with self.running():
                 self.rows.source = self._frozen.run_once(self._plain, same_bits=False)
-            self._frozen_digest = digest
+            self._frozen_digest = self._digest()
+
+    def load(self, checkpoint: Any, load: Any) -> Any:
+        returned = super().load(checkpoint, load)
+        if self._frozen_digest and self._frozen_digest != self._digest():
+            self.rows.source, self._frozen_digest = self._plain, []
+        return returned
+
+    def _digest(self) -> list[int]:
+        tensors = chain(self.model.parameters(), self.model.buffers())
+        return checksums(tensor for tensor in tensors if not tensor.requires_grad)
 
     def _sample(self, dataset: TextRows) -> tuple[Inputs, Tensor]:
         usable = dataset.sizes[:, int(self.by_token)].nonzero()[:, 0]
@@ -151,21 +161,19 @@ class TextNetwork(Network):
     def counted_positions(
         self, inputs: Inputs, output_gradients: Sequence[Tensor], every: bool
     ) -> Sequence[Tensor | None]:
-        """Drop the padding and, unless `every`, the other positions without a gradient.
+        """Drop the positions without a gradient or, for `every` position, just the padding.
 
-        In a model's last block, that is all but those whose logits count.
+        In a model's last block, only those whose logits count have a gradient.
         """
         real, masks = real_tokens(inputs).flatten(1).to(self.device), []
         for grad in output_gradients:
-            # Where the mask may be of other positions than a layer's, the gradient shows padding.
-            unmasked = self.form is Form.DECODED or real.shape != grad.shape[:2]
-            mask = real
-            if unmasked or not every:
-                moves = (grad.amax(2) != 0) | (grad.amin(2) != 0)
-                mask = moves if unmasked else moves & real
-            if unmasked and every:
-                # If the first token attends to itself alone, its query's gradient cancels, and
-                # rounding would decide whether it counts.
+            mask = (grad.amax(2) != 0) | (grad.amin(2) != 0)
+            if every and self.form is not Form.DECODED and real.shape == mask.shape:
+                mask |= real
+            elif every:
+                # The mask may be of other positions than this layer's, so the gradient shows the
+                # padding. But if the first token attends to itself alone, its query's gradient
+                # cancels, and rounding would decide whether it counts.
                 mask[:, 0] |= real[:, 0]
             masks.append(mask)
         return torch.cat(masks, 1).cpu().split([x.shape[1] for x in masks], 1) if masks else []

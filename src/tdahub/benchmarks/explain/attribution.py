@@ -17,18 +17,23 @@ from torch import Tensor, nn
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.passes import Pass, explaining
+from tdahub.benchmarks.core.provenance import described
 from tdahub.benchmarks.core.rows import Queries
 from tdahub.benchmarks.core.stages import retrainer
 from tdahub.data.text.padding import collate
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.construct import keywords, make_explainer
+from tdahub.explainers.indexed import IndexedExplainer
 from tdahub.gradients.caveats import collecting_caveats
 from tdahub.metrics.blocks import reblock
 from tdahub.store.explanations import storing
+from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_checkpoint
 from tdahub.training.predict import predict
 from tdahub.training.retraining import Retraining
 from tdahub.training.trainer import Trainer
+
+SPEED_ONLY = ("memory_gb", "index", "workers", "ray")  # of a built-in explainer's arguments
 
 
 @dataclass
@@ -99,13 +104,22 @@ class Attribution:
         with explaining(seed, bench.device):
             return make_explainer(
                 method.cls,
-                self.kind.arguments(_kwargs_under(seed, method), bench.bundle),
+                self.kind.arguments(_kwargs_under(seed, method) | self._own_index(), bench.bundle),
                 model=model,
                 train_dataset=bench.data.train.plain(),
                 checkpoints=[str(path) for path in paths],
                 checkpoints_load_func=load_checkpoint,
                 offered=offered,
             )
+
+    def _own_index(self) -> dict[str, Path]:
+        """An index is of one model, seed and temperature, so each gets a folder inside `index`."""
+        given, cls = described(self.method.kwargs), self.method.cls
+        if not (given.get("index") and isinstance(cls, type) and issubclass(cls, IndexedExplainer)):
+            return {}
+        deciding = {name: given[name] for name in given.keys() - {"damping", *SPEED_ONLY}}
+        name = hash_json([self.bench.bundle.fingerprint, self.kind.seed(self.seed), deciding])[:12]
+        return {"index": Path((self.method.kwargs or {})["index"]) / f"{self.bench.card.id}-{name}"}
 
     def _damped_anew(self) -> Any:
         """Return the explainer that ran this pass under another damping, if there is one."""

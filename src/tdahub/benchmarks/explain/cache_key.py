@@ -8,7 +8,7 @@ from typing import Any
 
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import described, qualified_name
-from tdahub.benchmarks.explain.attribution import Attribution
+from tdahub.benchmarks.explain.attribution import SPEED_ONLY, Attribution
 from tdahub.evaluators.base import BatchEvaluator
 from tdahub.evaluators.generative_model import GenerativeModel
 from tdahub.explainers.construct import keywords
@@ -19,7 +19,6 @@ from tdahub.store.explanations import Entry
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 
-_SPEED_ONLY = ("memory_gb", "index", "workers", "ray")  # of a built-in explainer
 # What explainers are made of, in tdahub.
 _PACKAGES = [
     f"tdahub.{name}" for name in ("explainers", "gradients", "training", "objectives", "models")
@@ -76,8 +75,8 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     card, task, kind = bench.card, bench.task, attribution.kind
     given = keyed_arguments(method)
     arguments = whole = Arguments(given)
-    if builtin_name(method.cls) and given.keys() & _SPEED_ONLY:
-        arguments = Arguments({name: given[name] for name in given if name not in _SPEED_ONLY})
+    if builtin_name(method.cls) and given.keys() & SPEED_ONLY:
+        arguments = Arguments({name: given[name] for name in given if name not in SPEED_ONLY})
     offered: dict[str, Any] = {"training": card.training, "trainer": [card.training, card.seed]}
     offered |= task.offered(bench)
     if task.fresh_runs:  # This decides the default of Unrolled's members.

@@ -37,12 +37,17 @@ class Ridge:
         trace = float(matrix.diagonal().sum())
         if not trace < torch.inf:
             raise ExplainerError("The model's gradients are not finite. Check the training inputs.")
-        self._mean = trace / rank
+        self._mean, self._most = trace / rank, damping
         self._factorise(matrix, damping)
+
+    def reaches(self, damping: float) -> bool:
+        """Whether `damp` may go so low. The matrix has the rounding of the largest damping yet."""
+        return 1000 * damping >= self._most
 
     def damp(self, damping: float) -> None:
         """Change the damping. The factor gives the matrix back, so that need not be kept."""
         if damping != self._damping:
+            self._most = max(self._most, damping)
             matrix = self._lower @ self._lower.T
             matrix.diagonal().sub_(self.shift)
             self._factorise(matrix, damping)
