@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from tdahub._randomness import seeded
 from tdahub.errors import ExplainerError
 from tdahub.explainers import EKFAC, GradDot, RepresenterPoints, Similarity, TracIn
-from tdahub.gradients.network import checksums
+from tdahub.gradients.twin import checksums
 from tests.explainers.naive import assert_close
 
 

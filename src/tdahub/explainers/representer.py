@@ -14,17 +14,10 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.gradients.budget import Budget, count, positive
 from tdahub.gradients.factory import derivatives_for
-from tdahub.gradients.network import (
-    Layers,
-    count_rows,
-    in_float64,
-    modules_of,
-    require_finite,
-    rows_of,
-    sweep,
-)
+from tdahub.gradients.network import count_rows, in_float64, require_finite, rows_of, sweep
 from tdahub.gradients.plain_run import full_precision
 from tdahub.gradients.text_network import network_for
+from tdahub.gradients.twin import Layers, modules_of
 from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.resolving import ObjectiveLike

@@ -13,10 +13,11 @@ from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint, reads_queries
 from tdahub.explainers.baselines import SameLabel, within
 from tdahub.gradients.budget import Budget, count
-from tdahub.gradients.network import Layers, count_rows, modules_of, rows_of, sweep
+from tdahub.gradients.network import count_rows, rows_of, sweep
 from tdahub.gradients.plain_run import full_precision
 from tdahub.gradients.text_network import network_for
 from tdahub.gradients.text_rows import is_text
+from tdahub.gradients.twin import Layers, modules_of
 
 _METRICS = ("cosine", "dot")
 

@@ -8,13 +8,7 @@ from torch import Tensor
 
 from tdahub.data.batches import Inputs
 from tdahub.errors import ExplainerError
-from tdahub.gradients.network import (
-    Network,
-    as_explainer_error,
-    count_rows,
-    even_spans,
-    in_float64,
-)
+from tdahub.gradients.network import Network, as_explainer_error, count_rows, even_spans, in_float64
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.own import PerExample
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tdahub.data.containers import Collate
-from tdahub.gradients.network import Layers
+from tdahub.gradients.twin import Layers
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 

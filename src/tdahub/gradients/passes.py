@@ -195,7 +195,9 @@ class BackwardPass:
         grads = [x.right if x.transposed else x.left for x in padded.values()]
         masks = self._network.counted_positions(self._inputs, grads, every)
         packed: dict[Use, Any] = found
-        for (use, (left, right, *rest)), mask in zip(padded.items(), masks, strict=True):
+        for (use, (left, right, height, transposed)), mask in zip(
+            padded.items(), masks, strict=True
+        ):
             counts = (right.shape[1],) * self._size
             left, right = left.flatten(0, 1), right.flatten(0, 1)
             # The others have no gradient, so a few of them do less harm than a copy would.
@@ -203,7 +205,7 @@ class BackwardPass:
                 places = mask.flatten().nonzero()[:, 0].to(right.device, non_blocking=True)
                 left, right = left.index_select(0, places), right.index_select(0, places)
                 counts = tuple(mask.sum(1).tolist())
-            packed[use] = Factors((Term(left, right, counts),), *rest)
+            packed[use] = Factors((Term(left, right, counts),), height, transposed)
         return packed
 
     def _layer(self, layer: Layer, weights: Mapping[Use, Matrices]) -> Matrices:

@@ -20,12 +20,13 @@ from tdahub.gradients.directions import Directions
 from tdahub.gradients.engine import Engine
 from tdahub.gradients.factory import derivatives_for
 from tdahub.gradients.index import Index
-from tdahub.gradients.network import chosen_parameters, rows_of, sweep
+from tdahub.gradients.network import rows_of, sweep
 from tdahub.gradients.options import GradientOptions, takes_options
 from tdahub.gradients.passes import BackwardPass, ForwardPass
 from tdahub.gradients.plan import Chunk, joined
 from tdahub.gradients.sums import Sums
 from tdahub.gradients.text_network import network_for
+from tdahub.gradients.twin import chosen_parameters
 from tdahub.models.isolation import isolated
 from tdahub.training.checkpoint_files import (
     Checkpoints,

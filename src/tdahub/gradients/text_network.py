@@ -16,7 +16,6 @@ from tdahub.errors import ExplainerError
 from tdahub.gradients.network import (
     Network,
     as_explainer_error,
-    checksums,
     require_called,
     require_finite,
     rows_of,
@@ -33,6 +32,7 @@ from tdahub.gradients.text_rows import (
     text_rows,
     tidy,
 )
+from tdahub.gradients.twin import checksums
 from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_logits, with_decoder_inputs
 from tdahub.objectives.resolving import ObjectiveLike, resolve_objective

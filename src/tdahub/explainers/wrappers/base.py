@@ -28,8 +28,9 @@ from tdahub.gradients.budget import Budget
 from tdahub.gradients.closed_forms import Softmax
 from tdahub.gradients.derivatives import Derivatives
 from tdahub.gradients.factory import derivatives_for
-from tdahub.gradients.network import Layers, Network, agree, modules_of
+from tdahub.gradients.network import Network
 from tdahub.gradients.plain_run import full_precision, plain_run
+from tdahub.gradients.twin import Layers, agree, modules_of
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike
 

@@ -11,7 +11,7 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.gradients.budget import count, positive
 from tdahub.gradients.factory import derivatives_for
-from tdahub.gradients.network import Layers, modules_of
+from tdahub.gradients.twin import Layers, modules_of
 from tdahub.models.isolation import isolated
 from tdahub.objectives.own import PerExample
 from tdahub.objectives.resolving import ObjectiveLike

@@ -15,7 +15,7 @@ from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.gradients.budget import count
-from tdahub.gradients.network import Layers, modules_of
+from tdahub.gradients.twin import Layers, modules_of
 
 
 class CaptumSimilarity(LibraryExplainer):

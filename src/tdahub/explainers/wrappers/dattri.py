@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, Explainer, LoadCheckpoint
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
-from tdahub.gradients.network import Layers
+from tdahub.gradients.twin import Layers
 from tdahub.objectives.classification import margins
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths

@@ -14,7 +14,7 @@ from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.gradients.budget import count
 from tdahub.gradients.closed_forms import Softmax
-from tdahub.gradients.network import Layers, agree
+from tdahub.gradients.twin import Layers, agree
 from tdahub.objectives.resolving import ObjectiveLike
 
 _NAME = "tdahub"

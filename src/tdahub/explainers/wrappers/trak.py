@@ -13,7 +13,7 @@ from tdahub.errors import ExplainerError, suggest
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.wrappers.base import Batch, LibraryExplainer
 from tdahub.gradients.budget import count, positive
-from tdahub.gradients.network import Layers
+from tdahub.gradients.twin import Layers
 from tdahub.objectives.classification import margins
 from tdahub.objectives.resolving import ObjectiveLike
 from tdahub.training.checkpoint_files import checkpoint_paths
