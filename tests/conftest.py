@@ -18,7 +18,7 @@ SLOW = (
     *("test_docs", "test_tutorial", "test_pretrained", "results/test_pages"),
     *("training/test_ray_workers", "training/test_scheduler", "explainers/test_gradients"),
     *("explainers/test_unrolled", "explainers/test_model_kinds", "explainers/test_text_"),
-    "explainers/test_embedding",
+    *("explainers/test_embedding", "explainers/test_index", "explainers/test_tokens_and_top"),
 )
 
 
