@@ -159,7 +159,7 @@ def test_the_sampled_curvature_is_the_hessian_on_average(name):
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1]).double()] * p.case.outputs)
     roots = torch.stack(
         [
-            derivatives.random_hessian_factor(p.outputs, p.targets, s.expand_as(p.outputs))
+            derivatives.random_hessian_factor(p.outputs, p.targets, s.repeat(len(p.outputs), 1))
             for s in signs
         ]
     )

@@ -1,4 +1,4 @@
-"""The audit: whether a benchmark can be won without attributing."""
+"""The audit: whether any of the trivial scores wins a benchmark."""
 
 import textwrap
 from collections.abc import Sequence

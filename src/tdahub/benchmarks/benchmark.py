@@ -421,7 +421,7 @@ class Benchmark:
         retrain: bool = True,
         save: bool = False,
     ) -> Audit:
-        """Test whether this benchmark can be won without attributing.
+        """Test whether any of the trivial scores wins this benchmark.
 
         It passes if its truth is causal, and if the best of the built-in `explainers`, chosen on
         the tune split, beats every trivial score beyond noise. With ``tune=False`` they keep their

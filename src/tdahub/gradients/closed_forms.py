@@ -189,9 +189,9 @@ def _margin_gradients(logits: Tensor, targets: Tensor) -> Tensor:
 def _random_softmax_factor(logits: Tensor, signs: Tensor) -> Tensor:
     # Sampling a label would be right on average too, but it almost always draws a trained model's
     # own prediction.
-    p = logits.softmax(-1)
-    noise = p.clamp_min(LEAST_CURVATURE).sqrt_().mul_(signs)
-    return noise.addcmul_(p, noise.sum(-1, keepdim=True), value=-1)
+    roots = logits.softmax(-1).clamp_min_(LEAST_CURVATURE).sqrt_()
+    noise = signs.mul_(roots)
+    return noise.addcmul_(roots.square_(), noise.sum(-1, keepdim=True), value=-1)
 
 
 def _class_targets(inputs: Inputs, targets: Tensor, n_classes: int) -> Tensor:

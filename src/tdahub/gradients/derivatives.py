@@ -66,7 +66,10 @@ class Derivatives:
         return zip((axes * lengths[:, None]).unbind(2), shares.unbind(1), strict=True)
 
     def random_hessian_factor(self, outputs: Tensor, targets: Tensor, signs: Tensor) -> Tensor:
-        """Return ``[B, C]``, whose outer product is the Hessian on average over `signs`."""
+        """Return ``[B, C]``, whose outer product is the Hessian on average over `signs`.
+
+        It may write over them.
+        """
         parts = []
         for rows in even_spans(len(outputs), max(1, _HESSIAN_ENTRIES // self.width**2)):
             lengths, axes = self._curvature(outputs[rows], targets[rows])

@@ -69,7 +69,7 @@ _WORDS = {
     "fresh runs": "Each retraining has new initial weights, and a new order of the rows.",
     "fixed run": "Each retraining repeats the main run, with the same initial weights and order, "
     "and gives the rows that are left out the weight 0.",
-    "audit": "A test of whether a benchmark can be won without attributing. It is passed if the "
+    "audit": "A test of whether a listed trivial score wins a benchmark. It is passed if the "
     "truth is causal, and a built-in method beats every trivial score beyond noise.",
 }
 # The kinds of benchmark on a board, from the hardest to win without attributing.
