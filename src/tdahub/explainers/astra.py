@@ -21,6 +21,7 @@ from tdahub.gradients.curvature.kronecker import KroneckerFit, KroneckerInverse
 from tdahub.gradients.options import takes_options
 
 _MOMENTUM = 0.9
+_FEWEST_ROWS, _MOST_ROWS, _TOKENS = 4, 64, 256  # of a minibatch, by default
 _VECTORS = 10  # that the iterations hold for each query
 _TRIED_BATCHES, _POWER_STEPS = 4, 5
 
@@ -37,8 +38,8 @@ class ASTRA(GradientExplainer):
         ``λ``, as a multiple of the mean eigenvalue.
     steps : int
         Each costs a query about one forward and backward pass of a minibatch.
-    minibatch : int
-        How many training rows a step reads.
+    minibatch : int, optional
+        How many training rows a step reads: by default 64 or, of text, about 256 tokens.
     step_size : float
         As a multiple of the inverse of a minibatch's largest preconditioned eigenvalue.
     seed : int
@@ -59,7 +60,7 @@ class ASTRA(GradientExplainer):
         *,
         damping: float = 0.3,
         steps: int = 100,
-        minibatch: int = 64,
+        minibatch: int | None = None,
         step_size: float = 0.1,
         seed: int = 0,
         **options: Any,
@@ -67,6 +68,9 @@ class ASTRA(GradientExplainer):
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
         self.set_damping(damping)
         self._steps, self._step_size = count("steps", steps), positive("step_size", step_size)
+        if minibatch is None:
+            tokens = float(self.gradients.network.row_sizes[:, 0].double().mean())
+            minibatch = max(_FEWEST_ROWS, min(_MOST_ROWS, round(_TOKENS / tokens)))
         self._minibatch, self._seed = count("minibatch", minibatch), seed
         self._fit = KroneckerFit(self.gradients, "sampled", seed)
         self._fit.reserve(_VECTORS * self.gradients.n_parameters)
