@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tdahub._progress import progress
-from tdahub._randomness import generator, permutation
+from tdahub._randomness import permutation
 from tdahub.errors import ExplainerError
 from tdahub.explainers.base import Checkpoints, LoadCheckpoint
 from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer
@@ -23,7 +23,6 @@ from tdahub.gradients.options import takes_options
 _MOMENTUM = 0.9
 _FEWEST_ROWS, _MOST_ROWS, _TOKENS = 4, 64, 256  # of a minibatch, by default
 _VECTORS = 10  # that the iterations hold for each query
-_TRIED_BATCHES, _POWER_STEPS = 4, 5
 
 
 class ASTRA(GradientExplainer):
@@ -41,7 +40,7 @@ class ASTRA(GradientExplainer):
     minibatch : int, optional
         How many training rows a step reads: by default 64 or, of text, about 256 tokens.
     step_size : float
-        As a multiple of the inverse of a minibatch's largest preconditioned eigenvalue.
+        As a multiple of the inverse of the largest preconditioned curvature that a query has met.
     seed : int
         Of the minibatches, which all queries share, and of EK-FAC's random directions.
     **options
@@ -61,7 +60,7 @@ class ASTRA(GradientExplainer):
         damping: float = 0.3,
         steps: int = 100,
         minibatch: int | None = None,
-        step_size: float = 0.1,
+        step_size: float = 0.03,
         seed: int = 0,
         **options: Any,
     ) -> None:
@@ -79,11 +78,10 @@ class ASTRA(GradientExplainer):
     def set_damping(self, damping: float) -> None:
         """Change the damping, and keep the fitted curvature."""
         self._damping = positive("damping", damping)
-        for name in ("_inverse", "_rate"):
-            vars(self).pop(name, None)
+        vars(self).pop("_inverse", None)
 
     def _prepare(self) -> None:
-        _ = self._rate
+        _ = self._inverse
 
     @torch.inference_mode(False)
     def _precondition(self, queries: GradientBatch) -> GradientBatch:
@@ -91,15 +89,20 @@ class ASTRA(GradientExplainer):
         start = self._preconditioned(wanted)
         solution = start.clone()
         velocity, mean, first = torch.zeros_like(wanted), torch.zeros_like(wanted), self._steps // 2
+        largest = wanted.new_ones(len(wanted))
         with progress("Refining", self._steps) as advance:
             for step, rows in enumerate(islice(self._minibatches(), self._steps)):
-                residual = self._times(solution, rows).sub_(wanted)
-                velocity.mul_(_MOMENTUM).add_(self._preconditioned(residual))
-                solution.sub_(velocity, alpha=self._rate)
+                product = self._times(solution, rows)
+                turned = self._preconditioned(product)
+                # A direction that would blow up soon leads this quotient, which shortens the steps.
+                seen = torch.linalg.vecdot(product, turned) / torch.linalg.vecdot(product, solution)
+                largest = largest.fmax(seen)
+                velocity.mul_(_MOMENTUM).addcdiv_(turned.sub_(start), largest[:, None])
+                solution.sub_(velocity, alpha=self._step_size)
                 if step >= first:
                     mean.add_(solution, alpha=1 / (self._steps - first))
                 advance(1)
-        del solution, velocity, residual
+        del solution, velocity, product, turned
         self._require_progress(wanted, start, mean)
         return self.gradients.from_dense(mean).with_scales(queries.scales)
 
@@ -130,16 +133,3 @@ class ASTRA(GradientExplainer):
     @cached_property
     def _inverse(self) -> KroneckerInverse:
         return KroneckerInverse(self.gradients, self._fit.layers, self._damping, {})
-
-    @cached_property
-    @torch.inference_mode(False)
-    def _rate(self) -> float:
-        """Find the largest eigenvalue by the power method, so that no query has a say in it."""
-        random, largest = generator(self._seed, "astra"), 1.0
-        for rows in islice(self._minibatches(), _TRIED_BATCHES):
-            vector = torch.randn(1, self.gradients.n_parameters, generator=random)
-            vector = vector.to(self.gradients.network.zeros())
-            for _ in range(_POWER_STEPS):
-                vector = self._preconditioned(self._times(vector / vector.norm(), rows))
-            largest = max(largest, float(vector.norm()))
-        return self._step_size / largest
