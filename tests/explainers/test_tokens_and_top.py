@@ -116,7 +116,7 @@ def test_top_is_the_top_of_explain(cls, options, monkeypatch):
 def test_astra_converges_to_influence():
     c = make_case("mlp", 60)
     errors = []
-    for steps, minibatch in [(20, 15), (600, 15), (300, 60)]:
+    for steps, minibatch in [(20, 15), (600, 15), (900, 60)]:
         explainer = ASTRA(c.model, c.data, steps=steps, minibatch=minibatch)
         found = explainer.explain(*c.queries)
         exact = Influence(c.model, c.data, damping=1)
