@@ -1,4 +1,4 @@
-"""bergson's side of speed_engine.py and trackstar_agreement.py. It runs in bergson's own Python."""
+"""bergson's side of speed_engine.py and track_star_agreement.py, for bergson's own Python."""
 
 import subprocess
 import sys

@@ -45,7 +45,7 @@ def test_show_counts_what_awaits_review(board):
     shown = CliRunner().invoke(app, "leaderboard show ./board")
     assert "review`: 1." in shown.stderr
     assert "suite" not in shown.stdout
-    assert "BOARD with the folder of this board" in board.render().read_text()
+    assert "<pre>BOARD=" in board.render().read_text()
 
 
 def test_init_warns_of_open_lds_and_two_benchmarks_make_a_suite(tmp_path, capsys):

@@ -30,6 +30,8 @@ def test_native_explainers_keep_the_contract(check):
 
 def spoiled(spoil):
     class Spoiled(GradDot):
+        self_influence = GradDot.self_influence
+
         def explain(self, test_data, targets):
             return spoil(self, test_data, super().explain(test_data, targets))
 

@@ -16,7 +16,7 @@ def noise(*shape):
 
 def counted(monkeypatch, name):
     calls, route = [], getattr(products, name)
-    monkeypatch.setattr(products, name, lambda a, b: calls.append(1) or route(a, b))
+    monkeypatch.setattr(products, name, lambda *given: calls.append(1) or route(*given))
     return calls
 
 

@@ -76,10 +76,8 @@ class _Routing(TorchDispatchMode):
         if func in (aten.mm.default, aten.addmm.default, aten.addmm_.default) and not kwargs:
             *start, a, b = args
             if multiply := _quicker(a, b):
-                found = multiply(a, b)
-                if func is aten.addmm_.default:
-                    return start[0].add_(found)
-                return found.add_(*start) if start else found
+                found = multiply(a, b, *start)
+                return start[0].copy_(found) if func is aten.addmm_.default else found
         if func in _WIDENED_WHOLE and _is_slow_bfloat16(args[0]):
             wide_args, wide_kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs or {}))
             found = func(*wide_args, **wide_kwargs)
@@ -89,7 +87,7 @@ class _Routing(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _quicker(a: Tensor, b: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+def _quicker(a: Tensor, b: Tensor) -> Callable[..., Tensor] | None:
     if not a.is_cpu or a.dtype != b.dtype or not a.layout == b.layout == torch.strided:
         return None
     if _is_slow_bfloat16(a):
@@ -103,17 +101,20 @@ def _is_slow_bfloat16(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.bfloat16 and not has_bfloat16()
 
 
-def _onednn(a: Tensor, b: Tensor) -> Tensor:
+def _onednn(a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
     # It reads either order of axes, but no other strides.
     weight = b.T if b.is_contiguous() else b.T.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), weight, None, "none", [], "")
+    found = torch.ops.mkldnn._linear_pointwise(a.contiguous(), weight, None, "none", [], "")
+    return found if start is None else found.add_(start)
 
 
-def _widened(a: Tensor, b: Tensor) -> Tensor:
-    """Return ``a @ b``, summed in float32, without a whole copy of either."""
-    found = a.new_empty(len(a), b.shape[1])
+def _widened(a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
+    """Return ``start + a @ b``, summed in float32 and rounded once, with no whole copy."""
+    found = a.new_zeros(len(a), b.shape[1])
+    if start is not None:
+        found.copy_(start)
     for part, columns in zip(found.split(_TILE, 1), b.split(_TILE, 1), strict=True):
-        total = torch.zeros_like(part, dtype=torch.float32)
+        total = part.float()
         for left, right in zip(a.split(_TILE, 1), columns.split(_TILE), strict=True):
             total.addmm_(left.float(), _in_buffer(right))
         part.copy_(total)

@@ -32,7 +32,7 @@ def test_kronfluence_samples_the_curvature_of_regression():
     native = p.make(EKFAC)
     expected = native.explain(*p.queries)
     eigenvalues = sum(float(layer.eigenvalues.sum()) for layer in native._fit.layers.values())
-    damping = {"damping_factor": 0.3 * eigenvalues / native._engine.n_parameters / len(p.data)}
+    damping = {"damping_factor": 0.3 * eigenvalues / native.gradients.n_parameters / len(p.data)}
     wrapper = Kronfluence(p.model, p.data, objective="regression", score_args=damping)
     assert_close(wrapper.explain(*p.queries).double() / len(p.data), expected, 1e-3)
 
