@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import normalize
 
 from tdahub.explainers import GradCos, GradDot
+from tdahub.explainers.gradient_explainer import as_cosines
 from tests.explainers.hard_models import MODELS, make_case
 from tests.explainers.naive import Naive, assert_close
 
@@ -28,3 +29,8 @@ def test_a_temperature_gives_the_gradients_of_divided_logits():
     errors = torch.eye(3)[y] - (model(x) / 3).softmax(1)
     expected = (errors @ errors.T * (x @ x.T + 1)).detach()
     torch.testing.assert_close(found / found.norm(), expected / expected.norm())
+
+
+def test_only_a_rounding_error_is_rounded_to_a_cosine_of_one():
+    cosines = as_cosines(torch.tensor([1 - 1e-6, -1 - 1e-6, 0.9999, -0.9999]))
+    assert torch.equal(cosines, torch.tensor([1, -1, 0.9999, -0.9999]))

@@ -169,5 +169,5 @@ def _as_slice(indices: Tensor) -> slice | Tensor:
 
 def as_cosines(values: Tensor) -> Tensor:
     """Rounding errors in cosines of 1 would be scored as a ranking."""
-    is_one = values.abs() >= 1 - torch.finfo(values.dtype).eps ** 0.5
+    is_one = values.abs() >= 1 - 100 * torch.finfo(values.dtype).eps
     return torch.where(is_one, values.sign(), values)
