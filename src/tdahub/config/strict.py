@@ -63,3 +63,8 @@ def _describe(fault: Mapping[str, Any]) -> str:
         text += f", not {fault['input']!r:.60}"
     key = ".".join(str(part) for part in fault["loc"])
     return f"{key}: {text}" if key else text
+
+
+def in_lower_case(name: object) -> object:
+    """A typed choice as its field spells it. What is not text is left for the field to refuse."""
+    return name.strip().lower() if isinstance(name, str) else name

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_serializer, model_validator
 
-from tdahub.config.strict import Strict
+from tdahub.config.strict import Strict, in_lower_case
 from tdahub.errors import suggest
 
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -143,10 +143,7 @@ class Training(Strict):
         None, le=2**31, description="the rows of a batch that run at once"
     )
 
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _in_lower_case(cls, name: Any) -> Any:
-        return name.strip().lower() if isinstance(name, str) else name
+    _in_lower_case = field_validator("precision", mode="before")(in_lower_case)
 
     @field_validator("warmup", mode="before")
     @classmethod

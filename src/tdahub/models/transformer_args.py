@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
-from tdahub.config.strict import Strict
+from tdahub.config.strict import Strict, in_lower_case
 
 MAX_CLASSES = 100_000
 MAX_LENGTH = 2**17
@@ -53,10 +53,7 @@ class TransformerArgs(Strict):
     image_size: int | None = Field(None, ge=8, le=MAX_SIDE)
     dropout: float | None = Field(None, ge=0, lt=1)
 
-    @field_validator("head", mode="before")
-    @classmethod
-    def _in_lower_case(cls, name: Any) -> Any:
-        return name.strip().lower() if isinstance(name, str) else name
+    _in_lower_case = field_validator("head", mode="before")(in_lower_case)
 
     @field_validator("lora", mode="before")
     @classmethod

@@ -14,6 +14,7 @@ from tdahub.benchmarks.core.stages import Additions, Build, Built, Prepared, ret
 from tdahub.benchmarks.core.task import Task, TaskArgs
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.config.card import Card
+from tdahub.config.strict import in_lower_case
 from tdahub.errors import ConfigError, MetricError, suggest
 from tdahub.metrics.truth import Retrained, RetrainingTruth
 from tdahub.objectives.base import FullObjective
@@ -40,10 +41,9 @@ class RunArgs(TaskArgs):
     measurement: str | None = Field(None, description="by default, the objective's first")
     run: Literal["fresh", "fixed"] | None = Field(None, description="by default, fresh")
 
-    @field_validator("measurement", "run", "correlation", mode="before", check_fields=False)
-    @classmethod
-    def _in_lower_case(cls, name: Any) -> Any:
-        return name.strip().lower() if isinstance(name, str) else name
+    _in_lower_case = field_validator(
+        "measurement", "run", "correlation", mode="before", check_fields=False
+    )(in_lower_case)
 
     @model_validator(mode="after")
     def _check_seeds(self) -> Self:
