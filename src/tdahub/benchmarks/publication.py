@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from tdahub._progress import notice
-from tdahub.benchmarks.build.hub_card import with_verdict
+from tdahub.benchmarks.build.hub_card import with_credit, with_verdict
 from tdahub.benchmarks.core.verdict import saved_verdict
 from tdahub.config.card import Card
 from tdahub.config.documents import JSON_BYTES, parse_json
@@ -91,12 +91,13 @@ def _publish(bundle: Bundle, repo: Repo, version: str | None) -> str:
 
 
 def _files_for(bundle: Bundle, repo_id: str) -> dict[str, Content]:
-    """Return the manifest's files and no others, with a README for `repo_id` and the audit."""
+    """Return the manifest's files and no others, with a README for `repo_id`, credit and audit."""
     readme = re.sub(
         rb'(?m)^(bench = Benchmark\.load_pretrained)\("[^"]*"([^)\n]*\)).*$',
         b'\\1("%s"\\2' % repo_id.encode(),
         bundle.file(README).read_bytes(),
     )
+    readme = with_credit(readme.decode(), bundle.card).encode()
     if verdict := saved_verdict(bundle):
         readme = with_verdict(readme.decode(), verdict).encode()
     listed = bundle.manifest.files

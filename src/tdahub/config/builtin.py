@@ -10,6 +10,8 @@ from typing import TypeVar
 from tdahub.config import settings
 from tdahub.config.documents import read_yaml, to_yaml
 
+# A paper often comes after its benchmark, so these keys of a card are in no hash.
+CREDIT_KEYS = frozenset({"authors", "citation"})
 _PACKAGE = Path(__file__).resolve().parents[1]
 _Id = TypeVar("_Id")
 
@@ -39,7 +41,9 @@ def expand_suites(ids: Iterable[_Id]) -> list[_Id | str]:
 
 def builtin_folder(name: str, cache_dir: str | PathLike[str] | None = None) -> Path:
     """Return where a built-in benchmark is kept. Each edition of its card has its own place."""
-    edition = hashlib.sha256(to_yaml(read_yaml(builtin_cards()[name])).encode()).hexdigest()[:12]
+    card = read_yaml(builtin_cards()[name])
+    recipe = {key: value for key, value in card.items() if key not in CREDIT_KEYS}
+    edition = hashlib.sha256(to_yaml(recipe).encode()).hexdigest()[:12]
     return Path(cache_dir or settings.home()).expanduser() / "benchmarks" / edition / name
 
 

@@ -1,15 +1,17 @@
 """The card: the recipe of a benchmark."""
 
 import os
+import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from tdahub.config import quanda
+from tdahub.config.builtin import CREDIT_KEYS
 from tdahub.config.dataset import LOCAL_PREFIX, NAME, DatasetSpec, Name, is_path
 from tdahub.config.documents import check_size, read_yaml
 from tdahub.config.local_paths import (
@@ -90,6 +92,10 @@ class Card(Strict):
     id: Name
     description: str | None = Field(None, max_length=4000)
     license: Name | None = None
+    authors: list[Annotated[str, Field(min_length=1, max_length=200)]] | None = Field(
+        None, max_length=500
+    )
+    citation: str | None = Field(None, max_length=20_000, description="BibTeX")
     task: str
     task_args: dict[str, Any] = Field({})
     seed: int = Field(42, ge=0, lt=2**63)
@@ -109,6 +115,13 @@ class Card(Strict):
     @classmethod
     def _in_lower_case(cls, name: str | None) -> str | None:
         return name and name.lower()
+
+    @field_validator("citation")
+    @classmethod
+    def _is_bibtex(cls, text: str | None) -> str | None:
+        if text and not (re.search(r"@\w+\s*{", text) and text.count("{") == text.count("}")):
+            raise ValueError("it must be BibTeX, such as @article{…}, with every brace closed")
+        return text and text.strip()
 
     @field_validator("task_args", mode="before")
     @classmethod
@@ -160,8 +173,8 @@ class Card(Strict):
         return _KINDS.get(self.model.head, "text") if self.model.head else "tensors"
 
     def stored(self) -> "Card":
-        """Return the card as its bundle holds it, with no local path."""
-        changes: dict[str, Any] = {"model": self.model.stored()}
+        """Return the card as its bundle holds it, with no local path and no credit."""
+        changes: dict[str, Any] = {"model": self.model.stored(), **dict.fromkeys(CREDIT_KEYS)}
         specs = {key: dict(spec) for key, spec in self if isinstance(spec, DatasetSpec)}
         for key, value in without_paths(specs | {"task_args": self.task_args}).items():
             changes[key] = DatasetSpec(**value) if key in specs else value
@@ -173,9 +186,8 @@ class Card(Strict):
 
     def differences(self, other: "Card") -> list[str]:
         """Return the top-level keys in which the two recipes differ."""
-        return [
-            key for key, value in self if key not in PLACEMENT_KEYS and value != getattr(other, key)
-        ]
+        ignored = PLACEMENT_KEYS | CREDIT_KEYS
+        return [key for key, value in self if key not in ignored and value != getattr(other, key)]
 
 
 CardLike = Card | Mapping[str, Any] | str | PathLike[str]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tdahub.config.builtin import CREDIT_KEYS
 from tdahub.config.card import PLACEMENT_KEYS, Card
 from tdahub.config.documents import check_bytes, read_json, read_yaml
 from tdahub.errors import ConfigError, IntegrityError
@@ -16,6 +17,7 @@ from tdahub.store.manifest import (
     FileEntry,
     Manifest,
     damaged_files,
+    format_version,
     hash_json,
     list_files,
     read_manifest,
@@ -28,6 +30,7 @@ DATA = "data.json"
 TRUTH = "truth.safetensors"
 EVIDENCE = "evidence.json"
 AUDIT = "audit.json"
+CREDIT = "credit.json"  # the card's authors and citation, which may change after the build
 CHECKPOINTS = "checkpoints"
 MODEL = "model"  # a transformer's settings and tokenizer
 
@@ -135,6 +138,22 @@ def attached_name(manifest: Manifest, name: str) -> str | None:
     return next((file for file in (name, f"new.{name}") if file in manifest.files), None)
 
 
+def credited(bundle: Bundle, card: Card) -> Bundle:
+    """Return `bundle` with the authors and the citation of `card`, which it then keeps."""
+    credit = {key: getattr(card, key) for key in sorted(CREDIT_KEYS)}
+    if all(getattr(bundle.card, key) == value for key, value in credit.items()):
+        return bundle
+    attach(bundle.path, CREDIT, {"format_version": 1, **credit})
+    return open_bundle(bundle.path)
+
+
+def _credit(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    if not (name := attached_name(manifest, CREDIT)):
+        return {}
+    format_version(document := read_json(folder / name, CREDIT), 1, CREDIT)
+    return {key: document[key] for key in CREDIT_KEYS}
+
+
 def open_bundle(folder: Path, name: str | None = None) -> Bundle:
     """Verify every file of the bundle in `folder`, which errors call `name`."""
     name = name or str(folder)
@@ -148,7 +167,7 @@ def open_bundle(folder: Path, name: str | None = None) -> Bundle:
             f"The bundle {name} is damaged: {listed}. Delete it, then build or download it again."
         )
     try:
-        card = Card.parse(read_yaml(folder / CONFIG), CONFIG)
+        card = Card.parse(read_yaml(folder / CONFIG) | _credit(folder, manifest), CONFIG)
         intact = fingerprint(folder, manifest.files) == manifest.fingerprint
     except (ConfigError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise IntegrityError(

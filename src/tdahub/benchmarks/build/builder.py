@@ -32,7 +32,7 @@ from tdahub.data.stored import store_table
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
 from tdahub.store import bundle as layout
-from tdahub.store.bundle import Bundle, finish_bundle, open_bundle, write_json
+from tdahub.store.bundle import Bundle, credited, finish_bundle, open_bundle, write_json
 from tdahub.store.code_hash import running
 from tdahub.store.disk import exclusive, leftovers, write_text
 from tdahub.store.manifest import MANIFEST, hash_json
@@ -79,7 +79,7 @@ def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = N
     if bundle := built_bundle(card, destination, user):
         if options.sealed_dir:
             unseal(bundle, options.sealed_dir)  # which refuses a folder without its truth
-        return bundle
+        return credited(bundle, card)
     folder = destination.with_name(f".{destination.name}.building")
     lock = destination.with_name(f".{destination.name}.lock")
     try:
@@ -102,7 +102,7 @@ def build_bundle(card: Card, options: BuildOptions, user: UserObjects | None = N
             f"Cannot build {card.id} in {destination.parent}: {error}. "
             "Finished work is kept: once that is mended, run the same command again."
         ) from error
-    return open_bundle(destination)
+    return credited(open_bundle(destination), card)
 
 
 def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObjects) -> None:

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from tdahub.benchmarks.core.task import Task
+from tdahub.config.card import Card
 from tdahub.config.documents import to_yaml
 from tdahub.objectives.base import OBJECTIVES
 from tdahub.results.verdict import Verdict
 
+_CREDIT = "\n## Credit\n\n"
 _AUDIT = "\n## Audit\n\n"
 _MOST_CLASSES = 100  # that a card lists
 
@@ -58,6 +60,14 @@ def hub_card(
         _classes(references["train"].get("coding", {}).get("classes")),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def with_credit(readme: str, card: Card) -> str:
+    """Return a card that ends in its authors and its citation, in place of any earlier ones."""
+    authors = f"By {_text(', '.join(card.authors))}.\n\n" if card.authors else ""
+    code = "".join(f"    {line}\n" for line in (card.citation or "").splitlines())
+    before = readme.partition(_AUDIT)[0].partition(_CREDIT)[0]
+    return before + (f"{_CREDIT}{authors}{code}" if authors or code else "")
 
 
 def with_verdict(readme: str, verdict: Verdict) -> str:
