@@ -12,7 +12,13 @@ from tdahub._progress import progress
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.gradients.factors import worth_factoring
-from tdahub.gradients.plain_run import Watch, end_autocast, full_precision, plain_run
+from tdahub.gradients.plain_run import (
+    Watch,
+    end_autocast,
+    end_fused_attention,
+    full_precision,
+    plain_run,
+)
 from tdahub.gradients.twin import Twin
 from tdahub.models.calling import logits_of
 from tdahub.training.devices import attempt, is_out_of_memory
@@ -87,6 +93,8 @@ class Network(Twin):
             )
         if watch.autocasts:
             end_autocast(self.model)
+        if watch.has_large_logits:
+            end_fused_attention(self.model)
 
     def _matches(self, alone: Tensor) -> bool:
         """Whether the sample's rows have the same logits together as `alone`."""

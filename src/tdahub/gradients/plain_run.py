@@ -11,7 +11,7 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -21,6 +21,9 @@ from tdahub.errors import ExplainerError
 from tdahub.training.devices import cuda_float32
 
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
+# Fused attention rounds its logits otherwise in the backward pass. Up to GPT-2's 240 that changes
+# a gradient by a millionth, and at Pythia's 75,000 by most of its length.
+_LARGE_LOGIT = 1000
 
 
 @contextmanager
@@ -62,13 +65,16 @@ def twice_differentiable(owner: str, remedy: str) -> Iterator[None]:
 
 
 class Watch(TorchFunctionMode):
-    """Notes which `foreign` tensors a model uses, and ends its autocast if it is to be `exact`."""
+    """Notes which `foreign` tensors a model uses, and whether its attention may have large logits.
+
+    It also ends the model's autocast, if that is to be `exact`.
+    """
 
     def __init__(self, foreign: Mapping[int, str] | None = None, exact: bool = True) -> None:
         super().__init__()
         self._foreign, self._devices = foreign, _DEVICES if exact else ()
         self.used: list[str] = []
-        self.autocasts = False
+        self.autocasts = self.has_large_logits = False
 
     def __torch_function__(
         self,
@@ -82,14 +88,31 @@ class Watch(TorchFunctionMode):
             torch.set_autocast_enabled(device, False)  # until the model leaves its block
         if self._foreign:
             self.used += filter(None, map(self._foreign.get, map(id, tree_leaves((args, kwargs)))))
+            if func is nn.functional.scaled_dot_product_attention:
+                self.has_large_logits |= _logit_bound(*args, **(kwargs or {})) > _LARGE_LOGIT
+            # No mode sees inside this one, so its logits may be of any size.
+            self.has_large_logits |= func is nn.functional.multi_head_attention_forward
         return func(*args, **(kwargs or {}))
+
+
+def _logit_bound(
+    query: Tensor, key: Tensor, *_: Any, scale: float | None = None, **__: Any
+) -> float:
+    lengths = query.norm(dim=-1).max() * key.norm(dim=-1).max()
+    return float(lengths) * (scale or query.shape[-1] ** -0.5)
 
 
 def end_autocast(model: nn.Module) -> None:
     """Make `model` ignore its own autocast, whoever calls it."""
-    model.forward = update_wrapper(partial(_watched, model.forward), model.forward)
+    model.forward = update_wrapper(partial(_within, Watch, model.forward), model.forward)
 
 
-def _watched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with Watch():
+def end_fused_attention(model: nn.Module) -> None:
+    """Make `model` use plain attention, whoever calls it."""
+    plain = partial(sdpa_kernel, SDPBackend.MATH)
+    model.forward = update_wrapper(partial(_within, plain, model.forward), model.forward)
+
+
+def _within(context: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with context():
         return forward(*args, **kwargs)

@@ -25,6 +25,9 @@ def repeatable(device: torch.device, *, tf32: bool = False, threads: int = 1) ->
         if device.type == "cuda":
             _fix_cuda(restore)
             restore.enter_context(cuda_float32(tf32=tf32))
+        # The fused kernels' gradients are far off where attention's logits are large, as Pythia's
+        # are. On a GPU they also do not repeat themselves, and draw other masks than a replay.
+        restore.enter_context(sdpa_kernel(SDPBackend.MATH))
         _leave_autocast(restore, device)
         yield
 
@@ -57,9 +60,6 @@ def _fix_cuda(restore: ExitStack) -> None:
     ]:
         restore.callback(setattr, owner, flag, getattr(owner, flag))
         setattr(owner, flag, value)
-    # Under `warn_only` the fused kernels' backward does not repeat itself. They also draw other
-    # dropout masks than this one, which a replay needs for its second derivative.
-    restore.enter_context(sdpa_kernel(SDPBackend.MATH))
     if not torch.are_deterministic_algorithms_enabled():
         restore.callback(torch.use_deterministic_algorithms, False)
         torch.use_deterministic_algorithms(True, warn_only=True)
