@@ -192,6 +192,13 @@ def test_a_board_of_format_3_keeps_its_scores_and_caveats_through_a_review(tmp_p
     assert (result.audit.queries, result.n_queries) == (10, 10)
 
 
+def test_a_pass_of_format_3_stands_in_its_bundle_and_on_a_board_of_format_4(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v6_audit", tmp_path / "copy")
+    result = Benchmark.load_pretrained(folder / "bundles/passed").evaluate(*RUNS["grad_dot"])
+    assert (result.audit.format_version, result.audit.passed) == (3, True)
+    assert Leaderboard(folder / "board").to_dict()["benchmarks"]["passed"]["audit"]["passed"]
+
+
 def test_a_saved_audit_and_a_pooled_table_still_open():
     folder = FIXTURES / "v3_audited"
     verdict = json.loads((folder / "bundles/audited/audit.json").read_text())

@@ -1,15 +1,17 @@
-"""The audit: whether any of the trivial scores wins a benchmark."""
+"""The audit: whether any of the listed trivial scores wins a benchmark."""
 
+import tempfile
 import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import permutations
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tdahub._randomness import permutation
+from tdahub._randomness import derive_seed, permutation
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import data_hashes
@@ -17,6 +19,7 @@ from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict
 from tdahub.benchmarks.evaluate import baselines, evaluation, grid_search
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options
+from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.registry import resolve_explainer
 from tdahub.metrics.builtin.retrieval import (
@@ -33,9 +36,11 @@ from tdahub.results.layout import pairs
 from tdahub.results.result import BenchmarkResult
 from tdahub.results.standings import Standings
 from tdahub.results.verdict import FORMAT_VERSION, Verdict
+from tdahub.store.tensors import save_checkpoint
 
 METHODS = ("similarity", "grad_dot", "grad_cos", "ekfac")
 BLIND = "best_query_blind"
+UNTRAINED = "untrained_"  # and the name of the method
 _MOST_TO_PERMUTE = 7
 _MOST_MODELS = 4
 
@@ -46,12 +51,14 @@ class Audit:
     Attributes
     ----------
     passed
-        Whether the truth is causal, and a built-in method beats every trivial score beyond noise.
+        Whether the truth is causal, and a built-in method beats each trivial one of `scores`
+        beyond noise. It shows nothing about scores that were not tried.
     reasons
         Sentences that say why it passed, or what went wrong.
     scores
         Name -> result on the test split: of the best method, of the best of each trivial family,
-        and of ``best_query_blind``, a ranking made from the truth that is the same for all queries.
+        of the best method on untrained weights, such as ``untrained_ekfac``, and of
+        ``best_query_blind``, a ranking made from the truth that is the same for all queries.
     figures
         ``ceiling`` is a perfect score or the noise ceiling, and ``headroom`` its distance from the
         best trivial score. For planted truth, ``effect`` is the share of queries that have their
@@ -66,7 +73,7 @@ class Audit:
 
     def __init__(self, _verdict: Verdict, _comparison: Comparison) -> None:
         self._verdict, self._comparison = _verdict, _comparison
-        self.passed, self.reasons = _verdict.passed, list(_verdict.reasons)
+        self.passed, self.reasons = bool(_verdict.passed), list(_verdict.reasons)
         self.scores, self.figures = dict(_comparison.results), dict(_verdict.figures)
 
     def __repr__(self) -> str:
@@ -82,15 +89,21 @@ class _Finding(NamedTuple):
 
 
 def audit(
-    bench: LoadedBenchmark, names: Sequence[str], draw: Draw, tune: bool, retrain: bool, save: bool
+    bench: LoadedBenchmark,
+    names: Sequence[str],
+    draw: Draw,
+    tune: bool,
+    retrain: bool,
+    save: bool,
+    caching: Caching | None = None,
 ) -> Audit:
     names = [names] if isinstance(names, str) else list(names)
-    families = baselines.families(bench)
+    families = baselines.audited_families(bench)
     if (named := baselines.EMBEDDING).name in names:
         families.append(named)
         names = [name for name in names if name != named.name] or METHODS
     methods = _built_in(names)
-    options, queries = Options(draw), bench.queries(draw)
+    options, queries = Options(draw, caching or Caching()), bench.queries(draw)
     if save:
         _check_may_save(bench, len(queries))
     findings = [_Finding(False, "It is a diagnostic, on which no score is the best.")]
@@ -101,8 +114,14 @@ def audit(
         truth = bench.ground_truth(queries)
         trivials = _trivial_scores(bench, families, truth, options)
         scores = _best_method(bench, methods, options, tune)
+        findings = []
+        try:
+            trivials |= _untrained(bench, [*scores], options, tune)
+        except ConfigError as error:
+            findings.append(_Finding(False, f"No method could run on untrained weights. {error}"))
         figures = _headroom(bench, truth, draw, list(trivials.values()))
-        findings = [_lead(scores, trivials, ", ".join(methods) + ("" if tune else " (not tuned)"))]
+        tried = ", ".join(methods) + ("" if tune else " (not tuned)")
+        findings.insert(0, _lead(scores, trivials, tried))
         if _is_planted(truth) and bench.task.passes[0].has_queries:
             findings.append(_causality(bench, queries, truth, retrain, figures))
     passed, scores = all(finding.holds for finding in findings), scores | trivials
@@ -130,7 +149,8 @@ def _check_may_save(bench: LoadedBenchmark, queries: int) -> None:
             f"{bench.repo_id} is published, so its audit cannot be saved. Audit the folder that "
             "it was pushed from, and push that again."
         )
-    if (saved := saved_verdict(bench.bundle)) and queries < (saved.queries or 0):
+    saved = saved_verdict(bench.bundle)
+    if saved and saved.format_version == FORMAT_VERSION and queries < (saved.queries or 0):
         raise ConfigError(
             f"The saved verdict on {bench.card.id} rests on {saved.queries:,} queries, and one on "
             f"{queries:,} cannot replace it. Raise max_eval_n, or do not save."
@@ -184,6 +204,28 @@ def _best_method(
     return {name: choices[name].run(bench, options) for name in best}
 
 
+def _untrained(
+    bench: LoadedBenchmark, winners: list[str], options: Options, tune: bool
+) -> dict[str, BenchmarkResult]:
+    """Return the winner's score on the weights before training, for which it is tuned anew.
+
+    A method that replays training has no such score, and EK-FAC stands in for it.
+    """
+    if not (winners and bench.bundle.checkpoints):
+        return {}
+    seed = derive_seed(bench.card.seed, "model")
+    architecture = bench.architecture.to_retrain(bench.written.model, bench.offline)
+    # Where the weights were given, the card's model may be the trained one.
+    make = architecture.random if bench.adopted else architecture.fresh
+    with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
+        save_checkpoint(path := Path(folder, "untrained.safetensors"), make(seed), 1.0)
+        for name in dict.fromkeys([*winners, "ekfac"]):
+            method = Method(resolve_explainer(name), untrained=path)
+            if found := _best_method(bench, {UNTRAINED + name: method}, options, tune):
+                return found
+    raise ConfigError(f"{winners[0]} has no score there.")
+
+
 def _headroom(
     bench: LoadedBenchmark, truth: Truth, draw: Draw, trivials: list[BenchmarkResult]
 ) -> dict[str, float]:
@@ -211,7 +253,8 @@ def _lead(
     ours, theirs = f"{result[SCORE]:.3f}", f"{trivials[rival][SCORE]:.3f}"
     if result.expl_kwargs:
         ours += f", tuned to {pairs(result.expl_kwargs)}"
-    reason = f"{name} ({ours}) beats every trivial score ({rival}: {theirs})"
+    beaten = f"all {len(trivials)} trivial scores that were tried"
+    reason = f"{name} ({ours}) beats {beaten} ({rival}: {theirs})"
     if unbeaten:
         who = "One ranking for all queries" if rival == BLIND else f"The trivial {rival}"
         reason = (

@@ -421,10 +421,10 @@ class Benchmark:
         retrain: bool = True,
         save: bool = False,
     ) -> Audit:
-        """Test whether any of the trivial scores wins this benchmark.
+        """Test whether any of the listed trivial scores wins this benchmark.
 
         It passes if its truth is causal, and if the best of the built-in `explainers`, chosen on
-        the tune split, beats every trivial score beyond noise. With ``tune=False`` they keep their
+        the tune split, beats each of those scores beyond noise. With ``tune=False`` they keep their
         default arguments. Planted truth is checked by retraining up to four models, so with
         ``retrain=False`` it cannot pass. `save` writes the verdict into the bundle, whose
         fingerprint stays the same. Scores are on up to `max_eval_n` queries.

@@ -38,7 +38,7 @@ def audit(
     workers: WorkerCount = None,
     as_json: Annotated[bool, Option("--json", help="Print id -> verdict.")] = False,
 ) -> None:
-    """Test whether a trivial score wins a benchmark. The status is 1 if any audit fails."""
+    """Test whether a listed trivial score wins a benchmark. The status is 1 if an audit fails."""
     from tdahub.benchmarks import Benchmark
     from tdahub.benchmarks.audit import METHODS
 

@@ -18,10 +18,11 @@ from tdahub.config.dataset import Name
 from tdahub.config.documents import LARGE_JSON_BYTES, check_bytes, check_size, parse_json
 from tdahub.config.strict import Strict
 from tdahub.errors import ConfigError, IntegrityError
+from tdahub.results.verdict import Outcome
 from tdahub.store.manifest import format_version, hash_json
 
 # Each version only added keys that may be left out, so an earlier file is read as it is.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 BOARD, SCORES, ENTRY = "board.json", "scores.json", "entry.json"
 MAX_BENCHMARKS = 64  # an entry is one commit
 BASELINE = " (baseline)"
@@ -98,11 +99,6 @@ class Tree(ABC):
             raise IntegrityError(str(error)) from None
 
 
-class AuditVerdict(Strict):
-    passed: bool
-    reasons: list[str]
-
-
 class Pin(Strict):
     """One version of one benchmark, and the queries that every entry answers."""
 
@@ -123,7 +119,7 @@ class Pin(Strict):
     # These only describe it, and may change on a board that has scores.
     description: str | None = None
     k: list[int] = Field(default_factory=list)  # how many top rows its metric looks at
-    audit: AuditVerdict | None = None
+    audit: Outcome | None = None
 
     @property
     def max_bytes(self) -> int:

@@ -17,10 +17,11 @@ from tdahub.benchmarks.loader import load
 from tdahub.benchmarks.location import Located, locate
 from tdahub.errors import ConfigError, IntegrityError, suggest
 from tdahub.hub.repo import Content
-from tdahub.leaderboard.formats import BOARD, MAX_BENCHMARKS, AuditVerdict, Board, Kind, Pin
+from tdahub.leaderboard.formats import BOARD, MAX_BENCHMARKS, Board, Kind, Pin
 from tdahub.leaderboard.instructions import board_readme
 from tdahub.leaderboard.place import PathLike, Place
 from tdahub.leaderboard.sealed import remember_sealed
+from tdahub.results.verdict import Outcome
 from tdahub.store.manifest import MANIFEST, read_manifest
 from tdahub.training.workers import Workers
 
@@ -48,7 +49,7 @@ def pin_of(bench: LoadedBenchmark, draw: Draw) -> Pin:
         shape=list(bench.shape(queries)),
         description=bench.card.description,
         k=np.ravel(bench.task.metric_args().get("k", [])).tolist(),
-        audit=AuditVerdict(passed=verdict.passed, reasons=verdict.reasons) if verdict else None,
+        audit=Outcome(**verdict.model_dump(include={*Outcome.model_fields})) if verdict else None,
     )
 
 

@@ -23,7 +23,7 @@ def board_document(state: BoardState, place: Place) -> Plain:
     entries = {entry.submission.name: entry for entry in state.intact.values()}
     pins, ledger = state.board.benchmarks, state.ledger
     benchmarks: Plain = {
-        pin.id: pin.model_dump(exclude={"id"})
+        pin.id: pin.model_dump(exclude={"id": True, "audit": {"format_version"}})
         | {"max_bytes": pin.max_bytes}
         | _table(ledger.benchmarks.get(pin.id, Ranking()), entries, [pin])
         for pin in pins
@@ -256,9 +256,9 @@ def _suite(kind: str, suite: Plain, benchmarks: Plain) -> View:
 
 
 def _suite_audit(audits: Plain) -> tuple[bool | None, str]:
-    if failed := [key for key, audit in audits.items() if audit and not audit["passed"]]:
+    if failed := [key for key, audit in audits.items() if audit and audit["passed"] is False]:
         return False, f"The audit fails on {', '.join(failed)}. Each one's table says why."
-    if unknown := [key for key, audit in audits.items() if not audit]:
+    if unknown := [key for key, audit in audits.items() if not (audit and audit["passed"])]:
         return None, f"Not audited: {', '.join(unknown)}."
     return True, "Each of these benchmarks passes its audit. Each one's table says why."
 
@@ -301,6 +301,8 @@ def _k_text(summary: str, k: list[int]) -> str | None:
 def _audit_text(audit: Plain | None) -> str:
     if audit is None:
         return "Not audited, so a score that ignores the model or the query might win it."
+    if audit["passed"] is None:
+        return " ".join(audit["reasons"])
     verdict = "found" if audit["passed"] else "could not show"
     reasons = " ".join([*audit["reasons"], AUDITS_OWN])
-    return f"An audit {verdict} that it takes attribution to win. {reasons}"
+    return f"An audit {verdict} that none of the trivial scores that it tried wins. {reasons}"

@@ -70,7 +70,7 @@ _WORDS = {
     "fixed run": "Each retraining repeats the main run, with the same initial weights and order, "
     "and gives the rows that are left out the weight 0.",
     "audit": "A test of whether a listed trivial score wins a benchmark. It is passed if the "
-    "truth is causal, and a built-in method beats every trivial score beyond noise.",
+    "truth is causal, and a built-in method beats each of them beyond noise.",
 }
 # The kinds of benchmark on a board, from the hardest to win without attributing.
 KINDS = {

@@ -197,7 +197,7 @@ class BenchmarkResult(Mapping[str, float]):
             row.append(Cell(layout.seconds(self.seconds)))
         notes = [f"Score: {self.measure}, on {self.scored_on}. Brackets hold 95 % intervals."]
         notes += [f"‡ {caveat}." for caveat in self.caveats]
-        notes += [self.audit.note] if self.audit else []
+        notes += [self.audit.note_on()] if self.audit else []
         return pages.to_html(layout.Layout(self.bench_id, header, layout.scaled([row]), notes))
 
     def by(self, column: str = "label") -> dict[int, "BenchmarkResult"]:

@@ -83,10 +83,10 @@ def scores_table(standings: Standings) -> Layout:
         caption += [f"Score: {first.measure}."] if SCORE in keys else []
         caption += [] if first.ranked else [glossary.DIAGNOSTIC]
         sample = f"Sample: {_sample(standings)}; {origin}, fingerprint {first.fingerprint[:12]}."
-        sources = [standings.audit.note, sample] if standings.audit else [sample]
+        sources = [standings.audit.note_on(), sample] if standings.audit else [sample]
     remarks, key = _remarks(standings), _key([standings])
     notes = [*caption, *sources, *remarks, *_edges([standings], [_label(standings)]), *key]
-    if standings.audit and not standings.audit.passed and ranks:
+    if standings.audit and standings.audit.passed is False and ranks:
         caption.append("This benchmark fails its audit.")
     caption += [*_caveats(remarks), *key]
     header = ["explainer", *(heading for heading, _ in columns)]
@@ -167,7 +167,7 @@ def to_csv(columns: Sequence[Standings]) -> str:
             row += [column.refusals.get(name), column.title, *(source or [""] * 4)]
             row += [". ".join(column.caveats(name)), column.cost(name, "setup_seconds")]
             row += [column.cost(name, "seconds_per_query"), _models(column, name), column.seeds]
-            row += [audit and ("passed" if audit.passed else "failed")]
+            row += [audit and {True: "passed", False: "failed", None: "outdated"}[audit.passed]]
             rows.append([*row, *(column.cost(name, kind) for kind in sizes)])
     out = io.StringIO()
     csv.writer(out, lineterminator="\n").writerows(
@@ -301,7 +301,7 @@ def _audits(columns: Sequence[Standings], labels: Sequence[str]) -> list[str]:
         if column.audit and column.audit.passed:
             passed.append(label)
         elif column.audit and column.ranks:
-            notes.append(f"{label} FAILS its audit. {column.audit.findings}")
+            notes.append(column.audit.note_on(label))
     if passed:
         which = "every benchmark" if len(passed) == len(labels) else ", ".join(passed)
         notes.append(f"The audit is passed by {which}.")

@@ -171,3 +171,12 @@ def test_what_has_no_tokens_to_remove_is_refused(bench, llama, make_card, tmp_pa
     card = make_card(task="counterfactual_removal", task_args={"k": 1, "unit": "token"})
     with pytest.raises(ConfigError, match="needs head: causal_lm"):
         Benchmark.train(card)
+
+
+def test_an_audit_sets_the_winner_against_token_counts_and_the_pretrained_weights(bench, llama):
+    audit = bench.audit(["grad_dot"], max_eval_n=1, tune=False)
+    assert {"ngram_learner", "kernel_learner", "weighted_overlap"} < audit.scores.keys()
+    queries, start = bench.queries(1), AutoModelForCausalLM.from_pretrained(llama)
+    terms = GradDot(start, bench.train_dataset).explain_tokens(queries.inputs, queries.targets)
+    expected = bench.score(terms[:, bench.train_dataset.loss_terms()], max_eval_n=1)["score"]
+    assert audit.scores["untrained_grad_dot"]["score"] == pytest.approx(expected)

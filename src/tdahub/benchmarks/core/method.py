@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from tdahub.errors import ConfigError, ExplainerError
@@ -17,6 +18,7 @@ class Method:
     One that does not `use_model` gets an empty module, so the architecture's code is not needed.
     One that `warms_up` first explains one query for nothing, so that its set-up can be timed.
     Methods that differ in `damping` alone may share a dict of `fitted` explainers, by their pass.
+    One with `untrained` weights gets that checkpoint, and nothing that training made.
     """
 
     cls: type
@@ -25,6 +27,7 @@ class Method:
     use_model: bool = True
     warms_up: bool = False
     fitted: dict[Any, Any] | None = None
+    untrained: Path | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.kwargs, Mapping | None):

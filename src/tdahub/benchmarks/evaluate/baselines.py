@@ -46,6 +46,32 @@ _BLIND = Family(
         for label, by, sign in product(_BY_LABEL, ("loss", "margin"), (1, -1))
     ],
 )
+# Tuning these takes longer than most methods do, so a table shows them only where they are named.
+_FITTED = [
+    Family(
+        "weighted_overlap",
+        [{"rarity": rarity, "link": link} for link, rarity in product((0, 1, 3), (1, 3))],
+    ),
+    Family(
+        "kernel_learner",
+        [
+            *({"width": width, "ridge": ridge} for width in (0.5, 2, 8) for ridge in (0.1, 1, 10)),
+            *({"width": width, "ridge": 1, "labels": False} for width in (0.1, 0.5, 2)),
+        ],
+    ),
+    Family(
+        "neighbour_labels",
+        [
+            {"among": "none"},
+            *({"among": "queries", "k": k} for k in (5, 30)),
+            *({"among": "rows", "shift": shift} for shift in (0, 1, -1)),
+        ],
+    ),
+    Family(
+        "ngram_learner",
+        [{"order": order, "prior": prior} for order, prior in product((1, 2, 3), (30, 1000))],
+    ),
+]
 
 
 def families(bench: LoadedBenchmark) -> list[Family]:
@@ -54,8 +80,13 @@ def families(bench: LoadedBenchmark) -> list[Family]:
     return _GENERAL + [_WORDS] * (bench.task.kind != "tensors") + [_BLIND] * is_fitted
 
 
+def audited_families(bench: LoadedBenchmark) -> list[Family]:
+    """Return those that an audit runs. One that does not apply to the rows refuses them."""
+    return families(bench) + _FITTED
+
+
 def is_trivial(method: Method) -> bool:
-    every = [*_GENERAL, _WORDS, EMBEDDING, _BLIND]
+    every = [*_GENERAL, _WORDS, EMBEDDING, _BLIND, *_FITTED]
     return any(method.cls is resolve_explainer(each.name) for each in every)
 
 

@@ -96,6 +96,9 @@ class Attribution:
             "row_fit": self._row_fit,
             **task.offered(bench),
         }
+        if method.untrained:
+            paths = [method.untrained]
+            offered = {name: offered[name] for name in offered.keys() - {"trainer", "ensemble"}}
         if (tokenizer := bench.architecture.tokenizer) is not None:
             offered["collate_fn"] = partial(collate, pad_id=tokenizer.pad_token_id)
             if "tokenizer" in keywords(method.cls)[0]:

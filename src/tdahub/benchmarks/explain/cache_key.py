@@ -82,7 +82,7 @@ def wanted_for(attribution: Attribution, caveats: list[str]) -> Wanted:
     if task.fresh_runs:  # This decides the default of Unrolled's members.
         offered["members"] = "for fresh runs"
     taken = keywords(method.cls)[0] - (method.kwargs or {}).keys()
-    weights = task.model_hash(bench, kind)
+    weights = task.model_hash(bench, kind) + (" before training" if method.untrained else "")
     # Self-influence is of the training rows, whichever of them are then scored.
     draw = {name: value if kind.has_queries else None for name, value in vars(queries.draw).items()}
     key = Key(
