@@ -23,6 +23,7 @@ from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.evaluate import evaluation, grid_search, retraining
 from tdahub.benchmarks.evaluate.compare import compare
 from tdahub.benchmarks.evaluate.evaluation import Options
+from tdahub.benchmarks.evaluate.stored_results import save_comparison, stored_comparison
 from tdahub.benchmarks.explain import explanations
 from tdahub.benchmarks.explain.attribution import Attribution, passes_of
 from tdahub.benchmarks.explain.explanations import Caching
@@ -40,6 +41,7 @@ from tdahub.metrics.truth import Truth
 from tdahub.objectives import Objective
 from tdahub.results.comparison import Comparison
 from tdahub.results.result import BenchmarkResult
+from tdahub.store.catalog import is_shipped
 from tdahub.store.code_hash import running
 from tdahub.store.manifest import MANIFEST
 from tdahub.training.devices import usable_device
@@ -103,7 +105,8 @@ class Benchmark:
         ----------
         bench_id
             A bundle's folder, a Hub repo (``org/name@v2``) or a built-in name. The last means the
-            repo in ``TDAHUB_NAMESPACE`` if that is set, and is otherwise built from its card, once.
+            repo in ``TDAHUB_NAMESPACE`` if that is set. Otherwise it means the bundle that is
+            shipped for a suite's benchmark, and any other is built from its card, once.
         cache_dir
             Holds downloads and built-in builds, in place of ``TDAHUB_HOME``.
         device
@@ -395,8 +398,26 @@ class Benchmark:
         The best of each family of trivial scores is added, unless ``baselines=False``.
         ``tune=True`` adds a row for each method at the best point of its ``grid``, and
         ``cost=True`` splits a method's seconds into set-up and queries, and gives its peak memory.
+        ``with_results=True`` ranks them among the stored `results`, by default on those queries.
         """
         return compare(loaded_of(self), explainers, **options)
+
+    def results(self) -> dict[str, BenchmarkResult]:
+        """Return the results that are stored with the benchmark, by name. Nothing is run."""
+        return stored_comparison(self._loaded.bundle, self.repo_id, self.commit).results
+
+    def save_results(self, comparison: Comparison) -> None:
+        """Store the results of `comparison` in the bundle, in place of any of the same names.
+
+        The fingerprint stays the same, and `push_to_hub` publishes them.
+        """
+        if self.commit or is_shipped(self._loaded.bundle):
+            raise ConfigError(
+                f"This is a copy of {self.repo_id or self.config.id}, whose results are the same "
+                "for everyone. Keep yours with comparison.to_json or, if the benchmark is yours, "
+                "save them in the folder that it was built in, and push that again."
+            )
+        save_comparison(self._loaded.bundle, comparison)
 
     def tune(
         self,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 import torch
 
@@ -33,7 +34,7 @@ def load(
     """Read a bundle's data and plant the choices that it stores. See `Built` for `written`."""
     bundle, offline, user = located.bundle, located.offline, user or UserObjects()
     task, device = task_for(bundle.card), usable_device(device)
-    architecture = task.architecture(user, bundle)
+    architecture = replace(task.architecture(user, bundle), offline=offline)
     stored = load_tensors(bundle.file(TRUTH))
     objective = task.objective(user, stored)
     labels = bundle.read_json(DATA).get("train", {}).get("labels", "classes")
@@ -43,6 +44,8 @@ def load(
     )  # fmt: skip
     decoded = {role: read(bundle, role, spec) for role, spec in task.datasets().items()}
     data, truth = plant(task, decoded, architecture, stored)
+    if "targets" not in truth:  # They are the labels, which a slim bundle does not hold.
+        truth = MappingProxyType({**truth, "targets": data.pool.labels.clone()})
     built = Built(
         task.card, data, truth, architecture, objective, user, device, bundle, written or task.card,
         offline, workers or Workers(), {},

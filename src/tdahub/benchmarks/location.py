@@ -1,4 +1,4 @@
-"""Where the bundle for an id or a card is: in a folder, on the Hub, or yet to be built."""
+"""Where the bundle for an id or a card is: in a folder, on the Hub, shipped, or yet to be built."""
 
 import os
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from tdahub._progress import notice
 from tdahub.benchmarks.build.builder import build_bundle, built_bundle
 from tdahub.benchmarks.core.registry import recipe_differences
 from tdahub.benchmarks.core.stages import BuildOptions
@@ -16,6 +17,7 @@ from tdahub.errors import ConfigError, HubError, IntegrityError, suggest
 from tdahub.hub.snapshots import Snapshot, pinned
 from tdahub.store import manifest
 from tdahub.store.bundle import CONFIG, Bundle, open_bundle
+from tdahub.store.catalog import shipped_names, unpacked
 from tdahub.store.manifest import MANIFEST, hash_file, read_manifest
 from tdahub.training.workers import Workers
 
@@ -85,6 +87,8 @@ def _builtin(
     device: str | torch.device | None,
     workers: Workers,
 ) -> Bundle:
+    if name in shipped_names():
+        return unpacked(name, cache_dir)
     card, folder = load_card(builtin_cards()[name]), builtin_folder(name, cache_dir)
     if bundle := built_bundle(card, folder):
         return bundle
@@ -102,6 +106,7 @@ def _builtin(
             f"{name} is not built yet, and its data is on the Hub. Run {command} while online, "
             "or set TDAHUB_DATA_MIRROR."
         )
+    notice(f"{name} is not shipped. It is built here, so its scores are local.")
     return build_bundle(card, BuildOptions(folder, device, workers=workers))
 
 
@@ -132,7 +137,8 @@ def locate_built(card: Card) -> Located:
     """Find the bundle that `card` built: in its folder, else in its repo. Nothing is trained."""
     folders = [save_folder(card, use_pid) for use_pid in (False, True) if card.bench_save_dir]
     if card.id in builtin_cards() and not card.differences(load_card(builtin_cards()[card.id])):
-        folders.append(builtin_folder(card.id))
+        is_shipped = card.id in shipped_names()
+        folders.append(unpacked(card.id).path if is_shipped else builtin_folder(card.id))
     refusal = None
     for folder in folders:
         try:

@@ -1,21 +1,25 @@
 """A comparison of explainers on several benchmarks, and on each under several card seeds."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tdahub._progress import notice, progress
 from tdahub.benchmarks.benchmark import Benchmark, Device, front_of, loaded_of
 from tdahub.benchmarks.core.provenance import recipe_of
-from tdahub.benchmarks.evaluate.compare import UnfinishedComparison, check_request
+from tdahub.benchmarks.evaluate.compare import UnfinishedComparison, check_request, stored_for
 from tdahub.benchmarks.evaluate.grid_search import declared_points
+from tdahub.benchmarks.evaluate.stored_results import on_first_queries, stored_comparison
 from tdahub.benchmarks.loader import load, reseeded
-from tdahub.benchmarks.location import PathLike, locate_built
+from tdahub.benchmarks.location import PathLike, locate, locate_built
 from tdahub.config.builtin import expand_suites
 from tdahub.config.card import load_card
-from tdahub.errors import ConfigError, TdahubError, whole_number
+from tdahub.errors import ConfigError, TdahubError, suggest, whole_number
+from tdahub.explainers.registry import resolve_explainer
 from tdahub.results.comparison import Comparison, SuiteComparison
 from tdahub.training.workers import Workers
 
@@ -29,6 +33,7 @@ def compare_suite(
     tune: bool = False,
     card_seeds: int = 1,
     cost: bool = True,
+    with_results: bool = False,
     device: Device = "cpu",
     offline: bool = False,
     workers: int | None = None,
@@ -51,6 +56,8 @@ def compare_suite(
         Build each card under its own seed and the next ones, once, and pool the scores.
     cost
         Split each method's time into set-up and seconds a query. It explains one query more.
+    with_results
+        Rank the methods among each benchmark's stored results, by default on those queries.
     device, offline, workers, ray
         As in `Benchmark.load_pretrained`.
     """
@@ -58,15 +65,18 @@ def compare_suite(
     _, methods = check_request(explainers, tune=tune, **options)
     if fixed := [name for name, method in methods.items() if tune and not declared_points(method)]:
         notice(f"No grid to tune, and so no tuned row: {', '.join(fixed)}.")
+    if with_results and card_seeds != 1:
+        raise ConfigError("Results are stored for each card's own seed. Leave out card_seeds.")
     loading = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     columns = load_columns(benchmarks, card_seeds, **loading)
+    for build in chain(*columns.values()) if with_results else ():
+        stored_for(loaded_of(build), {key: options[key] for key in options.keys() - {"baselines"}})
+    options |= {"tune": tune, "cost": cost, "with_results": with_results}
     found: dict[str, list[Comparison]] = {}
     try:
         with progress("Benchmarks", len(columns)) as advance:
             for name, builds in columns.items():
-                found[name] = [
-                    b.compare(explainers, tune=tune, cost=cost, **options) for b in builds
-                ]
+                found[name] = [build.compare(explainers, **options) for build in builds]
                 advance(1)
     except (TdahubError, KeyboardInterrupt) as error:
         if isinstance(error, UnfinishedComparison) and error.partial.results:
@@ -74,6 +84,42 @@ def compare_suite(
         if found:
             notice(f"Finished before the error:\n\n{SuiteComparison(found)}")
         raise
+    return SuiteComparison(found)
+
+
+def stored_suite(
+    benchmarks: Sequence[PathLike], max_eval_n: int | None = None, *, offline: bool = False
+) -> SuiteComparison:
+    """Return the stored results of suites and benchmarks. No rows are read, and nothing is run."""
+    found = {}
+    for name in expand_suites(benchmarks):
+        located = locate(name, offline=offline)
+        held = stored_comparison(located.bundle, located.repo_id, located.commit)
+        found[os.fspath(name)] = [on_first_queries(held, located.bundle, max_eval_n)]
+    return SuiteComparison(found)
+
+
+def recompute(benchmarks: Sequence[PathLike], name: str, **loading: Any) -> SuiteComparison:
+    """Run the stored method `name` again with its stored arguments, and set it beside itself."""
+    found = {}
+    for title, (bench,) in load_columns(benchmarks, 1, **loading).items():
+        if not (held := (results := bench.results()).get(name)):
+            raise ConfigError(f"{title} stores no result {name!r}. {suggest(name, results)}")
+        module, _, cls = (held.explainer or "").rpartition(".")
+        # What a bundle says must never choose code to import.
+        if not module.startswith("tdahub.") or '"<' in json.dumps(held.expl_kwargs):
+            raise ConfigError(
+                f"{name} needs its author's code or objects: {held.explainer} with "
+                f"{held.expl_kwargs}. Give those to `tdahub evaluate --with-results`."
+            )
+        again = f"{name} again"
+        new = bench.compare(
+            {again: (resolve_explainer(cls), held.expl_kwargs)}, with_results=True,
+            baselines=False, repeats=held.repeats, seed=held.seed,
+        )  # fmt: skip
+        pair = {each: new.results[each] for each in (name, again) if each in new.results}
+        refusals = {each: why for each, why in new.refusals.items() if each == again}
+        found[title] = [Comparison(pair, refusals)]
     return SuiteComparison(found)
 
 

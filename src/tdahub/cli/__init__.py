@@ -20,6 +20,7 @@ for _command in (
     checks.verify,
     checks.audit,
     evaluate.evaluate,
+    evaluate.results,
     evaluate.score,
     catalog.push,
     leaderboard.submit,

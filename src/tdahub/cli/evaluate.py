@@ -1,4 +1,4 @@
-"""``tdahub evaluate`` and ``score``, and the explainers that ``-e`` and ``--set`` name."""
+"""``tdahub evaluate``, ``results`` and ``score``, and the explainers that ``-e`` names."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ from tdahub.config.documents import parse_yaml
 from tdahub.errors import ConfigError, ExplainerError, suggest
 
 if TYPE_CHECKING:
-    from tdahub.results.comparison import Comparison
+    from tdahub.results.comparison import Comparison, SuiteComparison
 
 _OUTPUT, _SAMPLE, _CACHE = "Output", "Queries and repeats", "Cached attributions"
 _PAPER = "The table for a paper"
@@ -70,6 +70,13 @@ def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
     return Option(*names, help=text, rich_help_panel=panel, **more)
 
 
+AsFormat = Annotated[Format, _option(_OUTPUT, "How to print the table.", "--format")]
+Report = Annotated[
+    Path | None, _option(_OUTPUT, "Write tables and pictures as one page.", metavar="FILE")
+]
+Offline = Annotated[bool, Option("--offline", help="Load without the network.")]
+
+
 def evaluate(
     ids: options.BenchIds,
     explainers: Annotated[
@@ -83,6 +90,9 @@ def evaluate(
     baselines: Annotated[
         bool | None, Option(help="Add the trivial baselines. By default, to all but --json.")
     ] = None,
+    with_results: Annotated[
+        bool, _option(_PAPER, "Rank them among the stored results.", "--with-results")
+    ] = False,
     tune: Annotated[
         bool, _option(_PAPER, "Add each method at the best point of its grid.", "--tune")
     ] = False,
@@ -94,14 +104,16 @@ def evaluate(
     ] = None,
     device: options.Device = "cpu",
     batch_size: options.BatchSize = None,
-    offline: Annotated[bool, Option("--offline", help="Load without the network.")] = False,
+    offline: Offline = False,
     workers: options.WorkerCount = None,
     ray: options.RayAddress = None,
     estimate: Annotated[
         bool, Option("--estimate", help="Print the retraining that one score takes, and stop.")
     ] = False,
-    max_eval_n: Annotated[int, _option(_SAMPLE, "The most queries to score.", min=1)] = 1000,
-    eval_seed: Annotated[int, _option(_SAMPLE, "Seeds the choice of queries.")] = 42,
+    max_eval_n: Annotated[
+        int | None, _option(_SAMPLE, "The most queries: 1,000, or the stored ones.", min=1)
+    ] = None,
+    eval_seed: Annotated[int | None, _option(_SAMPLE, "Seeds their choice: 42.")] = None,
     split: Annotated[str, _option(_SAMPLE, "test, or tune to choose settings.")] = "test",
     repeats: Annotated[int, _option(_SAMPLE, "Runs of each explainer.", min=1)] = 1,
     reducer: Annotated[str, _option(_SAMPLE, "median, mode or max adds score_<it>.")] = "mean",
@@ -116,25 +128,21 @@ def evaluate(
     as_json: Annotated[
         bool, _option(_OUTPUT, "Print name -> result; with several IDs, under each.", "--json")
     ] = False,
-    form: Annotated[Format, _option(_OUTPUT, "How to print the table.", "--format")] = Format.TEXT,
-    report: Annotated[
-        Path | None, _option(_OUTPUT, "Write tables and pictures as one page.", metavar="FILE")
-    ] = None,
+    form: AsFormat = Format.TEXT,
+    report: Report = None,
 ) -> None:
     """Score and rank explainers on one benchmark, or on several in one table."""
-    if as_json and form != Format.TEXT:
-        raise ConfigError(f"Give --json or --format {form}, not both.")
-    if report and report.is_dir():
-        raise ConfigError(f"--report {report} is a folder. Name a file, such as report.html.")
+    _check_output(as_json, form, report)
+    given = {"max_eval_n": max_eval_n, "eval_seed": eval_seed, "split": split}
+    draw: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     loading: dict[str, Any] = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     if estimate:
-        return _estimate(expand_suites(ids), loading, max_eval_n, eval_seed, split)
+        return _estimate(expand_suites(ids), loading, draw)
     is_suite = not builtin_suites().keys().isdisjoint(ids)
     # Whatever an explainer or its library prints is no result.
     with redirect_stdout(sys.stderr):
         methods = parse_methods(explainers, settings)
         from tdahub.benchmarks import compare_suite
-        from tdahub.results.tables import render
 
         suite = compare_suite(
             ids,
@@ -142,18 +150,17 @@ def evaluate(
             baselines=bool(report or not as_json) if baselines is None else baselines,
             tune=tune,
             card_seeds=card_seeds,
-            cost=is_suite if cost is None else cost,
+            cost=(is_suite and not with_results) if cost is None else cost,
+            with_results=with_results,
             batch_size=batch_size,
-            max_eval_n=max_eval_n,
-            eval_seed=eval_seed,
             cache_dir=cache_dir,
             use_cached_expl=cached,
             metrics=metrics,
             repeats=repeats,
             reducer=reducer,
-            split=split,
             seed=seed,
             explanations_repo=explanations_repo,
+            **draw,
             **loading,
         )
     found = suite.comparisons
@@ -162,7 +169,7 @@ def evaluate(
         reasons = (f"{name} refused: {c.refusals[name]}" for c in every for name in methods)
         raise ExplainerError("\n".join(dict.fromkeys(reasons)))
     if not as_json:
-        print(render(list(suite._columns.values()), form, terminal_width()), end="")
+        _print_table(suite, form)
     elif card_seeds > 1:
         print(suite.to_json(), end="")
     else:
@@ -170,6 +177,51 @@ def evaluate(
         print(json.dumps(plain if is_suite or ids[1:] else plain[ids[0]], allow_nan=False))
     if report:
         suite.to_html(report)
+
+
+def results(
+    ids: options.BenchIds,
+    max_eval_n: Annotated[
+        int | None, Option(min=1, help="Show the scores on the first queries only.")
+    ] = None,
+    recompute: Annotated[
+        str | None, Option(metavar="NAME", help="Run this stored method again, and show both.")
+    ] = None,
+    device: options.Device = "cpu",
+    offline: Offline = False,
+    as_json: Annotated[bool, _option(_OUTPUT, "Print every result in full.", "--json")] = False,
+    form: AsFormat = Format.TEXT,
+    report: Report = None,
+) -> None:
+    """Show the results that are stored with benchmarks. Nothing is run."""
+    _check_output(as_json, form, report)
+    if recompute and max_eval_n:
+        raise ConfigError("--recompute runs on the stored queries. Leave out --max-eval-n.")
+    from tdahub.benchmarks import suites
+
+    if recompute:
+        suite = suites.recompute(ids, recompute, device=device, offline=offline)
+    else:
+        suite = suites.stored_suite(ids, max_eval_n, offline=offline)
+    if as_json:
+        print(suite.to_json(), end="")
+    else:
+        _print_table(suite, form)
+    if report:
+        suite.to_html(report)
+
+
+def _check_output(as_json: bool, form: Format, report: Path | None) -> None:
+    if as_json and form != Format.TEXT:
+        raise ConfigError(f"Give --json or --format {form}, not both.")
+    if report and report.is_dir():
+        raise ConfigError(f"--report {report} is a folder. Name a file, such as report.html.")
+
+
+def _print_table(suite: "SuiteComparison", form: Format) -> None:
+    from tdahub.results.tables import render
+
+    print(render(list(suite._columns.values()), form, terminal_width()), end="")
 
 
 def score(
@@ -190,7 +242,7 @@ def score(
     print(result.to_json().rstrip() if as_json else result)
 
 
-def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
+def _estimate(ids: list[str], loading: dict[str, Any], draw: dict[str, Any]) -> None:
     from tdahub.benchmarks.benchmark import Benchmark, loaded_of
     from tdahub.benchmarks.core.rows import Draw
     from tdahub.benchmarks.evaluate.retraining import estimate_scoring
@@ -198,7 +250,9 @@ def _estimate(ids: list[str], loading: dict[str, Any], *draw: Any) -> None:
     if loading["ray"]:
         raise ConfigError("--estimate times this machine. For a cluster, give --workers its cores.")
     for name in ids:
-        found = estimate_scoring(loaded_of(Benchmark.load_pretrained(name, **loading)), Draw(*draw))
+        found = estimate_scoring(
+            loaded_of(Benchmark.load_pretrained(name, **loading)), Draw(**draw)
+        )
         cost = "retrains nothing to score"
         if found:
             cost = (

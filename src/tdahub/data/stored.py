@@ -26,7 +26,7 @@ from tdahub.data.memory import MAX_BYTES, allocate
 from tdahub.data.sources import read_source
 from tdahub.data.table import DTYPES, MAX_TEXTS, Fields, Table, ragged
 from tdahub.errors import ConfigError, DataError, IntegrityError
-from tdahub.store.bundle import DATA, Bundle
+from tdahub.store.bundle import DATA, Bundle, build_locally
 from tdahub.store.disk import atomic_path
 
 FORMAT_VERSION = 2
@@ -69,11 +69,15 @@ def load_table(
         return _checked(read_table(bundle.file(f"data/{role}.parquet")), entry, spec)
     with suppress(IntegrityError):  # not fetched yet, or damaged since
         return _checked(read_table(_cached(entry)), entry, spec)
-    if offline and not settings.data_mirror():
+    if offline and not (settings.data_mirror() or spec.is_builtin):
         raise DataError(f"{spec} is not in the cache. Load {bundle.card.id} once while online.")
-    pinned = spec.model_copy(update={"revision": str(entry["revision"])})
+    # A slim bundle that was built from a mirror knows its rows by their hash alone.
+    pinned = (
+        spec.model_copy(update={"revision": str(entry["revision"])}) if entry["revision"] else spec
+    )
     table, _ = read_source(pinned, role=role, trained=coding_of(bundle), **reading)
-    write_table(_cached(entry), _checked(table, entry, spec))
+    advice = f" {build_locally(bundle)}" if bundle.is_slim else ""
+    write_table(_cached(entry), _checked(table, entry, spec, advice))
     return table
 
 
@@ -104,13 +108,14 @@ def _cached(entry: dict[str, Any]) -> Path:
     return settings.home() / "data" / f"{entry['sha256']}.parquet"
 
 
-def _checked(table: Table, entry: dict[str, Any], spec: DatasetSpec) -> Table:
+def _checked(table: Table, entry: dict[str, Any], spec: DatasetSpec, advice: str = "") -> Table:
     with suppress(LookupError, TypeError, ValueError, RuntimeError):  # fields that do not fit
         if table.content_hash() == entry["sha256"]:
             return table
     raise IntegrityError(
         f"The rows of {spec} do not match their content hash: they are not the data that this "
         "benchmark was built on. If TDAHUB_DATA_MIRROR is set, check its files or unset it."
+        + advice
     )
 
 

@@ -11,7 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AfterValidator, FiniteFloat, GetPydanticSchema, PlainSerializer, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    FiniteFloat,
+    GetPydanticSchema,
+    PlainSerializer,
+    PositiveInt,
+)
 from scipy.special import stdtrit
 from torch import Tensor
 
@@ -45,6 +52,9 @@ class Noise:
         queries, and that of each seed. `counts` says how many each part stands for.
     share
         Whether the score is a share, and so lies between 0 and 1.
+    by_query
+        ``[Q, M]`` or ``[Q, S]``, in the order of the query ids: what the parts were condensed from.
+        It is too large for JSON, and serves only to give the noise `of_some` queries.
 
     Selection adds a third part to ``held_out``. The queries are split in two in several ways, and
     each half selects rows. It holds the gap between the two models, on groups of held-out rows.
@@ -54,6 +64,7 @@ class Noise:
     parts: Sequence[Floats]
     counts: Sequence[PositiveInt]
     share: bool = False
+    by_query: Annotated[Any, Field(exclude=True)] = None
 
     def fits(self, n_queries: int) -> bool:
         """Return whether stored noise has the shape that its kind needs."""
@@ -68,7 +79,8 @@ class Noise:
     def of_subsets(cls, changes: np.ndarray) -> "Noise":
         """Condense `changes` ``[Q, M]``, whose rows are in the order of the query ids."""
         groups = [changes[start::_QUERY_GROUPS] for start in range(_QUERY_GROUPS)][: len(changes)]
-        return cls("subsets", [group.sum(0) for group in groups], [len(g) for g in groups])
+        parts, counts = [group.sum(0) for group in groups], [len(group) for group in groups]
+        return cls("subsets", parts, counts, by_query=changes)
 
     @classmethod
     def of_rows(cls, flipped: np.ndarray, clean: np.ndarray) -> "Noise":
@@ -79,7 +91,16 @@ class Noise:
     def of_held_out(cls, values: np.ndarray, share: bool = False) -> "Noise":
         """Condense `values` ``[S, H]``, of seeds by held-out rows, whose mean is the score."""
         parts = [_grouped(values.mean(0)), _grouped(values.mean(1))]
-        return cls("held_out", parts, values.shape[::-1], share)
+        return cls("held_out", parts, values.shape[::-1], share, values.T)
+
+    def of_some(self, places: np.ndarray) -> "Noise":
+        """Return the noise of some queries' score, given their rising `places` in `by_query`."""
+        rows = self.by_query[places]
+        return (
+            self.of_subsets(rows)
+            if self.kind == "subsets"
+            else self.of_held_out(rows.T, self.share)
+        )
 
     def with_halves(self, gaps: np.ndarray) -> "Noise":
         """Add `gaps` ``[K, H]`` between the models of two halves of the queries, for K splits."""

@@ -118,4 +118,6 @@ def _mean_noise(noises: Sequence[Noise | None]) -> Noise | None:
     if not known:
         return None
     parts = zip(*(noise.parts for noise in known), strict=True)
-    return replace(known[0], parts=[repeat_mean(np.stack(part)) for part in parts])
+    rows = [noise.by_query for noise in known]
+    by_query = None if rows[0] is None else repeat_mean(np.stack(rows))
+    return replace(known[0], parts=[repeat_mean(np.stack(p)) for p in parts], by_query=by_query)

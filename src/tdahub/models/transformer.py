@@ -39,14 +39,16 @@ class Transformer:
     reader: TextReader | ImageReader
 
     @classmethod
-    def stored(cls, args: TransformerArgs, bundle: Bundle) -> Self:
+    def stored(cls, args: TransformerArgs, bundle: Bundle, vocabulary: str | None = None) -> Self:
+        """Read it from `bundle`. A slim one needs its tokenizer's `vocabulary`."""
         reader: TextReader | ImageReader
         if args.reads_images:
             reader = ImageReader(bundle.read_json(f"{MODEL}/{readers.PREPROCESSOR}"))
             _ = reader.processor
         else:
             reader = TextReader(
-                bundle.read_text(f"{MODEL}/{readers.TOKENIZER}", readers.MAX_TOKENIZER_BYTES),
+                vocabulary
+                or bundle.read_text(f"{MODEL}/{readers.TOKENIZER}", readers.MAX_TOKENIZER_BYTES),
                 bundle.read_json(f"{MODEL}/{readers.TOKENIZER_CONFIG}"),
             )
             _ = reader.tokenizer

@@ -12,12 +12,14 @@ import torch
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
 
 from tdahub._version import __version__
-from tdahub.errors import MetricError, suggest
+from tdahub.errors import MetricError, suggest, whole_number
 from tdahub.metrics import TaskType
 from tdahub.metrics.intervals import Interval, mean_interval
 from tdahub.metrics.outputs import SCORE, Output
+from tdahub.metrics.repeats import summarise
 from tdahub.results import glossary, layout, pages, stored
 from tdahub.results.layout import Cell
+from tdahub.results.stored import FORMAT_VERSION
 from tdahub.results.verdict import Verdict
 
 
@@ -50,8 +52,10 @@ class BenchmarkResult(Mapping[str, float]):
     caveats
         Why the score is in doubt, such as a solver that did not converge, or a cache entry whose
         code has changed.
-    bench_id, task, fingerprint, repo_id, commit
-        The benchmark. `commit` is None for a local build.
+    bench_id, task, fingerprint, repo_id, commit, shipped
+        The benchmark. One with no `commit` that is not `shipped` with tdahub is a local build.
+    hardware, tdahub_version, stored
+        What the method ran on and with, and whether this result was read from the benchmark.
     ranked
         False for a diagnostic, on which no score is the best.
     split, max_eval_n, eval_seed, n_queries
@@ -65,7 +69,7 @@ class BenchmarkResult(Mapping[str, float]):
         After `tune`, each candidate's ``expl_kwargs`` with its ``score`` or its ``refusal``.
     """
 
-    format_version: int = stored.FORMAT_VERSION
+    format_version: int = FORMAT_VERSION
     outputs: dict[str, Output]
     seconds: float
     setup_seconds: float | None = None
@@ -83,6 +87,7 @@ class BenchmarkResult(Mapping[str, float]):
     credit: str | None = None  # who computed the truth, if it was imported
     repo_id: str | None
     commit: str | None
+    shipped: bool = False
     split: str
     max_eval_n: int | None
     eval_seed: int
@@ -98,6 +103,8 @@ class BenchmarkResult(Mapping[str, float]):
     at_edge: list[str] = field(default_factory=list)  # tuned to an end of their grid
     audit: Verdict | None = None
     tdahub_version: str = __version__
+    hardware: str | None = None
+    stored: bool = False
     query_ids: list[int]
     labels: list[int] | list[float]
     targets: list[int] | list[float]
@@ -222,6 +229,30 @@ class BenchmarkResult(Mapping[str, float]):
                 values = output.values[rows]
                 interval = None if output.metric in noisy else mean_interval(values)
                 outputs[key] = replace(output, values=values, noise=None, interval=interval)
+        return self._with(outputs, rows)
+
+    def first(self, max_eval_n: int | None) -> "BenchmarkResult":
+        """Return what a run on the first `max_eval_n` queries gives, without its time."""
+        if max_eval_n is None or max_eval_n >= self.n_queries:
+            return self
+        self._by_query(SCORE)
+        rows = np.arange(whole_number("max_eval_n", max_eval_n, 1))
+        places, outputs = np.sort(np.searchsorted(self.sorted_ids, self.query_ids)[rows]), {}
+        for key, output in self.outputs.items():
+            if output.noise and output.noise.by_query is None:
+                raise MetricError(
+                    f"This result came from JSON, which keeps the noise of all {self.n_queries:,} "
+                    "queries only in total. Use them all."
+                )
+            if output.per_query:
+                noise = output.noise and output.noise.of_some(places)
+                outputs[key] = replace(output, values=output.values[rows], noise=noise)
+        outputs = summarise([outputs])
+        for key, output in outputs.items():
+            output.interval = output.interval if self.ci.get(key) else None
+        return replace(self._with(outputs, rows), max_eval_n=int(max_eval_n), cached=True)
+
+    def _with(self, outputs: dict[str, Output], rows: np.ndarray) -> "BenchmarkResult":
         columns = {
             name: np.array(getattr(self, name))[rows].tolist()
             for name in ("query_ids", "labels", "targets")

@@ -106,9 +106,13 @@ class Standings:
         return list(dict.fromkeys(text for run in self.runs.get(name, ()) for text in run.caveats))
 
     def cost(self, name: str, kind: str) -> float | None:
-        """Return the mean of the results' attribute `kind`, if that is the cost of the method."""
-        runs = self.runs.get(name, ())
-        costs = [getattr(run, kind) for run in runs if run.is_timed]
+        """Return the mean of the results' attribute `kind`, if that is the cost of the method.
+
+        Costs on other hardware than the first method's would not compare, so they are None.
+        """
+        runs, firsts = self.runs.get(name, ()), next(iter(self.runs.values()), ())
+        pairs = zip(runs, firsts, strict=False)
+        costs = [getattr(a, kind) for a, b in pairs if a.is_timed and a.hardware == b.hardware]
         return fmean(costs) if runs and len(costs) == len(runs) and None not in costs else None
 
     def score(self, name: str, key: str = SCORE) -> Score:

@@ -1,7 +1,7 @@
 """The bundle: a built benchmark as a folder of verified files."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,10 @@ from tdahub.config.builtin import CREDIT_KEYS
 from tdahub.config.card import PLACEMENT_KEYS, Card
 from tdahub.config.documents import check_bytes, read_json, read_yaml
 from tdahub.errors import ConfigError, IntegrityError
-from tdahub.store.disk import exclusive, write_text
+from tdahub.store.disk import exclusive, write_bytes, write_text
 from tdahub.store.manifest import (
     MANIFEST,
+    SLIM,
     FileEntry,
     Manifest,
     damaged_files,
@@ -46,6 +47,11 @@ class Bundle:
     @property
     def fingerprint(self) -> str:
         return self.manifest.fingerprint
+
+    @property
+    def is_slim(self) -> bool:
+        """Whether its rows and its pretrained model are only pinned, as in a shipped bundle."""
+        return SLIM in self.manifest.files
 
     @property
     def checkpoints(self) -> list[Path]:
@@ -83,6 +89,15 @@ class Bundle:
             raise IntegrityError(f"Cannot read the bundle {self.card.id}: {error}") from None
 
 
+def build_locally(bundle: Bundle) -> str:
+    """Say what to do when what a slim bundle pins cannot be had."""
+    name = bundle.card.id
+    return (
+        f"To build on what you have, run `tdahub build {name} --out local` and use local/{name}, "
+        "whose scores are local."
+    )
+
+
 def write_json(path: Path, document: Any) -> None:
     write_text(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
 
@@ -90,12 +105,14 @@ def write_json(path: Path, document: Any) -> None:
 def fingerprint(folder: Path, files: dict[str, FileEntry]) -> str:
     """Hash the card, the data's content, the tensors, and a transformer's settings and tokenizer.
 
-    The card is hashed as stored, so that keys which later releases add change nothing.
+    The card is hashed as stored, so that keys which later releases add change nothing. That of a
+    slim bundle may be described anew, since everyone's results rest on its fingerprint.
     """
+    ignored = PLACEMENT_KEYS | ({"description", "license"} if SLIM in files else set())
     card, data = read_yaml(folder / CONFIG), read_json(folder / DATA, DATA)
     return hash_json(
         {
-            "card": {key: value for key, value in card.items() if key not in PLACEMENT_KEYS},
+            "card": {key: value for key, value in card.items() if key not in ignored},
             "data": {role: reference["sha256"] for role, reference in data.items()},
             "tensors": {
                 name: entry.sha256
@@ -116,21 +133,33 @@ def finish_bundle(folder: Path, readme: Callable[[str], str] | None = None) -> N
     write_manifest(folder, manifest)
 
 
-def attach(folder: Path, name: str, document: Any) -> None:
-    """Add a JSON file to a finished bundle, or replace it.
+def attach(
+    folder: Path,
+    name: str,
+    document: Any,
+    new: Mapping[str, bytes] | None = None,
+    obsolete: Collection[str] = (),
+) -> None:
+    """Add a JSON file to a finished bundle or replace it, with the `new` files that it names.
 
     A file that the manifest lists cannot change, so the document first joins under a spare name.
-    After each step the bundle is whole, and has the old document or the new one.
+    After each step the bundle is whole, and has the old document or the new one. The `obsolete`
+    files are those that only the old one names.
     """
     spare = f"new.{name}"
     with exclusive(folder.with_name(f".{folder.name}.lock"), f"writing to {folder.name}"):
         manifest = read_manifest(folder)
-        files = {file: entry for file, entry in manifest.files.items() if file not in (name, spare)}
+        gone = {name, spare, *obsolete}
+        files = {file: entry for file, entry in manifest.files.items() if file not in gone}
         others = Manifest(manifest.fingerprint, files)
+        for file, content in (new or {}).items():
+            write_bytes(folder / file, content)
+            others = others.with_file(file, content)
         for file in [spare, name] if name in manifest.files else [name]:
             write_json(folder / file, document)
             write_manifest(folder, others.with_file(file, (folder / file).read_bytes()))
-        (folder / spare).unlink(missing_ok=True)
+        for file in gone - {name}:
+            (folder / file).unlink(missing_ok=True)
 
 
 def attached_name(manifest: Manifest, name: str) -> str | None:

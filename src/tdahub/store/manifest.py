@@ -18,7 +18,9 @@ from tdahub.store.disk import write_bytes
 MANIFEST = "manifest.json"
 # The weights that a bundle's checkpoints share. Only a bundle with this file needs format 2.
 FROZEN = "frozen.safetensors"
-FORMAT_VERSION = 2
+# Marks a bundle that leaves out its rows and its pretrained model. Only that needs format 3.
+SLIM = "slim.json"
+FORMAT_VERSION = 3
 MAX_BYTES = 4 * 1024**2
 _DOCUMENT_BYTES = {
     ".yaml": documents.MAX_BYTES,
@@ -45,7 +47,8 @@ class Manifest:
         return Manifest(self.fingerprint, dict(sorted((self.files | {name: entry}).items())))
 
     def to_bytes(self) -> bytes:
-        document = {"format_version": 2 if FROZEN in self.files else 1, **asdict(self)}
+        version = 3 if SLIM in self.files else 2 if FROZEN in self.files else 1
+        document = {"format_version": version, **asdict(self)}
         return json.dumps(document, indent=1).encode() + b"\n"
 
 

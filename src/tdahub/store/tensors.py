@@ -18,9 +18,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from tdahub.config import settings
 from tdahub.errors import IntegrityError
 from tdahub.store.disk import atomic_path
-from tdahub.store.manifest import FROZEN
+from tdahub.store.manifest import FROZEN, SLIM, hash_json
 
 # The metadata of a checkpoint that leaves out the frozen weights: its rate, and their hash.
 _TRAINED_ONLY = "trained_only"
@@ -78,8 +79,8 @@ def save_checkpoint(path: Path, model: nn.Module, lr: float, *, frozen_once: boo
     With `frozen_once`, the frozen weights go to `FROZEN` beside the checkpoint's folder, for all
     checkpoints to share. A model with other frozen weights than that file's is written whole.
     """
-    frozen = {name: w for name, w in model.named_parameters() if not w.requires_grad}
-    if not (frozen_once and frozen and (digest := _shared(_frozen_file(path), frozen))):
+    frozen = frozen_weights(model)
+    if not (frozen_once and frozen and (digest := save_frozen(_beside(path), frozen))):
         save_tensors(path, model.state_dict(), {"lr": repr(float(lr))})
         return
     left_out, state = set(frozen.values()), model.state_dict(keep_vars=True)
@@ -87,7 +88,11 @@ def save_checkpoint(path: Path, model: nn.Module, lr: float, *, frozen_once: boo
     save_tensors(path, trained, {_TRAINED_ONLY: json.dumps([float(lr), digest])})
 
 
-def _shared(path: Path, frozen: Mapping[str, Tensor]) -> str | None:
+def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: w for name, w in model.named_parameters() if not w.requires_grad}
+
+
+def save_frozen(path: Path, frozen: Mapping[str, Tensor]) -> str | None:
     """Store `frozen` unless `path` is taken, and return their hash if that file now holds them."""
     digest = hash_tensors(frozen)
     if not path.exists():
@@ -102,13 +107,28 @@ def _narrowed(weight: Tensor) -> Tensor:
     return next(exact, weight) if weight.is_floating_point() else weight
 
 
-def _frozen_file(checkpoint: str | Path) -> Path:
+def _beside(checkpoint: str | Path) -> Path:
     return Path(os.path.abspath(checkpoint)).parent.parent / FROZEN
+
+
+def frozen_file(checkpoint: str | Path) -> Path:
+    """Return where a checkpoint's frozen weights belong: in its bundle or, if slim, in a cache."""
+    beside = _beside(checkpoint)
+    if not beside.with_name(SLIM).is_file():
+        return beside
+    return settings.home() / "frozen" / f"{hash_json(frozen_hash(checkpoint))[:32]}.safetensors"
+
+
+def frozen_hash(checkpoint: str | Path) -> str | None:
+    """Return the hash of the weights that a checkpoint leaves out, if it leaves out any."""
+    with suppress(*UNREADABLE, LookupError, TypeError), safe_open(checkpoint, "pt") as file:
+        return json.loads(file.metadata()[_TRAINED_ONLY])[1]
+    return None
 
 
 def checkpoint_bytes(path: Path) -> int:
     """Return the size of all that a checkpoint may load."""
-    return sum(file.stat().st_size for file in (path, _frozen_file(path)) if file.is_file())
+    return sum(file.stat().st_size for file in (path, frozen_file(path)) if file.is_file())
 
 
 def stored_rate(path: Path) -> float | None:
@@ -135,7 +155,7 @@ def load_checkpoint(model: nn.Module, path: str | Path) -> float:
 
 def _frozen_state(model: nn.Module, checkpoint: str | Path, digest: str) -> dict[str, Tensor]:
     """Return a checkpoint's frozen weights, a tied one under each of its names in `model`."""
-    path = _frozen_file(checkpoint)
+    path = frozen_file(checkpoint)
     state, metadata = _read(path) if path.is_file() else ({}, {})
     if metadata != {"sha256": digest}:
         raise IntegrityError(

@@ -31,7 +31,7 @@ def hub_card(
     figures = [(key, f"{value:,}") for key, value in evidence["rows"].items()]
     figures += [(key, f"{value:.4f}") for key, value in evidence["sanity_check"].items()]
     data = [
-        (role, _text(str(specs[role])), f"{entry['rows']:,}", entry.get("revision", "embedded"))
+        (role, _text(str(specs[role])), f"{entry['rows']:,}", _place(entry))
         for role, entry in references.items()
     ]
     sections = [
@@ -89,6 +89,10 @@ def _model(task: Task[Any], origin: dict[str, str]) -> str:
     if card.training:
         return f"{text}, trained by the recipe in `config.yaml`"
     return f"{text}, trained by its author's own function" if "train_fn" in origin else text
+
+
+def _place(entry: dict[str, Any]) -> str:
+    return entry.get("revision", "embedded") or "any with the hash in `data.json`"
 
 
 def _classes(names: list[str] | None) -> str:

@@ -19,11 +19,13 @@ from tdahub.data.tokenizing import refuse_special_tokens, tokenize
 from tdahub.errors import ConfigError, IntegrityError, TdahubError
 from tdahub.models.layers import initialise_anew
 from tdahub.models.pretrained import Pretrained, PretrainedSource
+from tdahub.models.readers import TOKENIZER
 from tdahub.models.registry import make_model, model_factory, require_size
 from tdahub.models.transformer import Transformer
 from tdahub.models.transformer_args import TransformerArgs
 from tdahub.objectives.base import FullObjective
-from tdahub.store.bundle import EVIDENCE, MODEL, Bundle
+from tdahub.store.bundle import EVIDENCE, MODEL, Bundle, build_locally
+from tdahub.store.tensors import frozen_file, frozen_hash, frozen_weights, hash_tensors, save_frozen
 from tdahub.training.predict import check_fit
 
 ModelFactory = Callable[[], nn.Module]
@@ -31,10 +33,11 @@ ModelFactory = Callable[[], nn.Module]
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
-    """The model that `spec` names or, in its place, the user's `own`."""
+    """The model that `spec` names or, in its place, the user's `own`. `offline` fetches nothing."""
 
     spec: ModelSpec
     own: ModelFactory | None = None
+    offline: bool = False
 
     @property
     def transformer(self) -> Transformer | None:
@@ -203,6 +206,33 @@ class _Stored(Architecture):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class _Pinned(_Stored):
+    """That of a slim bundle: its vocabulary and frozen weights are the pretrained model's.
+
+    The bundle holds the hashes of those weights, and of the tokens of its rows.
+    """
+
+    @cached_property
+    def transformer(self) -> Transformer:
+        pins = self.bundle.read_json(EVIDENCE)["origin"]
+        found = PretrainedSource.of(self.spec, offline=self.offline, pins=pins).transformer
+        vocabulary = found.reader.files().get(TOKENIZER)
+        return self._readable(lambda: Transformer.stored(found.args, self.bundle, vocabulary))
+
+    def blank(self, checkpoint: Path) -> nn.Module:
+        trained = self.bundle.checkpoints[-1]
+        if (digest := frozen_hash(trained)) and not (path := frozen_file(trained)).is_file():
+            frozen = frozen_weights(self.to_retrain(self.spec, self.offline).fresh(0))
+            if hash_tensors(frozen) != digest:
+                raise IntegrityError(
+                    f"The weights of {self.spec.args['pretrained']} are not those that "
+                    f"{self.bundle.card.id} was built on. {build_locally(self.bundle)}"
+                )
+            save_frozen(path, frozen)
+        return super().blank(checkpoint)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _OwnTransformer(Architecture):
     """The user's model, which reads its rows as the `named` pretrained one does."""
 
@@ -244,7 +274,7 @@ def architecture_for(
             raise ConfigError(f"model= is used as it is. Remove model.args.{min(unused)}.")
         named: Architecture = _FineTuned(spec, source=PretrainedSource.of(spec))
         return _OwnTransformer(spec, own, named=named) if own else named
-    named = _Stored(spec, bundle=bundle)
+    named = (_Pinned if bundle.is_slim else _Stored)(spec, bundle=bundle)
     if "model" in bundle.read_json(EVIDENCE).get("origin", {}):
         return _OwnTransformer(spec, own, named=named)
     if own:

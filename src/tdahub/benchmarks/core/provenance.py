@@ -2,12 +2,15 @@
 
 import math
 import os
+import platform
 import re
 from collections.abc import Mapping
-from pathlib import PureWindowsPath
+from functools import cache
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
+import torch
 
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.config.card import PLACEMENT_KEYS
@@ -29,6 +32,21 @@ def recipe_of(bench: LoadedBenchmark) -> dict[str, Any]:
         **{f"the {role} rows": digest for role, digest in data_hashes(bench.bundle).items()},
         **{f"the {part}": digest for part, digest in origin.items() if part != "checkpoints"},
     }
+
+
+def hardware(device: torch.device) -> str:
+    """Name what a method runs on. Times compare only where this is the same."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"{_processor()}, {threads} thread{'s' * (threads > 1)}"
+
+
+@cache
+def _processor() -> str:
+    linux = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", linux.read_text()) if linux.is_file() else None
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 def qualified_name(cls: Any) -> str:

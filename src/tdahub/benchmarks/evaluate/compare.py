@@ -13,6 +13,7 @@ from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate.baselines import families, is_trivial
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options, Reference
 from tdahub.benchmarks.evaluate.grid_search import TunedMethod, choose, declared_points
+from tdahub.benchmarks.evaluate.stored_results import STORED, on_first_queries, stored_comparison
 from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.errors import ConfigError, MetricError
 from tdahub.results.comparison import Comparison
@@ -32,8 +33,15 @@ def compare(
     baselines: bool = True,
     tune: bool = False,
     cost: bool = False,
+    with_results: bool = False,
     **options: Any,
 ) -> Comparison:
+    if with_results:
+        held, options = stored_for(bench, options)
+        baselines = baselines and not held.baselines
+        return _beside(
+            compare(bench, methods, baselines=baselines, tune=tune, cost=cost, **options), held
+        )
     shared, named = check_request(methods, tune=tune, **options)
     asked = {name: replace(method, warms_up=cost) for name, method in named.items()}
     runs: dict[str, tuple[Callable[[], TunedMethod], Options]] = {}
@@ -81,6 +89,43 @@ def compare(
     if reference.used and (first := next(iter(runs))) not in results:
         notice(f"{first} has no result, so pairwise metrics compare with {next(iter(results))}.")
     return so_far()
+
+
+def stored_for(
+    bench: LoadedBenchmark, options: Mapping[str, Any]
+) -> tuple[Comparison, dict[str, Any]]:
+    """Return the stored results on the queries that `options` ask for, by default on their own.
+
+    The options come back with those queries.
+    """
+    held = stored_comparison(bench.bundle, bench.repo_id, bench.commit)
+    first = next(iter(on_first_queries(held, bench.bundle, None).results.values()))
+    options = {"max_eval_n": first.max_eval_n, "eval_seed": first.eval_seed, **options}
+    draw = Options.named("compare", **options).draw
+    ids = bench.queries(draw).ids.tolist()
+    if draw.split != first.split or ids != first.query_ids[: len(ids)]:
+        raise ConfigError(
+            f"The results of {bench.card.id} are stored for {first.scored_on}, drawn with "
+            f"eval_seed={first.eval_seed}. Leave out split, eval_seed and max_eval_n, or ask for "
+            "fewer queries."
+        )
+    return on_first_queries(held, bench.bundle, len(ids)), options
+
+
+def _beside(live: Comparison, held: Comparison) -> Comparison:
+    """Return one comparison of both. Stored times are of another machine, so they are left out."""
+
+    def free(name: str) -> str:
+        return free(name + STORED) if name in live.results or name in live.refusals else name
+
+    results = {free(name): replace(result, cached=True) for name, result in held.results.items()}
+    refusals = {free(name): reason for name, reason in held.refusals.items()}
+    return Comparison(
+        live.results | results,
+        live.refusals | refusals,
+        baselines=[*live.baselines, *map(free, held.baselines)],
+        reference=live.reference,
+    )
 
 
 def check_request(

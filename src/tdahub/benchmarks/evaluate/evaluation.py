@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.passes import explaining
-from tdahub.benchmarks.core.provenance import described, qualified_name, recipe_of
+from tdahub.benchmarks.core.provenance import described, hardware, qualified_name, recipe_of
 from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.verdict import verdict_of
 from tdahub.benchmarks.evaluate.attribution_file import given_blocks, stored_caveats
@@ -33,6 +33,7 @@ from tdahub.metrics.registry import name_of
 from tdahub.metrics.repeats import Reducer, check_reducer, reducer_name, summarise
 from tdahub.metrics.suite import NEEDS_COMPARE, NEEDS_EXPLAINER, Metrics, metric_list
 from tdahub.results.result import BenchmarkResult
+from tdahub.store.catalog import is_shipped
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import load_tensors, save_tensors
 
@@ -241,6 +242,8 @@ class Scorer:
             credit=task.credit,
             repo_id=bench.repo_id,
             commit=bench.commit,
+            shipped=is_shipped(bench.bundle),
+            hardware=hardware(bench.device),
             audit=verdict_of(bench.bundle),
             **vars(queries.draw),
             caveats=list(dict.fromkeys([*caveats, *task.caveats(bench, queries)])),
