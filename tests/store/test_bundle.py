@@ -47,7 +47,7 @@ def test_damage_to_any_file_is_found_and_named(folder, damage, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=3, files=None), "format_version 3.*Upgrade"),
+        (lambda m: m.update(format_version=4, files=None), "format_version 4.*Upgrade"),
         (lambda m: m.update(format_version="1"), "damaged"),
         (lambda m: m.pop("files"), "damaged"),
         (lambda m: m.update(fingerprint="0" * 64), "does not match the fingerprint"),
