@@ -8,6 +8,7 @@ present description and credit, and its build's audit. If its recipe has changed
 """
 
 import argparse
+import lzma
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -107,7 +108,10 @@ def pack(folder: Path) -> None:
     places = catalog.packed_files(name, manifest)
     for file, place in places.items():
         content = (folder / file).read_bytes()
-        if not place.is_file() or place.read_bytes() != content:
+        if place.parent.name == catalog.TENSORS:
+            if not place.is_file():  # Its name is its hash.
+                write_bytes(place, lzma.compress(content))
+        elif not place.is_file() or place.read_bytes() != content:
             write_bytes(place, content)
     needed = {
         place

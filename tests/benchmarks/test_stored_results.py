@@ -52,7 +52,7 @@ def test_a_gap_to_a_stored_result_is_the_gap_to_a_live_one(task, tmp_path):
     bench.save_results(bench.compare({"dot": GradDot}, max_eval_n=24, baselines=False))
     again = Benchmark.load_pretrained(bench.path, workers=1)
     assert again.fingerprint == bench.fingerprint
-    for fewer, tolerance in [({}, 1e-12), ({"max_eval_n": 13}, 3e-4)]:
+    for fewer, tolerance in [({}, 1e-7), ({"max_eval_n": 13}, 3e-4)]:
         methods = {"cos": GradCos, "dot": GradDot}
         both = again.compare(methods, with_results=True, baselines=False, **fewer)
         live, held = both.results["dot"], both.results["dot (stored)"]

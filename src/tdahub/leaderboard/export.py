@@ -23,6 +23,7 @@ from tdahub.leaderboard.place import names_a_repo
 from tdahub.store.bundle import MODEL, write_json
 from tdahub.store.disk import atomic_path, write_text
 from tdahub.store.manifest import FROZEN, MANIFEST
+from tdahub.store.tensors import frozen_file, frozen_hash
 
 FORMAT_VERSION = 1
 
@@ -56,11 +57,16 @@ def export(pin: Pin, bench: LoadedBenchmark, queries: Queries, out: Path) -> Pat
         "ensemble": bench.task.offered(bench).get("ensemble", []),
         "random": RandomizedPass().checkpoints(bench.bundle),
     }
-    frozen = [bench.bundle.file(FROZEN)] if FROZEN in bench.bundle.manifest.files else []
-    for role, paths in (weights | {MODEL: bench.bundle.files_in(MODEL), "": frozen}).items():
-        for path in paths:
-            with atomic_path(folder / role / path.name) as part:
-                shutil.copyfile(path, part)
+    copies = {folder / role / path.name: path for role in weights for path in weights[role]}
+    if frozen := any(map(frozen_hash, bench.bundle.checkpoints)):
+        if bench.bundle.is_slim:
+            bench.model()  # which takes them from the pretrained model
+        copies[folder / FROZEN] = frozen_file(bench.bundle.checkpoints[-1])
+    for target, path in copies.items():
+        with atomic_path(target) as part:
+            shutil.copyfile(path, part)
+    if transformer := bench.architecture.transformer:
+        transformer.save(folder / MODEL)
     about = {
         "format_version": FORMAT_VERSION,
         **pin.model_dump(include={"id", "task", "fingerprint", "repo_id", "commit", "shape"}),

@@ -1,10 +1,10 @@
 """The bundles that the package carries. Reading this needs neither torch nor the network.
 
-Each has a folder of its documents and results. Tensors lie beside those folders under their
-hashes, so that a file which cards share is there once.
+Each has a folder of its documents and results. Tensors lie beside those folders, compressed and
+named by their hashes, so that a file which cards share is there once.
 """
 
-import shutil
+import lzma
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,7 @@ from tdahub.config import settings
 from tdahub.config.builtin import cards_folder
 from tdahub.errors import IntegrityError
 from tdahub.store.bundle import Bundle, open_bundle
-from tdahub.store.disk import atomic_path
+from tdahub.store.disk import write_bytes
 from tdahub.store.manifest import MANIFEST, Manifest, hash_file, read_manifest
 
 CATALOG = cards_folder() / "shipped"
@@ -37,7 +37,7 @@ def packed_files(name: str, manifest: Manifest) -> dict[str, Path]:
     places = {file: CATALOG / name / file for file in [*manifest.files, MANIFEST]}
     for file, entry in manifest.files.items():
         if file.endswith(".safetensors"):
-            places[file] = CATALOG / TENSORS / f"{entry.sha256[:32]}.safetensors"
+            places[file] = CATALOG / TENSORS / f"{entry.sha256[:32]}.xz"
     return places
 
 
@@ -49,10 +49,11 @@ def unpacked(name: str, cache_dir: str | PathLike[str] | None = None) -> Bundle:
         return open_bundle(folder)
     try:
         for file, source in packed_files(name, read_manifest(CATALOG / name)).items():
-            with atomic_path(folder / file) as part:
-                shutil.copyfile(source, part)
-    except OSError as error:
+            packed, is_tensors = source.read_bytes(), source.parent.name == TENSORS
+            write_bytes(folder / file, lzma.decompress(packed) if is_tensors else packed)
+    except (OSError, lzma.LZMAError) as error:
         raise IntegrityError(
-            f"Cannot unpack {name}: {error}. Set TDAHUB_HOME to a folder that you can write to."
+            f"Cannot unpack {name}: {error}. TDAHUB_HOME must be a folder that you can write to. "
+            "If it is, install tdahub again."
         ) from error
     return open_bundle(folder)

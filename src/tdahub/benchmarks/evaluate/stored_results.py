@@ -111,13 +111,21 @@ def _require_same_queries(results: dict[str, BenchmarkResult]) -> None:
 
 
 def _document(result: BenchmarkResult) -> dict[str, Any]:
-    by_query = {}
+    document, by_query = replace(result, audit=None).to_dict(), {}
     for key, output in result.outputs.items():
-        if output.per_query and output.noise and (values := output.noise.by_query) is not None:
+        if not output.noise:
+            continue
+        document["outputs"][key]["noise"]["parts"] = [*map(_short, output.noise.parts)]
+        if output.per_query and (values := output.noise.by_query) is not None:
             units = np.abs(values).max(1, keepdims=True) / _STEPS[output.noise.kind]
             steps = np.rint(values / np.where(units, units, 1)).astype(int)
-            by_query[key] = {"units": units.tolist(), "steps": steps.tolist()}
-    return replace(result, audit=None).to_dict() | {"noise_by_query": by_query}
+            by_query[key] = {"units": _short(units[:, 0]), "steps": steps.tolist()}
+    return document | {"noise_by_query": by_query}
+
+
+def _short(values: np.ndarray) -> list[float]:
+    """Return the digits that a float32 has. The others would be half of a file."""
+    return [float(f"{value:.7g}") for value in values]
 
 
 def _read(bundle: Bundle, name: str, entry: Listed) -> BenchmarkResult:
@@ -128,7 +136,7 @@ def _read(bundle: Bundle, name: str, entry: Listed) -> BenchmarkResult:
     with stored.reading(document, "result", where):
         for key, kept in document["noise_by_query"].items():
             output = result.outputs[key]
-            values = np.array(kept["steps"], float) * np.array(kept["units"], float)
+            values = np.array(kept["steps"], float) * np.array(kept["units"], float)[:, None]
             if not output.noise or values.ndim != 2 or len(values) != result.n_queries:
                 raise ValueError(f"the noise of {key} does not fit the queries")
             output.noise = replace(output.noise, by_query=values)
