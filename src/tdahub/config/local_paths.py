@@ -24,12 +24,12 @@ def data_sections(card: Mapping[str, Any]) -> Iterator[tuple[str, Section]]:
 
 
 def truth_files(card: Mapping[str, Any]) -> Iterator[tuple[str, Section]]:
-    """Yield each key of ``task_args.truth`` that names a file, and that section."""
+    """Yield each key of ``task_args.truth`` that names a file or its address, and that section."""
     args = card.get("task_args")
     if isinstance(args, dict) and isinstance(truth := args.get("truth"), dict):
         for key in ("masks", "outcomes", "bank"):
             name = truth.get(key)
-            if isinstance(name, str | os.PathLike) and name != f"{LOCAL_PREFIX}{key}":
+            if isinstance(name, str | os.PathLike | Mapping) and name != f"{LOCAL_PREFIX}{key}":
                 yield key, truth
 
 
@@ -41,7 +41,8 @@ def anchored(card: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             path = _absolute(section["source"], folder)
             section["source"] = str(split_folder(path, str(section.get("split", "train"))) or path)
     for key, truth in truth_files(copy):
-        truth[key] = str(_absolute(truth[key], folder))
+        if not isinstance(truth[key], Mapping):
+            truth[key] = str(_absolute(truth[key], folder))
     model = copy.get("model")
     args = model.get("args") if isinstance(model, dict) else None
     if isinstance(args, dict) and model.get("name") == "transformers":

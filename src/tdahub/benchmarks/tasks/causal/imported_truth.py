@@ -22,18 +22,20 @@ from tdahub.data.text.padding import IGNORE
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective
 from tdahub.store.bundle import EVIDENCE, Bundle
+from tdahub.store.published import PublishedFile
 from tdahub.store.tensors import UNREADABLE, load_tensors, load_whole, save_tensors
 
 _BY_CHANCE = 1e-9
 _LEAST_AGREEMENT = 0.5
 _STANDARD_ERRORS = 3  # by which a figure below 0 is no chance
+_File = str | PublishedFile | None
 
 
 class TruthFiles(Strict):
     """Subsets and outcomes that someone else computed."""
 
-    masks: str | None = Field(None, description="a file of masks [M, N], or of M lists of rows")
-    outcomes: str | None = Field(None, description="a file of measurements [M, P] or [S, M, P]")
+    masks: _File = Field(None, description="a file of masks [M, N], or of M lists of rows")
+    outcomes: _File = Field(None, description="a file of measurements [M, P] or [S, M, P]")
     bank: str | None = Field(None, description="or else, the folder in which bergson retrained")
     negate: bool = Field(False, description="true if the outcomes are losses")
     credit: str = Field(min_length=1, max_length=1000, description="who made the files, and where")
@@ -134,9 +136,9 @@ class TruthFiles(Strict):
         """Yield the path under `key`, and name that key in any error."""
         name = getattr(self, key)
         try:
-            if name.startswith(LOCAL_PREFIX):
+            if str(name).startswith(LOCAL_PREFIX):
                 raise ValueError("a bundle's own card names no file. Give the file's path")
-            yield Path(name)
+            yield name.fetched() if isinstance(name, PublishedFile) else Path(name)
         except (*UNREADABLE, ConfigError) as error:
             reason = str(error).rstrip(".")
             raise ConfigError(f"Cannot use {name} as task_args.truth.{key}: {reason}.") from error
