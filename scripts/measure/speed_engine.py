@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from kronfluence_peer import Kronfluence
 from language_models import GPT2, REVISIONS, as_queries, as_rows, pretrained, timed, wikitext
 from scipy.stats import spearmanr
 from speed_lora_subset import half_subset
-from speed_text_explainers import Kronfluence
 from torch import Tensor
 
 from tdahub.explainers import EKFAC, Gradients
