@@ -54,6 +54,7 @@ METHODS = (
     "kernel_trak", "logra", "track_star", "source", "influence", "astra", "unrolled",
 )  # fmt: skip
 MOST_WIDENINGS = 4
+LEVEL = 0.002  # A score that gains a smaller share of itself has levelled off.
 FEWEST_TUNE_QUERIES = 5
 
 
@@ -127,9 +128,11 @@ def tuned(bench: LoadedBenchmark, method: Method, options: Options) -> TunedMeth
         chosen = {name: best.method.kwargs[name] for name in points[0]}
         wider = [chosen | {name: beyond(name, chosen, points)} for name in best.at_edge]
         if not (wider := [point for point in wider if point not in points]):
-            break
+            return replace(best, at_edge=[])  # There is no value beyond, or it is no better.
         points += wider
-        best = choose(bench, method, points, options)
+        narrow, best = best, choose(bench, method, points, options)
+        if best.merit - narrow.merit < LEVEL * abs(narrow.merit):
+            return replace(narrow, trials=best.trials, at_edge=[])
     return best
 
 
