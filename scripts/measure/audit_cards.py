@@ -1,4 +1,4 @@
-"""Audit built-in cards, record their verdicts, and print the table of all that are recorded."""
+"""Audit built-in cards, record their verdicts, or print the table of today's audit."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from tdahub.benchmarks.audit import METHODS
 from tdahub.benchmarks.suites import load_columns
 from tdahub.config import settings
 from tdahub.config.builtin import expand_suites
+from tdahub.results.verdict import FORMAT_VERSION
 from tdahub.store.disk import exclusive
 
 RECORD = Path(__file__).parents[2] / "benchmark_cards" / "core" / "audits.json"
@@ -21,17 +22,15 @@ def record(name: str, verdict: dict) -> None:
 
 
 def row(name: str, verdict: dict) -> list[str]:
-    figures, scores = verdict["figures"], dict(verdict["scores"])
-    blind = scores.pop("best_query_blind", None)
-    named = [f"{score:.3f} `{method}`" for method, score in scores.items()]
-    trivial = max(range(1, len(scores)), key=list(scores.values()).__getitem__, default=0)
-    effects = [f"{100 * value:.0f}" for key, value in figures.items() if key.startswith("effect")]
+    (method, score), *trivials = verdict["scores"].items()
+    rival, theirs = max(trivials, key=lambda item: item[1])
     return [
         f"`{name}`",
+        f"{verdict['queries']:,}",
+        f"{score:.3f} `{method}`",
+        f"{theirs:.3f} `{rival}`",
+        f"{score - theirs:+.3f}".replace("-", "−"),
         "passes" if verdict["passed"] else "**fails**",
-        *([named[0], named[trivial]] if named else ["a diagnostic", ""]),
-        *("" if value is None else f"{value:.3f}" for value in (blind, figures.get("ceiling"))),
-        " / ".join(effects),
     ]
 
 
@@ -67,8 +66,12 @@ def main() -> None:
             if bench is builds[0]:
                 record(name, audit._verdict.to_dict())
     if not args.ids:
-        header = ["Card", "Audit", "Best method", "Best trivial", "Blind", "Ceiling", "Effect, %"]
-        rows = [row(*each) for each in json.loads(RECORD.read_text()).items()]
+        header = ["Card", "Queries", "Best method", "Best trivial score", "Gap", "Verdict"]
+        rows = [
+            row(name, verdict)
+            for name, verdict in json.loads(RECORD.read_text()).items()
+            if verdict["format_version"] == FORMAT_VERSION and verdict["scores"]
+        ]
         for cells in (header, ["---"] * len(header), *rows):
             print(f"| {' | '.join(cells)} |")
 

@@ -90,6 +90,7 @@ def test_a_method_that_replays_training_passes_against_ekfac_on_the_initial_weig
     bench = Benchmark.train(card | {"training": {"optimizer": "sgd", "lr": 0.3, "epochs": 3}})
     audit = bench.audit(["unrolled"], max_eval_n=10, tune=False, save=True)
     assert audit.passed
+    assert "unrolled" in bench.audit(max_eval_n=10, tune=False).scores
     assert "beats all 8 trivial scores that were tried" in audit.reasons[0]
     start, queries = loaded_of(bench).once(retrainer), bench.queries(10)
     model = copy.deepcopy(bench.model)
@@ -178,7 +179,7 @@ def test_a_saved_verdict_keeps_the_fingerprint_and_shows_everywhere(make_card, t
 def test_every_core_benchmark_has_passed_and_a_changed_card_has_no_verdict():
     for name in expand_suites(builtin_suites()):
         card = load_card(builtin_cards()[name])
-        assert shipped_verdict(card).passed is not False, name
+        assert shipped_verdict(card).passed, name
     assert shipped_verdict(card.model_copy(update={"seed": 1})) is None
 
 

@@ -16,7 +16,7 @@ from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import data_hashes
 from tdahub.benchmarks.core.rows import Draw, Queries
-from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict
+from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict, verdict_of
 from tdahub.benchmarks.evaluate import baselines, evaluation, grid_search
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options
 from tdahub.benchmarks.explain.explanations import Caching
@@ -102,6 +102,9 @@ def audit(
     if (named := baselines.EMBEDDING).name in names:
         families.append(named)
         names = [name for name in names if name != named.name] or METHODS
+    if tuple(names) == METHODS and (earlier := verdict_of(bench.bundle)):
+        # Too slow to try everywhere, but a verdict that rests on one is repeated with it.
+        names = [*names, *(name for name in ("source", "unrolled") if name in earlier.scores)]
     methods = _built_in(names)
     options, queries = Options(draw, caching or Caching()), bench.queries(draw)
     if save:
