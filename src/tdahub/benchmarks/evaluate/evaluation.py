@@ -51,6 +51,8 @@ class Options:
     repeats: int = 1
     reducer: Reducer = "mean"
     seed: int = 0
+    # Another benchmark of the same model that chooses arguments, where a trial here would retrain.
+    tuned_on: LoadedBenchmark | None = None
 
     def __post_init__(self) -> None:
         whole_number("repeats", self.repeats, 1)
@@ -66,7 +68,7 @@ class Options:
     def named(cls, function: str, /, **given: Any) -> "Options":
         """Return the options that a user gave to `function` by the keywords of `evaluate`."""
         draw, caching, own = ([each.name for each in fields(part)] for part in (Draw, Caching, cls))
-        known = [*draw, *caching, *own[2:]]
+        known = [*draw, *caching, *own[2:-1]]
         for name in given.keys() - known:
             raise ConfigError(f"{function} has no option {name!r}. {suggest(name, known)}")
         # As a list, since an iterator of metrics would serve the first method only.

@@ -74,6 +74,7 @@ def choose(bench: LoadedBenchmark, method: Method, points: Points, options: Opti
     """Try each of `points` on the tune split. Of equals, the first is the best."""
     methods = [replace(method, kwargs={**(method.kwargs or {}), **point}) for point in points]
     options = replace(options, draw=replace(options.draw, split="tune"), metrics=None)
+    bench = options.tuned_on or bench
     trials: list[dict[str, Any]] = [{"expl_kwargs": described(each.kwargs)} for each in methods]
     merits: dict[int, float] = {}
     with progress(f"Tuning {method.name}", len(methods)) as advance:
