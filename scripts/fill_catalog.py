@@ -176,7 +176,8 @@ class Filling:
 
     def __init__(self, bench: LoadedBenchmark, queries: int, redo: bool) -> None:
         self.bench, self.redo, self.caching = bench, redo, ComputedOnce()
-        self.options = Options(Draw(queries), self.caching)
+        self.place = place_to_tune(bench)
+        self.options = Options(Draw(queries), self.caching, tuned_on=self.place)
 
     def trivial_scores(self) -> None:
         for family in baselines.audited_families(self.bench):
@@ -186,13 +187,7 @@ class Filling:
         is_trivial = baselines.is_trivial(method)
         self.add(name, lambda: TunedMethod(method), is_trivial)
         if tune and declared_points(method):
-            self.add(f"{name} tuned", lambda: self._tuned(method), is_trivial)
-
-    def _tuned(self, method: Method) -> TunedMethod:
-        place = self.bench.once(place_to_tune)
-        best = tuned(place, method, self.options)
-        trials = [trial | {"benchmark": place.card.id} for trial in best.trials]
-        return replace(best, trials=trials)
+            self.add(f"{name} tuned", lambda: tuned(self.bench, method, self.options), is_trivial)
 
     def add(self, name: str, find: Any, baseline: bool) -> None:
         bundle, started = self.bench.bundle, time.process_time()
@@ -201,6 +196,7 @@ class Filling:
         results, refusals = {}, {}
         try:
             result = find().run(self.bench, self.options)
+            result.trials = [each | {"benchmark": self.place.card.id} for each in result.trials]
             cost = self.caching.costs[-1]
             hardware = f"{result.hardware}, in CPU seconds"
             results[name] = replace(result, hardware=hardware, cached=not cost, **(cost or {}))
@@ -214,7 +210,7 @@ class Filling:
         )
 
     def audit(self, names: list[str], tune: bool) -> None:
-        print(audit(self.bench, names, self.options.draw, tune, True, True, self.caching))
+        print(audit(self.bench, names, self.options, tune, retrain=True, save=True))
         pack(self.bench.bundle.path)
 
 

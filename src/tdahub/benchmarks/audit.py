@@ -19,7 +19,6 @@ from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict, verdict_of
 from tdahub.benchmarks.evaluate import baselines, evaluation, grid_search
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options
-from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.registry import resolve_explainer
 from tdahub.metrics.builtin.retrieval import (
@@ -91,11 +90,10 @@ class _Finding(NamedTuple):
 def audit(
     bench: LoadedBenchmark,
     names: Sequence[str],
-    draw: Draw,
+    options: Options,
     tune: bool,
     retrain: bool,
     save: bool,
-    caching: Caching | None = None,
 ) -> Audit:
     names = [names] if isinstance(names, str) else list(names)
     families = baselines.audited_families(bench)
@@ -106,7 +104,7 @@ def audit(
         # Too slow to try everywhere, but a verdict that rests on one is repeated with it.
         names = [*names, *(name for name in ("source", "unrolled") if name in earlier.scores)]
     methods = _built_in(names)
-    options, queries = Options(draw, caching or Caching()), bench.queries(draw)
+    queries = bench.queries(options.draw)
     if save:
         _check_may_save(bench, len(queries))
     findings = [_Finding(False, "It is a diagnostic, on which no score is the best.")]
@@ -122,7 +120,7 @@ def audit(
             trivials |= _untrained(bench, [*scores], options, tune)
         except ConfigError as error:
             findings.append(_Finding(False, f"No method could run on untrained weights. {error}"))
-        figures = _headroom(bench, truth, draw, list(trivials.values()))
+        figures = _headroom(bench, truth, options.draw, list(trivials.values()))
         tried = ", ".join(methods) + ("" if tune else " (not tuned)")
         findings.insert(0, _lead(scores, trivials, tried))
         if _is_planted(truth) and bench.task.passes[0].has_queries:
@@ -195,14 +193,14 @@ def _best_method(
     bench: LoadedBenchmark, methods: dict[str, Method], options: Options, tune: bool
 ) -> dict[str, BenchmarkResult]:
     """Only the tune split's winner meets the test split, so that luck has one chance."""
-    if not tune and len(methods) == 1:
+    grids = {name: tune and grid_search.declared_points(each) for name, each in methods.items()}
+    if len(methods) == 1 and not any(grids.values()):
         with suppress(*REFUSALS):
             return {name: evaluation.run(bench, each, options) for name, each in methods.items()}
     choices = {}
     for name, method in methods.items():
         with suppress(ExplainerError):
-            points = (tune and grid_search.declared_points(method)) or [{}]
-            choices[name] = grid_search.choose(bench, method, points, options)
+            choices[name] = grid_search.choose(bench, method, grids[name] or [{}], options)
     best = sorted(choices, key=lambda name: -choices[name].merit)[:1]
     return {name: choices[name].run(bench, options) for name in best}
 

@@ -450,7 +450,7 @@ class Benchmark:
         ``retrain=False`` it cannot pass. `save` writes the verdict into the bundle, whose
         fingerprint stays the same. Scores are on up to `max_eval_n` queries.
         """
-        return audit(loaded_of(self), explainers, Draw(max_eval_n), tune, retrain, save)
+        return audit(loaded_of(self), explainers, Options(Draw(max_eval_n)), tune, retrain, save)
 
     def queries(
         self, max_eval_n: int | None = 1000, eval_seed: int = 42, *, split: str = "test"
