@@ -31,7 +31,7 @@ from tests.training.test_fixed_run import RECIPES, Then, used_twice
 
 
 def measured(run, row_weights, queries, measurement="margin"):
-    outputs = run.objective.run(trained(run, row_weights), *queries)
+    outputs = run.objective.forward(trained(run, row_weights), *queries)
     return run.objective.outcomes(outputs[None, None], queries[1], measurement)[0, 0].detach()
 
 

@@ -31,7 +31,7 @@ def test_tagging_sums_the_cross_entropy_of_tokens_or_pixels(shape):
     tags[0], tags[1, 0] = -100, -100
     expected = F.cross_entropy(classes_first, tags, reduction="none").flatten(1).sum(1)
     torch.testing.assert_close(TAGGING.loss(logits, tags), expected)
-    stored = TAGGING.run(nn.Identity(), logits, tags)
+    stored = TAGGING.forward(nn.Identity(), logits, tags)
     torch.testing.assert_close(TAGGING.outcomes(stored[None, None], tags)[0, 0], -expected)
     for outputs in (stored, logits):
         torch.testing.assert_close(TAGGING.mean_loss(outputs, tags), expected.mean())

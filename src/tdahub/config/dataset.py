@@ -115,6 +115,9 @@ class DatasetSpec(Strict):
     missing: Literal["fill", "drop"] | None = Field(
         None, description="what becomes of missing values; by default they are refused"
     )
+    classes: Annotated[list[Column], Field(min_length=1)] | None = Field(
+        None, description="keeps only the rows with these labels"
+    )
     min_words: PositiveInt | None = Field(None, description="drops shorter rows of text")
     max_tokens: PositiveInt | None = Field(None, description="drops longer rows of text")
     blocks: Blocks | None = None
@@ -196,8 +199,8 @@ class DatasetSpec(Strict):
         """Say whether the two may take a row in common."""
         if self.origin != other.origin:
             return False
-        counting = ((spec.min_words, spec.max_tokens, spec.blocks) for spec in (self, other))
-        if len(set(counting)) > 1:  # they count rows differently
+        mine, theirs = ((x.min_words, x.max_tokens, x.blocks, x.classes) for x in (self, other))
+        if mine != theirs:  # they count rows differently
             return True
         one_run = (self.offset, self.limit) == (other.offset, other.limit)
         if one_run and self.part and other.part and self.part.seed == other.part.seed:

@@ -22,7 +22,7 @@ from tdahub.data.rows import Rows, notice_once
 from tdahub.data.survey import holds_messages
 from tdahub.data.table import Labels, Table
 from tdahub.data.text.chat import conversation, first_format_conversation
-from tdahub.errors import DataError
+from tdahub.errors import DataError, suggest
 
 _Values = dict[str, np.ndarray]
 
@@ -51,7 +51,7 @@ class Decoder:
         image = self._kind == "tensors" and rows.is_image(roles.inputs[0])
         features = roles.inputs if self._kind == "tensors" and not image else []
         targets = roles.labels if form == "numbers" else []
-        rows = self._long_enough(rows)
+        rows = self._of_classes(self._long_enough(rows), form)
         rows = rows.take(run_of(spec, len(rows)))
         if not spec.is_local:
             rows = rows.take(shuffled_part(spec, len(rows)))
@@ -87,6 +87,17 @@ class Decoder:
         else:
             inputs = torch.empty(len(rows), 0)
         return Table(inputs, labels, texts, coding=self._coding, places=rows.places)
+
+    def _of_classes(self, rows: Rows, form: str | None) -> Rows:
+        if not (wanted := self._spec.classes):
+            return rows
+        if form != "classes":
+            raise DataError(f"{self._spec} is not labelled with classes. Remove `classes`.")
+        labels = code.read_categories(rows, self._roles.labels[0])
+        if absent := [name for name in wanted if name not in labels]:
+            known = suggest(absent[0], set(labels))
+            raise DataError(f"No row of {self._spec} has the label {absent[0]!r}. {known}")
+        return rows.take(np.isin(labels, wanted))
 
     def _label_form(self, rows: Rows, wanted: Labels) -> str | None:
         """Return how the label is read: as classes, numbers, sets, choices or words, or not."""

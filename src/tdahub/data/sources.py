@@ -84,7 +84,8 @@ def read_source(
     if (key := (*spec.origin, spec.revision)) not in opened:
         opened[key] = _open(spec, token, kind, trained)
     (rows, commit), labelled = opened[key], role in ROLES
-    roles = propose(rows, spec, kind, trained, labelled=labelled, templated=templated)
+    needs_label = labelled and labels != "unused"
+    roles = propose(rows, spec, kind, trained, labelled=needs_label, templated=templated)
     for name, reason in roles.left_out.items() if kind == "tensors" else ():
         notice_once(f"The column {name!r} of {spec} {reason}, and is no input.")
 

@@ -25,8 +25,8 @@ DTYPES = {
 MAX_TEXTS = 65  # a question and its choices
 DECODED = "decoded"  # the field of an encoder-decoder's answer, which has a length of its own
 # How labels are read: as int64 class numbers, as float32, or as whichever the data holds.
-# Sets of classes are float32 zeros and ones.
-Labels = Literal["classes", "numbers", "any", "sets"]
+# Sets of classes are float32 zeros and ones. Unused labels are classes, and may be absent.
+Labels = Literal["classes", "numbers", "any", "sets", "unused"]
 
 
 class Fields(dict[str, Any]):

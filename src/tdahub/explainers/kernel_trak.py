@@ -15,6 +15,8 @@ from tdahub.gradients.batch import GradientBatch
 from tdahub.gradients.budget import count, positive
 from tdahub.gradients.closed_forms import LogProb
 from tdahub.gradients.curvature.ridge import Ridge, add_outer_products, kernel
+from tdahub.gradients.drawn import Drawn
+from tdahub.gradients.network import as_explainer_error
 from tdahub.gradients.options import takes_options
 from tdahub.gradients.per_example import Gradients
 from tdahub.gradients.plan import Chunk
@@ -30,7 +32,8 @@ class KernelTRAK(GradientExplainer):
     Over several models, the product and ``1 − p`` are each averaged, as in TRAK. For generation,
     ``φ`` is the gradient of the answer's log-probability, and ``1 − p`` is left out. For
     other losses, ``φ`` is the gradient of the outputs along the unit vector in which the loss
-    falls, and the slope of that fall takes the place of ``1 − p``.
+    falls, and the slope of that fall takes the place of ``1 − p``. For diffusion, ``φ`` is the
+    gradient of minus the loss, and ``1 − p`` is left out.
 
     Parameters
     ----------
@@ -41,6 +44,9 @@ class KernelTRAK(GradientExplainer):
         matrix have up to 134 million numbers, and else projected to 2,048.
     exact : bool
         Never project, whatever the size.
+    features : str, optional
+        For diffusion, the measurement whose gradient is ``φ``. ``"output_norm"`` gives D-TRAK
+        (Zheng et al., 2024), whose scores are still of the loss.
     ensemble : list of paths, optional
         Checkpoints of independently trained models, to average over in place of `model`.
     average_checkpoints : bool
@@ -65,6 +71,7 @@ class KernelTRAK(GradientExplainer):
         damping: float = 1.0,
         proj_dim: int | None = None,
         exact: bool = False,
+        features: str | None = None,
         ensemble: Checkpoints = None,
         average_checkpoints: bool = True,
         seed: int = 0,
@@ -73,6 +80,8 @@ class KernelTRAK(GradientExplainer):
         super().__init__(model, train_dataset, checkpoints, checkpoints_load_func, **options)
         self._kept: dict[int, _Regression] = {}
         self.set_damping(damping)
+        if features is not None:
+            self._take_features(features)
         if exact and proj_dim is not None:
             raise ExplainerError("exact=True makes no projection. Leave out proj_dim.")
         history = self.checkpoints if average_checkpoints else []
@@ -90,6 +99,17 @@ class KernelTRAK(GradientExplainer):
         what = f"{n:,} gradients" + (f" projected to {size}" if size else " and their kernel")
         held *= len(self._members) if self._keep else 1
         gradients.reserve(held, 4 * (size or n), what, "set a lower proj_dim")
+
+    @as_explainer_error()
+    def _take_features(self, features: str) -> None:
+        derivatives = self.gradients.derivatives
+        objective = derivatives.objective
+        if not isinstance(derivatives, Drawn) or derivatives.measurement != objective.measurement():
+            raise ExplainerError(
+                "features stands in for a diffusion model's loss, and this explainer measures "
+                f"{derivatives.measurement} of the objective {objective.name}. Leave it out."
+            )
+        derivatives.features = objective.measurement(features)
 
     def set_damping(self, damping: float) -> None:
         """Change the damping, and keep the gradients and their Gram matrix."""

@@ -5,12 +5,15 @@ from torch import nn
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.gradients import closed_forms
 from tdahub.gradients.derivatives import Derivatives
+from tdahub.gradients.drawn import Denoising, Drawn, DrawnNetwork
 from tdahub.gradients.network import Network, as_explainer_error
 from tdahub.gradients.plain_run import full_precision, plain_run
 from tdahub.models.lora import is_merged, refuse_dora
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.binary import Binary, MultiLabel
 from tdahub.objectives.classification import Classification, refuse_softmax
+from tdahub.objectives.diffusion import Diffusion
+from tdahub.objectives.drawing import Drawing
 from tdahub.objectives.generation import Generation
 from tdahub.objectives.own import PerExample, ReplacedLoss
 from tdahub.objectives.regression import Regression
@@ -49,6 +52,14 @@ def derivatives_for(
         chosen = resolve_objective(objective)
     else:
         chosen = Generation() if network.generates else default_objective(outputs)
+    if isinstance(chosen, Drawing):
+        if loss_fn is not None or not isinstance(network, DrawnNetwork):
+            raise ExplainerError(
+                f"The objective {chosen.name} runs the model itself, so it takes no loss_fn, and "
+                "needs one of tdahub's own gradient methods, such as KernelTRAK."
+            )
+        drawn = Denoising if isinstance(chosen, Diffusion) else Drawn
+        return drawn(network, network.objective, chosen.measurement(measurement))
     require_suited(chosen, network.generates)
     if network.by_token and not isinstance(chosen, Generation | Tagging):
         raise ExplainerError("The model gives each token a class. Pass objective='tagging'.")

@@ -78,6 +78,11 @@ class Network(Twin):
         with Watch(foreign, exact=not self.is_narrow) as watch:
             try:
                 self.sample_outputs = self._run_model(self.sample)
+            except TypeError as error:
+                raise ExplainerError(
+                    f"The model cannot be called on a row alone: {error}. A denoiser needs one of "
+                    "tdahub's own gradient methods, such as KernelTRAK, and objective='diffusion'."
+                ) from error
             except RuntimeError as error:
                 if is_out_of_memory(error) or not torch.is_tensor(self.sample):
                     raise

@@ -28,6 +28,8 @@ class GradientOptions:
         ``f(outputs, targets) -> [B]``, or one of torch's loss modules, in place of its loss.
     measurement : str
         One of the objective's. ``"margin"`` means its default, if it has no margin.
+    draws : int, optional
+        For diffusion, how many draws a gradient is the mean of. By default, the objective's.
     layers : str or list of str, optional
         The modules whose parameters count. By default, every trainable parameter does.
     precision : {"float32", "bfloat16"}, optional
@@ -45,6 +47,7 @@ class GradientOptions:
     objective: ObjectiveLike | None = None
     loss_fn: PerExample | None = None
     measurement: str = "margin"
+    draws: int | None = None
     layers: Layers = None
     precision: str | None = None
     batch_size: int | None = None

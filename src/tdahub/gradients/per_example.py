@@ -87,7 +87,12 @@ class Gradients:
         self.dataset = readable(train_dataset, self.reader, given.collate_fn)
         chosen = chosen_parameters(model, given.layers)
         self.network = network = network_for(
-            model, self.dataset, given.objective, precision=given.precision, copied=chosen
+            model,
+            self.dataset,
+            given.objective,
+            given.draws,
+            precision=given.precision,
+            copied=chosen,
         )
         self.derivatives = derivatives_for(
             network, given.objective, given.measurement, given.loss_fn

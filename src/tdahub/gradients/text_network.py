@@ -13,6 +13,8 @@ from tdahub.data.batches import Inputs
 from tdahub.data.text.examples import TextExamples
 from tdahub.data.text.padding import IGNORE, config_of, length_classes
 from tdahub.errors import ExplainerError
+from tdahub.gradients.budget import count
+from tdahub.gradients.drawn import DrawnNetwork
 from tdahub.gradients.network import (
     Network,
     as_explainer_error,
@@ -35,6 +37,7 @@ from tdahub.gradients.text_rows import (
 from tdahub.gradients.twin import checksums
 from tdahub.models.calling import logits_of
 from tdahub.models.generation import answer_logits, with_decoder_inputs
+from tdahub.objectives.drawing import Drawing
 from tdahub.objectives.resolving import ObjectiveLike, resolve_objective
 from tdahub.training.frozen import FrozenLayers
 
@@ -351,12 +354,20 @@ def _left_padded(inputs: Text) -> Text:
 
 @as_explainer_error()
 def network_for(
-    model: nn.Module, dataset: Any, objective: ObjectiveLike | None = None, **options: Any
+    model: nn.Module,
+    dataset: Any,
+    objective: ObjectiveLike | None = None,
+    draws: int | None = None,
+    **options: Any,
 ) -> Network:
     """Return the network for this kind of data. Only `objective` tells some targets apart."""
-    rows = text_rows(
-        model, dataset, None if objective is None else resolve_objective(objective).name
-    )
+    chosen = None if objective is None else resolve_objective(objective)
+    if isinstance(chosen, Drawing):
+        chosen = chosen if draws is None else chosen.with_draws(count("draws", draws))
+        return DrawnNetwork(model, dataset, chosen, **options)
+    if draws is not None:
+        raise ExplainerError("draws is for an objective that draws, such as 'diffusion'.")
+    rows = text_rows(model, dataset, chosen and chosen.name)
     return (
         Network(model, dataset, **options) if rows is None else TextNetwork(model, rows, **options)
     )

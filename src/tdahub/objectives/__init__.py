@@ -4,6 +4,7 @@
 from tdahub.objectives import (  # noqa: F401
     binary,
     classification,
+    diffusion,
     generation,
     regression,
     tagging,

@@ -28,9 +28,22 @@ class Objective(ABC):
     labels : {"any", "classes", "numbers"}
         How a file's label column is read. With ``"any"``, text becomes class numbers, whole numbers
         stay int64 and other numbers become float32.
+    draws : int
+        How many fixed draws of a row are measured, if `run` is defined.
     """
 
     labels: Literal["any", "classes", "numbers"] = "any"
+    draws: int = 100
+
+    def run(
+        self, model: nn.Module, inputs: Inputs, targets: Tensor, seeds: Tensor, draws: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return the outputs and the targets, both ``[B, ...]``, that `loss` and `measure` get.
+
+        Define it to run the model on `draws` random changes of each row, which must follow from
+        that row's one of `seeds` ``[B]`` alone. Training asks for one draw, under new seeds.
+        """
+        return logits_of(model, inputs), targets
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -54,8 +67,8 @@ class FullObjective(Objective):
     measurements : tuple of str
         The default comes first, and is what `measure` gives.
     summarises : bool
-        Whether `run` gives a few numbers in place of a row's logits, which are too many to store.
-        The first is the measurement. `loss`, `measured` and `check` still take the logits.
+        Whether `forward` gives a few numbers in place of a row's logits, too many to store.
+        They start with the `measurements`. `loss`, `measured` and `check` still take the logits.
     """
 
     name: str
@@ -94,7 +107,7 @@ class FullObjective(Objective):
     def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
         """Return ``[B]``: one of `measurements`."""
 
-    def run(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+    def forward(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
         """Return the outputs ``[B, ...]`` that are stored. The methods below take these."""
         outputs = logits_of(model, inputs)
         if isinstance(outputs, Tensor) and len(targets) == 1 and outputs.shape[:1] != (1,):
@@ -110,9 +123,13 @@ class FullObjective(Objective):
     def check_model(self, model: nn.Module, inputs: Inputs) -> None:
         """Refuse a model for what its outputs alone do not show."""
 
+    def row_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return ``[B]``, from what `forward` gives."""
+        return -outputs[:, 0] if self.summarises else self.loss(outputs, targets)
+
     def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return what one step of training minimises."""
-        return self.loss(outputs, targets).mean()
+        return self.row_losses(outputs, targets).mean()
 
     def stacked_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean losses ``[K]`` of outputs ``[K, B, C]`` and targets ``[K, B, ...]``."""
@@ -124,7 +141,7 @@ class FullObjective(Objective):
         """Return ``[S, M, Q]``, from the outputs ``[S, M, Q, ...]`` and targets ``[Q, ...]``."""
         measurement = self.measurement(measurement)
         if self.summarises:
-            return outputs[..., 0]
+            return outputs[..., self.measurements.index(measurement)]
         repeated = targets.expand(*outputs.shape[:2], *targets.shape).flatten(0, 2)
         values = self.measured(outputs.flatten(0, 2), repeated, measurement)
         return values.detach().view(outputs.shape[:3])
@@ -138,7 +155,7 @@ class FullObjective(Objective):
 
     def correct(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
         """Return ``[B]``: whether the model predicts each target."""
-        return self.classes(self.run(model, inputs, targets)) == targets.flatten()
+        return self.classes(self.forward(model, inputs, targets)) == targets.flatten()
 
     def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         """Return figures of how good one model is, by name, such as ``{"accuracy": 0.9}``."""

@@ -20,7 +20,7 @@ from tdahub.objectives.base import FullObjective, register_objective
 class Generation(FullObjective):
     """The cross-entropy of the answer's tokens, summed.
 
-    No vocabulary could be stored, so `run` gives the answer's log-probability itself, ``[B, 1]``.
+    No vocabulary could be stored, so `forward` gives the answer's log-probability, ``[B, 1]``.
     """
 
     name = "generation"
@@ -30,7 +30,7 @@ class Generation(FullObjective):
     def measured(self, outputs: Tensor, targets: Tensor, measurement: str) -> Tensor:
         return summed_log_probs(outputs[:, :-1][targets[:, 1:] != IGNORE], targets)
 
-    def run(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+    def forward(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
         return answer_log_probs(model, inputs, targets)[:, None]
 
     def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A user's objective or ``loss_fn``, held to its contract."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from tdahub.data.batches import Inputs
 from tdahub.errors import ConfigError
 from tdahub.objectives.base import FullObjective, Objective
+from tdahub.objectives.drawing import Drawing
 from tdahub.store.code_hash import hash_code
 
 PerExample = Callable[[Tensor, Tensor], Tensor]
@@ -56,6 +58,44 @@ class Own(FullObjective):
                 'the attribute labels = "classes".'
             )
         return outputs.argmax(1) if outputs[0].numel() > 1 else (outputs.flatten() > 0).long()
+
+
+class OwnDrawing(Drawing, Own):
+    """A user's objective that defines `run`."""
+
+    def __init__(self, given: Objective, name: str, args: Mapping[str, Any]) -> None:
+        super().__init__(given, name, args)
+        self.draws = given.draws
+        if not isinstance(self.draws, int) or self.draws < 1 or self.labels == "classes":
+            raise ConfigError(
+                f"{name} defines run, so its draws must be a whole number from 1, and its labels "
+                "'any' or 'numbers': a mean over draws predicts no class."
+            )
+
+    def run(
+        self, model: nn.Module, inputs: Inputs, targets: Tensor, seeds: Tensor, draws: int
+    ) -> tuple[Tensor, Tensor]:
+        found = self._given.run(model, inputs, targets, seeds, draws)
+        is_pair = isinstance(found, tuple) and len(found) == 2
+        if not (is_pair and all(torch.is_tensor(x) and x.shape[:1] == seeds.shape for x in found)):
+            raise ConfigError(
+                f"{self.name}.run must return outputs and targets, both [{len(seeds)}, ...]. Give "
+                "the draws an axis of their own, after that of the rows."
+            )
+        return found
+
+    def check(self, outputs: Tensor, targets: Tensor, what: str = "training") -> None:
+        """Only `run` knows what the data's targets must be."""
+
+
+def own_objective(given: Objective, name: str, args: Mapping[str, Any]) -> Own:
+    if type(given).run is Objective.run:
+        return Own(given, name, args)
+    try:
+        inspect.signature(given.run).bind(*range(5))
+    except TypeError:  # Something else of the user's has this name.
+        return Own(given, name, args)
+    return OwnDrawing(given, name, args)
 
 
 class ReplacedLoss(FullObjective):

@@ -11,7 +11,7 @@ from tdahub.objectives.base import OBJECTIVES, FullObjective, Objective
 from tdahub.objectives.binary import Binary
 from tdahub.objectives.classification import Classification
 from tdahub.objectives.generation import Generation
-from tdahub.objectives.own import Own
+from tdahub.objectives.own import own_objective
 from tdahub.objectives.tagging import Tagging
 
 ObjectiveLike = Objective | ObjectiveSpec | Mapping[str, Any] | str
@@ -34,7 +34,7 @@ def resolve_objective(given: ObjectiveLike) -> FullObjective:
             "An objective is a name, or an instance of a subclass of tdahub.objectives.Objective, "
             f"not {made!r:.80}."
         )
-    return made if isinstance(made, FullObjective) else Own(made, spec.name, spec.args)
+    return made if isinstance(made, FullObjective) else own_objective(made, spec.name, spec.args)
 
 
 def card_objective(card: Card, given: ObjectiveLike | None = None) -> FullObjective:

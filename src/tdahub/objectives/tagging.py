@@ -18,7 +18,7 @@ from tdahub.objectives.classification import margins, refuse_softmax
 class Tagging(FullObjective):
     """The cross-entropy, summed over a row's positions.
 
-    `run` gives ``[B, 2]``: the log-probability of a row's tags, and how many of them are predicted.
+    `forward` gives ``[B, 2]``: the log-probability of a row's tags, and how many are predicted.
     """
 
     name = "tagging"
@@ -29,8 +29,8 @@ class Tagging(FullObjective):
         log_probs = F.logsigmoid(margins(classes_last(outputs), targets.clamp_min(0)))
         return log_probs.where(targets != IGNORE, 0).flatten(1).sum(1)
 
-    def run(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
-        outputs = super().run(model, inputs, targets)
+    def forward(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+        outputs = super().forward(model, inputs, targets)
         self.check(outputs, targets, "given")
         hits = (classes_last(outputs).argmax(-1) == targets).flatten(1).sum(1)
         return torch.stack([self.measure(outputs, targets), hits], 1)
@@ -59,7 +59,8 @@ class Tagging(FullObjective):
 
     def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # Other libraries' training code passes the model's own logits.
-        return -outputs[:, 0].mean() if outputs.ndim == 2 else super().mean_loss(outputs, targets)
+        losses = self.row_losses if outputs.ndim == 2 else self.loss
+        return losses(outputs, targets).mean()
 
     def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         tags = max(int((targets != IGNORE).sum()), 1)

@@ -206,7 +206,7 @@ class FixedRun(nn.Module):
     def _loss(self, inputs: Inputs, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the outputs, and the mean loss."""
         with self.precision.forward():
-            outputs = widened(self.objective.run(self.model, inputs, targets))
+            outputs = widened(self.objective.forward(self.model, inputs, targets))
         return outputs, self.objective.mean_loss(outputs, targets)
 
     def _generator(self) -> torch.Generator:

@@ -107,14 +107,14 @@ def _over_rows(model: nn.Module, data: Examples, output: _Output) -> Tensor:
 
 def _outputs(objective: FullObjective, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     try:
-        outputs = objective.run(model, inputs, targets)
-    except (RuntimeError, ValueError, IndexError) as error:
+        outputs = objective.forward(model, inputs, targets)
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
         if is_out_of_memory(error):
             raise
         shape = (inputs if isinstance(inputs, Tensor) else next(iter(inputs.values()))).shape[1:]
         raise ConfigError(
             f"The model cannot read inputs of shape {list(shape)}: {error}. "
-            "Make model.args and the data agree."
+            "Make model.args and the data agree. A denoiser needs `objective: diffusion`."
         ) from error
     if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(targets),):
         received = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__

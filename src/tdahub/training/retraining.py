@@ -18,6 +18,7 @@ from tdahub.data.text.examples import TextExamples
 from tdahub.models.pretrained import Pretrained
 from tdahub.objectives.base import FullObjective
 from tdahub.objectives.classification import Classification
+from tdahub.objectives.drawing import Drawing
 from tdahub.store.manifest import hash_json
 from tdahub.store.tensors import hash_tensors
 from tdahub.training.devices import repeatable
@@ -160,6 +161,8 @@ class Retraining:
     def stack_size(self) -> int:
         if not self.recipe or not isinstance(row := self.train[0][0], Tensor):
             return 1
+        if isinstance(self.objective, Drawing):
+            return 1  # A stack would run without it.
         if type(model := self.fresh_model(0)) is not self.factory:
             return 1  # A function may have changed the layers.
         return stack_size(model, self.recipe, row.shape, self.device)
@@ -260,7 +263,7 @@ class Retraining:
         with seeded(0, self.device), repeatable(self.device), torch.no_grad():
             evaluating = predict(model, rows, self.objective)
             batch = to_device(inputs, self.device), targets.to(self.device)
-            training = self.objective.run(model.train(), *batch).cpu()
+            training = self.objective.forward(model.train(), *batch).cpu()
         return torch.cat([evaluating, training])
 
 

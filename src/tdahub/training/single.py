@@ -130,7 +130,7 @@ def train_model(
     def loss_of(part: BatchPart) -> Tensor:
         try:
             with frozen.skipped(part.inputs) as inputs, precision.forward():
-                outputs = objective.run(model, inputs, part.targets)
+                outputs = objective.forward(model, inputs, part.targets)
         except ValueError as error:  # Batch normalisation refuses a last batch of one.
             key = "micro_batch_size" if recipe.micro_batch_size else "batch_size"
             raise ConfigError(

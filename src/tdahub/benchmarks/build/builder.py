@@ -15,14 +15,14 @@ import torch
 from torch import nn
 
 from tdahub._progress import notice
-from tdahub._randomness import derive_seed, seeded
+from tdahub._randomness import derive_seed, permutation, seeded
 from tdahub.benchmarks.build.adopted_model import adoption_caveats
 from tdahub.benchmarks.build.hub_card import hub_card
 from tdahub.benchmarks.build.ingredients import changed_ingredients, prepare
 from tdahub.benchmarks.build.main_model import WORKING_FILES, claim, train_main
 from tdahub.benchmarks.core.model_checks import require_fixed_outputs, to_recognise
 from tdahub.benchmarks.core.registry import recipe_differences, task_for
-from tdahub.benchmarks.core.rows import SPLITS, Tensors
+from tdahub.benchmarks.core.rows import GENERATED, SPLITS, Tensors
 from tdahub.benchmarks.core.stages import Build, BuildOptions, Built
 from tdahub.benchmarks.core.task import TRUTH_SUMS, Task, tune_rows
 from tdahub.benchmarks.core.user_objects import UserObjects
@@ -31,6 +31,7 @@ from tdahub.config.documents import to_yaml
 from tdahub.data.stored import store_table
 from tdahub.data.text.examples import TextExamples
 from tdahub.errors import ConfigError
+from tdahub.objectives.diffusion import Diffusion
 from tdahub.store import bundle as layout
 from tdahub.store.bundle import Bundle, credited, finish_bundle, open_bundle, write_json
 from tdahub.store.code_hash import running
@@ -38,7 +39,7 @@ from tdahub.store.disk import exclusive, leftovers, write_text
 from tdahub.store.manifest import MANIFEST, hash_json
 from tdahub.store.seal import unseal
 from tdahub.store.tensors import save_tensors
-from tdahub.training.devices import usable_device
+from tdahub.training.devices import repeatable, usable_device
 from tdahub.training.estimate import Estimate, estimate
 from tdahub.training.predict import predict
 from tdahub.training.reproduction import arithmetic
@@ -124,6 +125,10 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
             notes = {"arithmetic": arithmetic(build.device), "untrained": build.untrained_outputs()}
         flags = _trainable(model)
         history = train_main(build)
+        if task.generates_queries:
+            truth[GENERATED] = _generated(build)
+            data = data.with_generated(truth[GENERATED])
+            build = replace(build, data=data)
         logits = predict(model, data.pool, build.objective)
         truth |= {"logits": logits, **to_recognise(build.objective, logits, data)}
         if architecture.is_users or _trainable(model) != flags:
@@ -176,6 +181,16 @@ def _fill(folder: Path, task: Task[Any], options: BuildOptions, user: UserObject
         finish()
 
 
+def _generated(build: Build) -> torch.Tensor:
+    """Return as many of the main model's images as the pool has rows."""
+    assert isinstance(build.objective, Diffusion)
+    train, count = build.data.train, len(build.data.pool)
+    like = train.take(permutation(len(train), 0, "range")[:1024])[0].to(build.device)
+    seeds = torch.tensor([derive_seed(build.card.seed, "generated", row) for row in range(count)])
+    with repeatable(build.device):
+        return build.objective.generate(build.model.eval(), like, seeds).cpu()
+
+
 def _trainable(model: nn.Module) -> list[bool]:
     return [weight.requires_grad for weight in model.parameters()]
 
@@ -214,6 +229,10 @@ def fix_queries(task: Task[Any], build: Build) -> Tensors:
 
 def build_shard(card: Card, options: BuildOptions, shard: int, shards: int) -> int:
     """Train shard `shard` of `shards` into the caches, and return its number of models."""
+    if task_for(card).generates_queries:
+        raise ConfigError(
+            f"A shard has no main model to generate the queries of {card.id}. Use workers or Ray."
+        )
     try:
         scheduler, runs = _plan(card, options, dry=False)
         members = {run for job in scheduler.jobs(runs)[shard::shards] for run in job}

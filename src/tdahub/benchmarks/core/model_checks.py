@@ -151,6 +151,10 @@ def check_objective(objective: FullObjective, card: Card, data: TaskData, truth:
 def _values(objective: FullObjective, outputs: Tensor, data: TaskData) -> Tensor:
     """Return ``[4, P]``. Other rows' targets add the large errors that a fitted model lacks."""
     labels = data.pool.labels
-    functions = (objective.loss, objective.measure)
+
+    def measure(outputs: Tensor, targets: Tensor) -> Tensor:
+        return objective.outcomes(outputs[None, None], targets)[0, 0]
+
+    functions = (objective.row_losses, measure)
     values = [f(outputs.clone(), labels.roll(shift, 0)) for f in functions for shift in (0, 1)]
     return torch.stack(values).float().nan_to_num()

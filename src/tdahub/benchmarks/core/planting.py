@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdahub.benchmarks.core.architecture import Architecture
-from tdahub.benchmarks.core.rows import TaskData, Tensors
+from tdahub.benchmarks.core.rows import GENERATED, TaskData, Tensors
 from tdahub.benchmarks.core.task import TRUTH_SUMS, Task
 from tdahub.data.examples import Examples
 from tdahub.data.table import Table, joined_labels
@@ -64,6 +64,8 @@ def plant(
             "pool": joined_labels([as_read[role].labels for role in parts]),
         },
     )
+    if GENERATED in truth:
+        data = data.with_generated(truth[GENERATED])
     if task.kind != "tensors":
         digest = hash_json([data.train.content_hash(), data.pool.content_hash()])
         tokens = torch.tensor(list(bytes.fromhex(digest)), dtype=torch.uint8)
@@ -88,7 +90,7 @@ def _chosen(task: Task[Any], tables: dict[str, Table]) -> dict[str, Tensor]:
     choices = task.choose(tables)
     if not isinstance(choices, Mapping) or not all(map(torch.is_tensor, choices.values())):
         raise ConfigError(f"choose of {task.name} must return a dict of tensors.")
-    if taken := choices.keys() & {*_RESERVED, _TOKENS, _SUMS, TRUTH_SUMS}:
+    if taken := choices.keys() & {*_RESERVED, _TOKENS, _SUMS, TRUTH_SUMS, GENERATED}:
         raise ConfigError(f"choose of {task.name} returns {min(taken)!r}, a key of tdahub's own.")
     return dict(choices)
 

@@ -15,6 +15,7 @@ from tdahub.errors import ConfigError, MetricError, suggest
 
 Tensors = Mapping[str, Tensor]
 SPLITS = ("test", "tune")
+GENERATED = "generated_queries"  # the key in a truth of images that the main model made
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class TaskData:
     held_out: Examples
     val: Examples | None
     classes: Tensors
+
+    def with_generated(self, images: Tensor) -> "TaskData":
+        """Return the data with `images` as its pool. They have no class, and the label −1."""
+        pool = Examples(images, torch.full((len(images),), -1))
+        evaluation = pool.subset(torch.arange(len(self.eval))).planted([])
+        classes = {**self.classes, "pool": pool.labels}
+        return replace(self, eval=evaluation, pool=pool, classes=classes)
 
 
 def share(flags: Tensor) -> float:

@@ -91,6 +91,8 @@ class Task(Generic[_Args]):
     fresh_runs: bool = False
     # Whether the build keeps a part of the truth outside the bundle.
     seals: bool = False
+    # Whether the main model generates the queries, in place of the evaluation rows.
+    generates_queries: bool = False
     # Who computed the truth, if the build did not.
     credit: str | None = None
 

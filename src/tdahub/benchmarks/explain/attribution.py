@@ -166,10 +166,7 @@ def _row_fit(bench: LoadedBenchmark) -> dict[str, Tensor]:
     outputs, targets = predict(bench.model(), train, objective), train.labels
     measurement = bench.task.measurement(objective)
     margin = objective.outcomes(outputs[None, None], targets, measurement)[0, 0]
-    return {
-        "margin": margin,
-        "loss": -margin if objective.summarises else objective.loss(outputs, targets),
-    }
+    return {"margin": margin, "loss": objective.row_losses(outputs, targets)}
 
 
 def passes_of(

@@ -18,6 +18,7 @@ from tdahub.config.strict import in_lower_case
 from tdahub.errors import ConfigError, MetricError, suggest
 from tdahub.metrics.truth import Retrained, RetrainingTruth
 from tdahub.objectives.base import FullObjective
+from tdahub.objectives.diffusion import Diffusion
 from tdahub.training.reproduction import replay_checks, require_replayable
 from tdahub.training.single import DivergenceError
 
@@ -40,6 +41,7 @@ class RunArgs(TaskArgs):
     seeds: int = Field(1, ge=1)
     measurement: str | None = Field(None, description="by default, the objective's first")
     run: Literal["fresh", "fixed"] | None = Field(None, description="by default, fresh")
+    generated: bool | None = Field(None, description="whether a diffusion model makes the queries")
 
     _in_lower_case = field_validator(
         "measurement", "run", "correlation", mode="before", check_fields=False
@@ -78,6 +80,7 @@ class RetrainingTask(Task[_Args]):
     def __init__(self, card: Card) -> None:
         super().__init__(card)
         self.fresh_runs = self.args.run != "fixed"
+        self.generates_queries = bool(self.args.generated)
         self.main_seed = None if self.fresh_runs else card.seed
 
     def objective(self, user: UserObjects, truth: Tensors | None = None) -> FullObjective:
@@ -107,6 +110,8 @@ class RetrainingTask(Task[_Args]):
                 f"{self.name} retrains the model, so beside checkpoints= it needs what trained "
                 "them: a training section in the card, or train_fn."
             )
+        if self.generates_queries and not isinstance(prepared.objective, Diffusion):
+            raise ConfigError("task_args.generated needs the objective diffusion. Remove it.")
         if not self.fresh_runs:
             require_replayable(prepared.retraining())
 

@@ -133,6 +133,13 @@ class DataSelectionTask(OnDemandTask[SelectionArgs]):
         to_next = self.args.flip_to == "next"
         return truth | flipped_labels(self, train.labels, "label_noise", to_next=to_next)
 
+    def check(self, prepared: Prepared) -> None:
+        if self.args.generated:
+            raise ConfigError(f"{self.name} judges on held-out rows. Remove task_args.generated.")
+        if self.args.label_noise and prepared.objective.labels == "unused":
+            raise ConfigError("task_args.label_noise flips labels, which diffusion never reads.")
+        super().check(prepared)
+
     def plant(self, tables: dict[str, Table], truth: Tensors) -> None:
         if self.args.label_noise:
             tables["train"].labels[truth["planted"]] = truth["new_labels"]
