@@ -1,8 +1,20 @@
+import re
+import shutil
+import subprocess
+
 import pytest
+from typer.testing import CliRunner
 
 from tdahub import Benchmark
+from tdahub.benchmarks.core.method import Method
+from tdahub.benchmarks.evaluate.baselines import is_trivial
+from tdahub.cli import app
+from tdahub.config.builtin import builtin_cards
+from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot
+from tdahub.explainers.registry import EXPLAINERS, resolve_explainer
+from tdahub.results.citations import bibtex
 from tests.hub.faults import hub  # noqa: F401
 
 PAPER = "@article{ours,\n  title = {Small <digits>},\n  year = {2027}\n}"
@@ -35,3 +47,46 @@ def test_credit_travels_to_the_hub_and_stands_once_on_its_page(make_card, hub): 
 def test_a_citation_must_be_bibtex(make_card, text):
     with pytest.raises(ConfigError, match="citation: it must be BibTeX"):
         Benchmark.train(make_card(citation=text))
+
+
+def keys(text):
+    return re.findall(r"(?m)^@\w+{(.*),$", text)
+
+
+def everything(*cards):
+    return bibtex([*cards, *map(load_card, builtin_cards().values())], EXPLAINERS.names())
+
+
+def test_only_trivial_scores_and_leaving_a_prompts_example_out_have_no_entry():
+    [lacking] = [block for block in everything().split("\n\n") if "has no entry" in block]
+    *uses, _ = lacking.splitlines()
+    assert all(use.startswith("% method: ") for use in uses)
+    for name in (use.removeprefix("% method: ") for use in uses):
+        assert name == "leave_one_out" or is_trivial(Method(resolve_explainer(name), None)), name
+
+
+def test_cite_gives_each_entry_once_and_builds_nothing():
+    words = "cite cifar_linear_datamodeling sst2_tiny_linear_datamodeling -e KernelTRAK"
+    text = CliRunner().invoke(app, words, catch_exceptions=False).stdout
+    expected = {"krizhevsky2009learning", "socher2013recursive", "turc2019well", "park2023trak"}
+    assert expected < set(keys(text))
+    assert len(keys(text)) == len(set(keys(text)))
+    assert "% task: linear_datamodeling\n% method: kernel_trak\n@inproceedings{park2023" in text
+
+
+def test_a_benchmark_cites_its_own_paper_and_its_data(make_card):
+    text = Benchmark.train(make_card(**CREDIT)).citation
+    assert keys(text)[:3] == ["ours", "tdahub", "alpaydin1998optical"]
+
+
+@pytest.mark.skipif(not shutil.which("bibtex"), reason="bibtex is not on PATH")
+def test_bibtex_reads_every_entry_whatever_a_card_says(make_card, tmp_path):
+    truth = {"truth": {"credit": "a@b.org {"}}
+    card = load_card(make_card(authors=["R&D {Lab", "B. Author"], task_args=truth))
+    text = everything(card)
+    (tmp_path / "all.bib").write_text(text)
+    (tmp_path / "all.aux").write_text("\\citation{*}\n\\bibstyle{plain}\n\\bibdata{all}\n")
+    run = subprocess.run(["bibtex", "all"], cwd=tmp_path, capture_output=True, text=True)
+    assert (run.returncode, "Warning" in run.stdout) == (0, False), run.stdout
+    listed = (tmp_path / "all.bbl").read_text()
+    assert (listed.count("\\bibitem"), "R\\&D Lab" in listed) == (len(keys(text)), True)

@@ -39,6 +39,7 @@ from tdahub.metrics.repeats import Reducer
 from tdahub.metrics.suite import Metrics
 from tdahub.metrics.truth import Truth
 from tdahub.objectives import Objective
+from tdahub.results.citations import bibtex
 from tdahub.results.comparison import Comparison
 from tdahub.results.result import BenchmarkResult
 from tdahub.store.catalog import is_shipped
@@ -506,6 +507,11 @@ class Benchmark:
     def tokenizer(self) -> Any:
         """The tokenizer of a text model; None for any other."""
         return self._loaded.architecture.tokenizer
+
+    @property
+    def citation(self) -> str:
+        """BibTeX for the benchmark, its data, its pretrained model, its truth and its task."""
+        return bibtex([self.config])
 
     @classmethod
     def _serving(cls, card: Card) -> type[Self]:

@@ -22,6 +22,7 @@ for _command in (
     evaluate.evaluate,
     evaluate.results,
     evaluate.score,
+    catalog.cite,
     catalog.push,
     leaderboard.submit,
     leaderboard.export,

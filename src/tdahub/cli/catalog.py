@@ -1,4 +1,4 @@
-"""``tdahub list``, ``info`` and ``push``: which benchmarks there are, and what each is."""
+"""``tdahub list``, ``info``, ``cite`` and ``push``: the benchmarks, and what each is."""
 
 import json
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tdahub.cli.options import BenchId
+from tdahub.cli.options import BenchId, BenchIds, Repeated
 from tdahub.config import settings
-from tdahub.config.builtin import builtin_cards, builtin_suites, is_built
+from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites, is_built
 from tdahub.config.documents import read_yaml, to_yaml
 from tdahub.errors import ConfigError
 
@@ -111,6 +111,27 @@ def _facts(bench_id: str) -> dict[str, Any]:
         "audit": audit(verdict_of(located.bundle)),
         "card": located.bundle.card.to_dict(),
     }
+
+
+def cite(
+    ids: BenchIds,
+    explainers: Annotated[
+        Repeated, Option("--explainer", "-e", metavar="NAME", help="A method to cite as well.")
+    ] = None,
+) -> None:
+    """Print BibTeX for the benchmarks' data, models, truth and tasks, and for methods."""
+    from tdahub.benchmarks.location import locate
+    from tdahub.config.card import load_card
+    from tdahub.explainers.registry import builtin_name, resolve_explainer
+    from tdahub.results.citations import bibtex
+
+    files = builtin_cards()
+    cards = [
+        load_card(files[name]) if name in files else locate(name).bundle.card
+        for name in expand_suites(ids)
+    ]
+    methods = [builtin_name(resolve_explainer(name)) or name for name in explainers or ()]
+    print(bibtex(cards, methods), end="")
 
 
 def push(
