@@ -52,6 +52,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - leaderboard.md # The hook writes this from the stored results.
   - Guides:
       - guides/evaluate_a_method.md
       - guides/write_a_gradient_method.md

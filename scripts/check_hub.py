@@ -21,11 +21,10 @@ from huggingface_hub import constants
 from sklearn.datasets import load_digits
 
 from tdahub import Benchmark
-from tdahub.benchmarks.publication import published_benchmarks
 from tdahub.errors import HubError, TdahubError
 from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo, holds_all
-from tdahub.hub.resources import check_license
+from tdahub.hub.resources import check_license, published_benchmarks
 from tdahub.hub.transport import Conflict, call
 from tdahub.leaderboard.hub import HubPlace
 from tdahub.leaderboard.page import push

@@ -1,16 +1,25 @@
-"""MkDocs hooks: the pages outside docs/, an API page for each public module, and links to it."""
+"""MkDocs hooks: the pages outside docs/, the leaderboard, the API pages, and links to those."""
 
 import inspect
 import json
 import re
 import runpy
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, cached_property
+from html import escape
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
+
+from tdahub.benchmarks.evaluate.stored_results import stored_comparison
+from tdahub.config.builtin import builtin_suites
+from tdahub.results.comparison import SuiteComparison
+from tdahub.results.pages import to_html
+from tdahub.results.tables import overview_table
+from tdahub.store.catalog import shipped_names, unpacked
 
 ROOT = Path(__file__).resolve().parents[1]
 # What the tests hold to be public is what the site describes.
@@ -24,6 +33,21 @@ PARTS = re.compile(
     r"|<code>(?P<name>[\w.]+)(\(.*?\))?</code>",
     re.DOTALL,
 )
+LEADERBOARD = """\
+# Leaderboard
+
+These are the results that are stored with the [core suites](reference/audits.md). Everyone loads
+the very same benchmarks, so a method of your own can join any of these tables. Only yours is run.
+
+```bash
+tdahub results digits_core
+tdahub evaluate digits_core -e mine:Mine --with-results
+```
+
+Rows are in the order of their [mean place](reference/scores.md#the-overall-standing), where lower
+is better. † marks a trivial score, and # a rank. A tuned row has the arguments that did best on the
+tune split. `tdahub cite SUITE` prints the papers of the data, the tasks and the methods. Scores
+under an id that [quanda also has](reference/quanda.md) do not compare with quanda's."""
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -31,6 +55,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         uri: (ROOT / name).read_text(encoding="utf-8").replace("](docs/", "](")
         for uri, name in TOP_PAGES.items()
     }
+    pages["leaderboard.md"] = "\n\n".join([LEADERBOARD, *map(suite_section, builtin_suites())])
     api = {
         f"api/{title.lower().replace(' ', '_')}.md": "\n\n".join([f"# {title}", *blocks])
         for title, blocks in api_pages().items()
@@ -40,6 +65,22 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     [section] = (item for item in config.nav if "API" in item)
     section["API"] = list(api)
     return files
+
+
+def suite_section(suite: str) -> str:
+    """Return a suite's table, from the results in the package. Nothing is run or downloaded."""
+    names = [name for name in builtin_suites()[suite] if name in shipped_names()]
+    held = {name: [stored_comparison(unpacked(name))] for name in names}
+    columns = [each for each in SuiteComparison(held)._columns.values() if each.runs]
+    if not columns:
+        return f"## {suite}\n\nNo results are stored yet."
+    table = overview_table(columns)
+    notes = "".join(f"<li>{escape(note)}</li>" for note in table.notes)
+    return (
+        f'## {suite}\n\n<div class="standings">{to_html(replace(table, notes=[]))}</div>\n\n'
+        f"<details><summary>Scores, arguments, refusals and fingerprints</summary>"
+        f"<ul>{notes}</ul></details>"
+    )
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> None:

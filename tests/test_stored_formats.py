@@ -171,10 +171,16 @@ def test_a_board_of_retrained_benchmarks_keeps_its_scores_through_a_review(tmp_p
         assert {row["name"]: row["score"] for row in rows if row["name"] in before} == close(before)
 
 
+def assert_shown_as_stored(shown, stored):
+    """The overall standing has taken the place of the means over each kind of benchmark."""
+    keys = stored.keys() - {"format_version", "suites"}
+    assert {key: shown[key] for key in keys} == {key: stored[key] for key in keys}
+
+
 def test_a_board_of_format_2_keeps_its_audit_commands_and_costs(tmp_path):
     board = Leaderboard(shutil.copytree(FIXTURES / "v3_board/board", tmp_path / "board"))
     stored, shown = json.loads((FIXTURES / "v3_board/standings.json").read_text()), board.to_dict()
-    assert {key: shown[key] for key in stored} == stored
+    assert_shown_as_stored(shown, stored)
     assert "/srv/board/benchmarks/audited -e grad_dot" in board.render().read_text()
     assert [verdict.status for verdict in board.review()] == ["accepted"]
 
@@ -183,7 +189,7 @@ def test_a_board_of_format_3_keeps_its_scores_and_caveats_through_a_review(tmp_p
     folder = FIXTURES / "v4_selection"
     board = Leaderboard(shutil.copytree(folder / "board", tmp_path / "board"))
     stored = json.loads((folder / "standings.json").read_text())
-    assert {key: board.to_dict()[key] for key in stored} == stored
+    assert_shown_as_stored(board.to_dict(), stored)
     before = board.show()["fixed_selection"]
     board.review(workers=1)
     (row,) = board.show()["fixed_selection"]
@@ -197,6 +203,17 @@ def test_a_pass_of_format_3_stands_in_its_bundle_and_on_a_board_of_format_4(tmp_
     result = Benchmark.load_pretrained(folder / "bundles/passed").evaluate(*RUNS["grad_dot"])
     assert (result.audit.format_version, result.audit.passed) == (3, True)
     assert Leaderboard(folder / "board").to_dict()["benchmarks"]["passed"]["audit"]["passed"]
+
+
+def test_a_board_of_format_4_keeps_its_stored_results_and_its_overall_standing(tmp_path):
+    folder = FIXTURES / "v6_board"
+    board = Leaderboard(shutil.copytree(folder / "board", tmp_path / "board"))
+    stored = json.loads((folder / "standings.json").read_text())
+    assert_shown_as_stored(board.to_dict(), stored)
+    board.review()
+    assert board.to_dict()["overall"] == stored["overall"]
+    card = board.benchmark("credited")[0].config
+    assert (card.authors, card.citation) == (["A. Author"], "@misc{ours, title = {Ours}}")
 
 
 def test_a_saved_audit_and_a_pooled_table_still_open():

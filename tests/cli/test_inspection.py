@@ -1,6 +1,7 @@
 """`list`, `info` and `verify`, and how the program starts and fails."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -28,9 +29,14 @@ def test_help_and_list_import_nothing_heavy():
 
 def test_list_shows_every_card_and_whether_it_is_built(digits):
     digits("class_detection")
-    states = {line.split()[0]: line.split()[1] for line in output("list").splitlines()[1:]}
-    assert list(states) == [*builtin_cards(), *builtin_suites()]
-    assert (states["digits_class_detection"], states["cifar_class_detection"]) == ("built", "needs")
+    table, *suites = output("list").split("\n\n")
+    lines = {line.split()[0]: re.split(r"  +", line)[1:] for line in table.splitlines()[1:]}
+    assert [*lines, *(suite.split()[0] for suite in suites)] == [
+        *builtin_cards(),
+        *builtin_suites(),
+    ]
+    assert lines["digits_class_detection"] == ["built", "class_detection", "mlp", "1,200", "fails"]
+    assert lines["cifar_class_detection"][0] == "needs build"
     assert "grad_dot" in output("list", "--explainers").split()
     assert "class_detection (official)" in output("list", "--metrics")
 

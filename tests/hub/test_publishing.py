@@ -14,11 +14,11 @@ import huggingface_hub as hf
 import pytest
 
 from tdahub import Benchmark, cli
-from tdahub.benchmarks.publication import published_benchmarks
 from tdahub.errors import ConfigError, HubError, IntegrityError
 from tdahub.explainers import GradDot
 from tdahub.hub import transport
 from tdahub.hub.repo import Repo
+from tdahub.hub.resources import published_benchmarks
 from tdahub.testing.hub_server.state import Response
 from tests.hub.faults import PASSING_FAULTS, error_before, inject, silence
 

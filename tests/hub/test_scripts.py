@@ -2,9 +2,13 @@ import re
 import runpy
 from pathlib import Path
 
+from typer.testing import CliRunner
+
 from tdahub import Benchmark
-from tdahub.benchmarks.publication import published_benchmarks
+from tdahub.cli import app
+from tdahub.explainers import GradDot, Random
 from tdahub.hub.repo import Repo
+from tdahub.hub.resources import published_benchmarks
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,3 +42,20 @@ def test_built_in_cards_are_published_once_under_their_names(hub, monkeypatch):
     assert [Repo(name).tags() for name in found] == [["v1"], ["v1"]]
     monkeypatch.setenv("TDAHUB_NAMESPACE", "lab")
     assert Benchmark.load_pretrained("digits_class_detection").repo_id == found[0]
+
+
+def test_the_hubs_listing_gives_the_best_stored_score_and_survives_a_strange_repo(hub, make_card):
+    bench = Benchmark.train(make_card())
+    found = bench.compare({"dot": GradDot, "noise": Random}, baselines=False, max_eval_n=20)
+    bench.save_results(found)
+    bench.push_to_hub("alice/small", token="alice")
+    strange = Repo("alice/strange", "alice")
+    strange.prepare()
+    files = {"README.md": b"---\ntags: [tdahub]\n---\n", "config.yaml": b"a: ["}
+    strange.commit(files, "Not a bundle", parent=strange.resolve())
+    _, *lines = CliRunner().invoke(app, "list --hub", catch_exceptions=False).stdout.splitlines()
+    best = f"{found.results['dot']['score']:.3f} dot"
+    assert [re.split(r"  +", line) for line in lines] == [
+        ["alice/small", "public", "class_detection", "linear", "300", "none", best],
+        ["alice/strange", "public", "unreadable"],
+    ]

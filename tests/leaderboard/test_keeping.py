@@ -44,15 +44,14 @@ def test_a_refused_read_does_not_ask_for_write_access(hub):
 def test_show_counts_what_awaits_review(board):
     shown = CliRunner().invoke(app, "leaderboard show ./board")
     assert "review`: 1." in shown.stderr
-    assert "suite" not in shown.stdout
+    assert "mean place" in shown.stdout
     assert "<pre>BOARD=" in board.render().read_text()
 
 
-def test_init_warns_of_open_lds_and_two_benchmarks_make_a_suite(tmp_path, capsys):
+def test_init_warns_of_open_lds(tmp_path, capsys):
     members = [FIXTURES / "v1_text/bundles/table", FIXTURES / "v1/bundles/classes"]
-    board = Leaderboard.init(tmp_path / "board", members)
+    Leaderboard.init(tmp_path / "board", members)
     assert capsys.readouterr().err.count("is no sealed truth") == 1
-    assert board.render().read_text().count("<section id=") == 4  # the last says how to take part
 
 
 def test_an_evaluator_goes_to_the_benchmarks_that_take_one(card, tmp_path):  # noqa: F811

@@ -13,7 +13,7 @@ from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo
 from tdahub.leaderboard import Leaderboard, page
-from tdahub.leaderboard.page import cost_plot
+from tdahub.leaderboard.page import cost_plots
 from tdahub.leaderboard.views import View, text_table, views
 from tests.browser import HOSTILE, PAPER, PHONE, browser, cut_off, eventually, firefox, visit  # noqa: F401
 from tests.leaderboard.boards import QUERIES, built, fitted, noise
@@ -38,9 +38,10 @@ def board(tmp_path_factory):
         max_eval_n=QUERIES,
     )
     bench, queries = board.benchmark("lds")
-    board.submit("honest", GradDot, seconds=2, code_url="https://example.org/code?a=1")
+    submit = partial(board.submit, hardware=HOSTILE)
+    submit("honest", GradDot, seconds=2, code_url="https://example.org/code?a=1")
     cheat = {"lds": (fitted(bench, queries), queries.ids), "classes": (noise(2), queries.ids)}
-    board.submit("fitted", attributions=cheat, seconds=0, code_url="javascript:alert(1)")
+    submit("fitted", attributions=cheat, seconds=0, code_url="javascript:alert(1)")
     board.submit(
         HOSTILE[:80],
         attributions=dict.fromkeys(["lds", "classes"], (noise(), queries.ids)),
@@ -62,7 +63,7 @@ def crowded(board, tmp_path_factory):
     document, stream = board.to_dict(), random.Random(0)
     crowd = [f"entry {number} " + "W" * (number % 70) for number in range(100)]
     document["entries"] = dict.fromkeys(crowd, document["entries"]["honest"])
-    for table in (*document["benchmarks"].values(), *document["suites"].values()):
+    for table in document["benchmarks"].values():
         [row] = [row for row in table["rows"] if row["name"] == "honest"]
         table["rows"] = [
             row | {"name": name, "rank": at + 1, "score": 0.4 - at / 2000, "seconds": cost}
@@ -118,6 +119,7 @@ def test_without_scripts_every_table_shows(board, browser):
         tab.goto(board.render().as_uri())
         assert tab.locator("section h2:visible").all_inner_texts() == [
             "lds",
+            "All 2 benchmarks",
             "classes",
             "How to take part",
         ]
@@ -322,12 +324,12 @@ def test_the_page_opens_on_what_is_sealed_or_audited_and_gives_each_verdict(boar
     verdicts = {"failed": {"passed": False, "reasons": [HOSTILE]}, "unknown": None}
     verdicts["passed"] = {"passed": True, "reasons": ["It leads by 0.3."]}
     document["benchmarks"] = {key: plain | {"audit": audit} for key, audit in verdicts.items()}
-    document["suites"]["open"]["benchmarks"] = list(verdicts)
     document["benchmarks"]["lds"], document["entries"] = sealed, {}
     (tmp_path / "page.html").write_text(page.render(document))
     tab = visit(tmp_path / "page.html").page
     assert [text.strip() for text in tab.locator("nav a").all_inner_texts()] == [
-        "lds sealed", "passed audited", "unknown", "Open suite fails audit", "failed fails audit",
+        "lds sealed", "passed audited", "unknown", "All 4 benchmarks fails audit",
+        "failed fails audit",
     ]  # fmt: skip
     assert tab.inner_text("section.current h2") == "lds"
     for key, reason in (("failed", HOSTILE), ("unknown", "Not audited"), ("passed", "by 0.3")):
@@ -367,7 +369,8 @@ def test_100_entries_work_by_keyboard_on_a_phone(crowded, visit):
         raise AssertionError(f"Tab does not reach {selector}")
 
     tab_to("#tables")
-    tab.keyboard.press("ArrowDown")
+    for _ in ("overall", "classes"):
+        tab.keyboard.press("ArrowDown")
     assert names(tab) == [row["name"] for row in rows]
     tab_to("#benchmark-classes [data-key=seconds] button")
     by_cost = [row["name"] for row in sorted(rows, key=lambda row: row["seconds"])]
@@ -389,11 +392,25 @@ def test_dots_and_ticks_share_their_axes_at_any_scale(scale):
         {"name": name, "score": score * scale, "ci": None, "seconds": cost, "baseline": not cost}
         for name, score, cost in (("a", 1, 100), ("b", 0.2, 1), ("c", 0.4, None), ("d", 0, None))
     ]
-    plot = cost_plot(View("", "", "open", rows, None, [], None, ""))
+    rows = [row | {"hardware": "one"} for row in rows]
+    [plot] = cost_plots(View("", "", "open", rows, None, [], None, "")).values()
     assert [(dot.letter, dot.x, dot.y) for dot in plot.dots] == [("A", 100, 100), ("B", 0, 20)]
     assert (plot.x_ticks, plot.levels["best"][1]) == ({"1": 0, "10": 50, "100": 100}, 40)
     assert 3 <= len(plot.y_ticks) <= 7
     assert {text: 100 * float(text) / scale for text in plot.y_ticks} == pytest.approx(plot.y_ticks)
+
+
+@pytest.mark.parametrize("hardware", ["another", None])
+def test_seconds_on_other_hardware_are_neither_sorted_nor_drawn_together(
+    board, visit, tmp_path, hardware
+):
+    document = board.to_dict()
+    document["entries"]["fitted"]["self_reported"]["hardware"] = hardware
+    (tmp_path / "page.html").write_text(page.render(document), encoding="utf-8")
+    tab = visit(tmp_path / "page.html").page
+    assert (tab.locator(DOTS).count(), tab.locator(f"{DOTS}[data-name=fitted]").count()) == (2, 0)
+    assert tab.locator("section.current [data-key=seconds]").count() == 0
+    assert "hardware" in text_table(views(document)[0]).header
 
 
 def test_a_private_boards_page_goes_to_a_private_static_space_only(on_hub, tmp_path):

@@ -8,7 +8,7 @@ from tdahub import Benchmark
 from tdahub.errors import ConfigError, HubError, IntegrityError
 from tdahub.explainers import GradDot
 from tdahub.hub.repo import Repo
-from tdahub.leaderboard import Leaderboard, pins, push_sealed
+from tdahub.leaderboard import Leaderboard, creation, push_sealed
 from tests.leaderboard.boards import CARD, QUERIES, built
 
 
@@ -66,7 +66,7 @@ def test_init_refuses_a_used_folder_and_files_past_the_limit(tmp_path, monkeypat
         Leaderboard.init(tmp_path, built("classes"))
     with pytest.raises(NotADirectoryError, match="README.md"):
         Leaderboard.init(tmp_path / "README.md", built("classes"))
-    monkeypatch.setattr(pins, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(creation, "MAX_FILE_BYTES", 1000)
     with pytest.raises(ConfigError, match="Lower max_eval_n"):
         Leaderboard.init(tmp_path / "board", built("classes"))
     assert [path.name for path in tmp_path.iterdir()] == ["README.md"]

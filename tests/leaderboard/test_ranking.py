@@ -24,13 +24,13 @@ def test_ranks_are_those_of_a_comparison(task, digits, tmp_path):
         save_file({"attributions": matrix.contiguous(), "query_ids": queries.ids}, path)
         marks[str(step)], results[str(step)] = judge.score_file(path), bench.score(matrix, QUERIES)
     expected = Comparison(results).ranks
-    assert {row.name: row.rank for row in ranking([marks], {}).rows} == expected
+    assert {row.name: row.rank for row in ranking(marks, {}).rows} == expected
     assert 1 < len(set(expected.values())) < len(results)
 
 
 def test_a_board_does_not_rank_scores_apart_by_their_last_digit():
     marks = {"one": Marks(result([1] * 20)), "nearly": Marks(result([1 - 2**-52] * 20))}
-    assert [row.rank for row in ranking([marks], {}).rows] == [1, 1]
+    assert [row.rank for row in ranking(marks, {}).rows] == [1, 1]
 
 
 def test_honest_entries_are_flagged_no_more_often_than_stated(monkeypatch):

@@ -88,11 +88,11 @@ def test_the_board_tells_nothing_of_the_sealed_truth_but_three_digits(in_folder)
     in_folder.submit("mine", GradDot)
     in_folder.review()
     ledger = json.loads(Path(in_folder.location, "scores.json").read_text())
-    for table in (ledger["benchmarks"]["lds"], ledger["suites"]["sealed"]):
-        assert set(table) == {"rows", "noise_ceiling"}
-        for row in table["rows"]:
-            assert all(value == round(value, 3) for value in [row["score"], *row["ci"]])
-            assert all(len(value) == 2 for value in row.values() if isinstance(value, list))
+    table = ledger["benchmarks"]["lds"]
+    assert set(table) == {"rows", "noise_ceiling"}
+    for row in table["rows"]:
+        assert all(value == round(value, 3) for value in [row["score"], *row["ci"]])
+        assert all(len(value) == 2 for value in row.values() if isinstance(value, list))
     assert not list(Path(in_folder.location).rglob(f"{built('lds').seal}*"))
 
 

@@ -144,7 +144,7 @@ def test_every_kind_of_task_scores_as_evaluate_does(digits, tmp_path):
             result.ci["score"],
         )
         assert (row["rank"] is not None) == result.ranked
-    assert board.to_dict()["suites"]["open"]["benchmarks"] == ["digits_mislabeling_detection"]
+    assert board.to_dict()["overall"] is None  # Only one of them is ranked.
 
 
 def test_a_failure_on_a_later_benchmark_keeps_the_finished_attributions(in_folder, capsys):

@@ -63,7 +63,7 @@ def test_the_overview_rounds_intervals_outwards_and_marks_diagnostics_and_refusa
 
 def test_benchmarks_of_one_task_are_told_apart_by_id():
     table = overview_table([standings(), standings(bench_id="mnist")])
-    assert table.header == ["explainer", "digits", "mnist"]
+    assert table.header == ["explainer", "mean place", "digits", "mnist"]
 
 
 def test_columns_past_the_width_continue_below_and_none_is_lost():

@@ -11,18 +11,13 @@ from tdahub.config.card import Card
 from tdahub.config.documents import JSON_BYTES, parse_json
 from tdahub.errors import ConfigError, HubError
 from tdahub.hub.repo import Content, Hashed, Repo, holds_all
-from tdahub.hub.resources import check_license, tagged
+from tdahub.hub.resources import check_license
 from tdahub.hub.versions import Destination, Listing, publish
 from tdahub.store.bundle import CONFIG, EVIDENCE, README, Bundle, open_bundle
 from tdahub.store.manifest import MANIFEST
 
 # What the evidence says of the run that built a bundle, as opposed to the bundle.
 _CIRCUMSTANCES = ("seconds", "device", "versions", "arithmetic", "untrained")
-
-
-def published_benchmarks(namespace: str | None = None, token: str | None = None) -> dict[str, bool]:
-    """Return the benchmarks on the Hub by repo id, each with whether it is private."""
-    return tagged("tdahub", namespace=namespace, token=token)
 
 
 def push_bundle(folder: Path, destination: Destination) -> str:

@@ -1,6 +1,7 @@
 """``tdahub list``, ``info``, ``cite`` and ``push``: the benchmarks, and what each is."""
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ from typer import Argument, Option
 from tdahub.cli.options import BenchId, BenchIds, Repeated
 from tdahub.config import settings
 from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites, is_built
-from tdahub.config.documents import read_yaml, to_yaml
+from tdahub.config.documents import to_yaml
 from tdahub.errors import ConfigError
 
 Rows = list[tuple[str, ...]]
@@ -20,31 +21,25 @@ def list_benchmarks(
     metrics: Annotated[bool, Option("--metrics", help="List metrics.")] = False,
     hub: Annotated[bool, Option("--hub", help="List benchmarks on the Hub.")] = False,
 ) -> None:
-    """List the built-in benchmarks and suites."""
+    """List the built-in benchmarks and suites. `tdahub info ID` describes one."""
     if explainers + metrics + hub > 1:
         raise ConfigError("Give only one of --explainers, --metrics and --hub.")
     asked = {_explainers: explainers, _metrics: metrics, _hub: hub}
     print_columns(next((rows for rows in asked if asked[rows]), _builtin)())
+    for name, ids in () if any(asked.values()) else builtin_suites().items():
+        print(f"\n{name} is a suite of {', '.join(ids)}.")
 
 
 def print_columns(rows: Rows) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _builtin() -> Rows:
-    rows: Rows = [("benchmark", "state", "description")]
-    for name, path in builtin_cards().items():
-        card = read_yaml(path)
-        if settings.namespace():
-            state = f"in {settings.namespace()}"
-        elif is_built(name):
-            state = "built"
-        else:
-            state = "not built" if card.get("auto_build", True) else "needs build"
-        rows.append((name, state, " ".join(card.get("description", "").split())))
-    return rows + [(name, "suite", ", ".join(ids)) for name, ids in builtin_suites().items()]
+    from tdahub.results.listing import HEADINGS, builtin_lines
+
+    return [("benchmark", "state", *HEADINGS), *builtin_lines()]
 
 
 def _explainers() -> Rows:
@@ -68,11 +63,9 @@ def _metrics() -> Rows:
 
 
 def _hub() -> Rows:
-    from tdahub.benchmarks.publication import published_benchmarks
+    from tdahub.results.listing import HEADINGS, hub_lines
 
-    found = published_benchmarks(settings.namespace())
-    repos: Rows = [(name, "private" if private else "public") for name, private in found.items()]
-    return [("repo", "access"), *repos]
+    return [("repo", "access", *HEADINGS), *hub_lines()]
 
 
 def info(
@@ -119,18 +112,26 @@ def cite(
         Repeated, Option("--explainer", "-e", metavar="NAME", help="A method to cite as well.")
     ] = None,
 ) -> None:
-    """Print BibTeX for the benchmarks' data, models, truth and tasks, and for methods."""
+    """Print BibTeX for the benchmarks' data, models, truth and tasks, and their stored methods."""
+    from tdahub.benchmarks.evaluate.stored_results import stored_comparison
     from tdahub.benchmarks.location import locate
     from tdahub.config.card import load_card
-    from tdahub.explainers.registry import builtin_name, resolve_explainer
+    from tdahub.explainers.registry import builtin_name, recorded_name, resolve_explainer
     from tdahub.results.citations import bibtex
+    from tdahub.store.catalog import shipped_names
 
-    files = builtin_cards()
-    cards = [
-        load_card(files[name]) if name in files else locate(name).bundle.card
-        for name in expand_suites(ids)
-    ]
+    cards, files = [], builtin_cards()
     methods = [builtin_name(resolve_explainer(name)) or name for name in explainers or ()]
+    for name in expand_suites(ids):
+        if name in files and name not in shipped_names():  # Citing it needs no build.
+            cards.append(load_card(files[name]))
+            continue
+        bundle = locate(name).bundle
+        held = stored_comparison(bundle)
+        cards.append(bundle.card)
+        for row, result in held.results.items():
+            if result.explainer and row not in held.baselines:
+                methods.append(recorded_name(result.explainer))
     print(bibtex(cards, methods), end="")
 
 

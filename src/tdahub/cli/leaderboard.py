@@ -23,6 +23,16 @@ app = typer.Typer(no_args_is_help=True, help="Run a leaderboard whose scores are
 BoardName = Annotated[
     str, Argument(metavar="BOARD", help="A Hub repo (org/name), or a folder such as ./board.")
 ]
+MostQueries = Annotated[
+    int | None,
+    Option(min=1, help="The most queries of a benchmark: by default, the stored ones or 1000."),
+]
+QuerySeed = Annotated[int | None, Option(help="Seeds their choice: by default, as stored or 42.")]
+
+
+def _chosen(max_eval_n: int | None, eval_seed: int | None) -> dict[str, Any]:
+    draw = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
+    return {name: value for name, value in draw.items() if value is not None}
 
 
 @app.command()
@@ -36,8 +46,8 @@ def init(
     install: Annotated[
         str | None, Option(metavar="SOURCE", help="What they should give to pip install.")
     ] = None,
-    max_eval_n: Annotated[int, Option(min=1, help="The most queries of a benchmark.")] = 1000,
-    eval_seed: Annotated[int, Option(help="Seeds the choice of queries.")] = 42,
+    max_eval_n: MostQueries = None,
+    eval_seed: QuerySeed = None,
     private: Annotated[bool, Option("--private", help="Make the Hub repo private.")] = False,
 ) -> None:
     """Make a board that pins these versions of the benchmarks, and fixes their queries.
@@ -46,11 +56,28 @@ def init(
     """
     from tdahub.leaderboard import Leaderboard
 
-    made = Leaderboard.init(
-        board, ids, title=title, location=location, install=install, max_eval_n=max_eval_n,
-        eval_seed=eval_seed, private=private or None,
-    )  # fmt: skip
-    for bench_id, pin in made.to_dict()["benchmarks"].items():
+    said: dict[str, Any] = {"title": title, "location": location, "install": install}
+    draw = _chosen(max_eval_n, eval_seed)
+    _print_pins(Leaderboard.init(board, ids, private=private or None, **said, **draw).to_dict())
+
+
+@app.command()
+def add(
+    board: BoardName,
+    ids: options.BenchIds,
+    max_eval_n: MostQueries = None,
+    eval_seed: QuerySeed = None,
+) -> None:
+    """Add benchmarks to a board. Its entries keep their scores."""
+    from tdahub.leaderboard import Leaderboard
+
+    opened = Leaderboard(board)
+    opened.add(ids, **_chosen(max_eval_n, eval_seed))
+    _print_pins(opened.to_dict())
+
+
+def _print_pins(document: dict[str, Any]) -> None:
+    for bench_id, pin in document["benchmarks"].items():
         print(
             f"{bench_id}: {pin['kind']}, fingerprint {pin['fingerprint'][:12]}, "
             f"attributions {pin['shape']} in at most {pin['max_bytes']:,} bytes"
@@ -88,9 +115,11 @@ def review(
 def show(
     board: BoardName,
     as_json: Annotated[bool, Option("--json", help="Print benchmark id -> entries.")] = False,
-    baselines: Annotated[bool, Option("--baselines", help="Add the baselines to --json.")] = False,
+    baselines: Annotated[
+        bool, Option("--baselines", help="Add baselines and stored results to --json.")
+    ] = False,
 ) -> None:
-    """Print the table of each benchmark, and of the suite."""
+    """Print the overall standing, and the table of each benchmark."""
     from tdahub.leaderboard import Leaderboard
     from tdahub.leaderboard.views import text_table, views
     from tdahub.results.layout import to_text
@@ -146,8 +175,7 @@ def export(
     from tdahub.leaderboard.board import Leaderboard
     from tdahub.leaderboard.export import export_benchmark, is_board
 
-    draw = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
-    given: dict[str, Any] = {name: value for name, value in draw.items() if value is not None}
+    given = _chosen(max_eval_n, eval_seed)
     if not is_board(source):
         print(export_benchmark(source, Draw(**given), out))
     elif given:

@@ -22,6 +22,9 @@ def cards_folder() -> Path:
     return folder if folder.is_dir() else _PACKAGE.parents[1] / "benchmark_cards"
 
 
+AUDITS = cards_folder() / "core" / "audits.json"
+
+
 def builtin_cards() -> dict[str, Path]:
     """Return each built-in benchmark's name and card, in order of name."""
     return {path.stem: path for path in sorted(cards_folder().glob("*.yaml"))}

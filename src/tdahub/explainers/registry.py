@@ -55,6 +55,12 @@ def builtin_name(cls: Any) -> str | None:
     return _spelt_as_built_in(cls.__name__) if is_ours else None
 
 
+def recorded_name(explainer: str) -> str:
+    """Return what the command line calls the class that a result records, if it is built in."""
+    is_ours = explainer.startswith("tdahub.")
+    return (is_ours and _spelt_as_built_in(explainer.rpartition(".")[2])) or explainer
+
+
 def resolve_explainer(name: str) -> type:
     """Return the class of a built-in name, an entry point or ``module:Class``."""
     found = _imported(name) if ":" in name else EXPLAINERS[_spelt_as_built_in(name) or name]

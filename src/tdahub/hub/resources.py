@@ -47,11 +47,10 @@ def check_license(name: str) -> None:
         ) from None
 
 
-def tagged(tag: str, *, namespace: str | None = None, token: str | None = None) -> dict[str, bool]:
-    """Return the data sets whose card has `tag`, by id, each with whether it is private."""
-    found = call(
-        "search the Hub", lambda: list(client(token).list_datasets(filter=tag, author=namespace))
-    )
+def published_benchmarks(namespace: str | None = None, token: str | None = None) -> dict[str, bool]:
+    """Return the data sets with the tag tdahub, by id, each with whether it is private."""
+    search = partial(client(token).list_datasets, filter="tdahub", author=namespace)
+    found = call("search the Hub", lambda: list(search()))
     return {info.id: bool(info.private) for info in sorted(found, key=lambda info: info.id)}
 
 

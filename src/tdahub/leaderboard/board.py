@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tdahub.config.builtin import expand_suites
 from tdahub.errors import ConfigError
@@ -42,8 +42,8 @@ class Leaderboard:
         title: str | None = None,
         location: str | None = None,
         install: str | None = None,
-        max_eval_n: int | None = 1000,
-        eval_seed: int = 42,
+        max_eval_n: int | Literal["stored"] | None = "stored",
+        eval_seed: int | Literal["stored"] = "stored",
         private: bool | None = None,
         token: str | None = None,
     ) -> Self:
@@ -51,17 +51,32 @@ class Leaderboard:
 
         The page tells visitors to ``pip install`` `install`, and to submit to `location`, such as
         a folder's path on a shared disk. Calling this again changes these and the `title`.
-        `max_eval_n` and `eval_seed` are as in `Benchmark.queries`, and `private` and `token` as
-        in `Benchmark.push_to_hub`.
+        `max_eval_n` and `eval_seed` are as in `Benchmark.queries`, except that they default to
+        those of a benchmark's stored results. `private` and `token` are as in
+        `Benchmark.push_to_hub`.
         """
-        from tdahub.benchmarks.core.rows import Draw
-        from tdahub.leaderboard.pins import create
+        from tdahub.leaderboard.creation import create
 
         made = cls(board, token=token)
         given = {"title": title, "location": location, "install": install}
         said = {key: os.fspath(value) for key, value in given.items() if value}
-        create(made._place, _with_suites(benchmarks), said, Draw(max_eval_n, eval_seed), private)
+        create(made._place, _with_suites(benchmarks), said, _draw(max_eval_n, eval_seed), private)
         return made
+
+    def add(
+        self,
+        benchmarks: "Sequence[Benchmark | PathLike]",
+        *,
+        max_eval_n: int | Literal["stored"] | None = "stored",
+        eval_seed: int | Literal["stored"] = "stored",
+    ) -> None:
+        """Pin further `benchmarks`, with `max_eval_n` and `eval_seed` as in `init`.
+
+        Every entry keeps its scores, and has none on the new benchmarks until it is sent again.
+        """
+        from tdahub.leaderboard.creation import add
+
+        add(self._place, _with_suites(benchmarks), _draw(max_eval_n, eval_seed))
 
     def benchmark(
         self,
@@ -174,15 +189,15 @@ class Leaderboard:
     def show(self, *, baselines: bool = False) -> dict[str, list[dict[str, Any]]]:
         """Return each benchmark's entries, best first, with ``name``, ``score`` and ``flagged``.
 
-        With `baselines`, the trivial scores are among them.
+        With `baselines`, the trivial scores and the benchmarks' stored results are among them.
         """
         return {
-            key: [row for row in table["rows"] if baselines or not row["baseline"]]
+            key: [row for row in table["rows"] if baselines or row["sha256"]]
             for key, table in self.to_dict()["benchmarks"].items()
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """Return all that the page shows: ``suites``, ``benchmarks`` and ``entries``."""
+        """Return all that the page shows: ``overall``, ``benchmarks`` and ``entries``."""
         return board_document(read_state(self._place), self._place)
 
     def render(self, path: PathLike | None = None, *, space: str | None = None) -> Path:
@@ -199,6 +214,11 @@ class Leaderboard:
             html, place = page.render(document), self._place
             page.push(html, document["title"], space, place.is_private(), place.token)
         return target
+
+
+def _draw(max_eval_n: Any, eval_seed: Any) -> dict[str, Any]:
+    given = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
+    return {key: value for key, value in given.items() if value != "stored"}
 
 
 def _listed(given: Any) -> list[Any]:

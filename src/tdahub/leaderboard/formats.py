@@ -38,8 +38,6 @@ Interval = tuple[float, float]
 Hash = Annotated[str, AfterValidator(_check_hash)]
 Line = Annotated[str, StringConstraints(max_length=300)]
 Kind = Literal["sealed", "retrained", "open", "diagnostic"]
-# Each of these kinds has a suite, the mean of its benchmarks.
-RANKED_KINDS = ("sealed", "retrained", "open")
 
 
 class Rejection(IntegrityError):
@@ -245,20 +243,22 @@ class Accepted(Strict):
 
 
 class LedgerRow(Strict):
-    """On a sealed benchmark `score` is the sealed one. A suite's rows have no `sha256`."""
+    """On a sealed benchmark `score` is the sealed one. Only an entry has a `sha256`."""
 
     name: str
     rank: int | None
+    worst_place: int | None = None  # that the paired tests allow; from format 4
     score: float
     ci: Interval | None
     public_score: float | None = None
     public_ci: Interval | None = None
     flagged: bool = False
     baseline: bool = False
+    stored: str | None = None  # if the benchmark holds this result: the tdahub that computed it
     sha256: Hash | None = None
     beaten_by: str | None = None  # up to format 2
     constant: bool | None = None  # all its attributions are equal
-    arguments: Arguments | None = None  # of a baseline: those of the best of its family
+    arguments: Arguments | None = None  # of a baseline or a stored result
     caveats: list[str] | None = None
 
 
@@ -268,9 +268,10 @@ class Ranking(Strict):
 
 
 class Ledger(Document):
-    """``scores.json``, which only review writes. `board` is the key of the pins it was made for."""
+    """``scores.json``, which no submitter writes. `board` is the key of the pins it is for."""
 
     board: Hash
     entries: dict[str, Accepted] = Field(default_factory=dict)  # by folder
     benchmarks: dict[str, Ranking] = Field(default_factory=dict)
-    suites: dict[str, Ranking] = Field(default_factory=dict)  # by kind
+    # Up to format 3, means over the benchmarks of one kind. They are never written again.
+    suites: dict[str, Ranking] | None = Field(default=None, exclude=True)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,23 +83,22 @@ def steps(
 
 
 def command_of(entry: Submission, board: Board, location: str | None) -> str | None:
-    """Return the command that prints the entry's public scores, if one can repeat its run."""
+    """Return the commands that print the entry's public scores, if they can repeat its run."""
     if (run := entry.run) is None or not all(map(_can_be_typed, run.arguments.items())):
         return None
-    pins = [pin for pin in board.benchmarks if pin.id in entry.attributions]
-    copies = f"{location or _UNKNOWN}/benchmarks"
-    words = [f"{p.repo_id}@{p.commit}" if p.repo_id else f"{copies}/{p.id}" for p in pins]
-    words += ["-e", run.explainer]
+    copies, by_draw = f"{location or _UNKNOWN}/benchmarks", defaultdict(list)
+    for pin in (pin for pin in board.benchmarks if pin.id in entry.attributions):
+        source = f"{pin.repo_id}@{pin.commit}" if pin.repo_id else f"{copies}/{pin.id}"
+        by_draw[pin.max_eval_n or len(pin.query_ids), pin.eval_seed].append(source)
+    method = ["-e", run.explainer]
     for key, value in run.arguments.items():
-        words += ["--set", f"{run.explainer}.{key}={_typed(value)}"]
-    options = {
-        "--max-eval-n": pins[0].max_eval_n or max(len(pin.query_ids) for pin in pins),
-        "--eval-seed": pins[0].eval_seed,
-        "--seed": run.seed,
-        "--batch-size": run.batch_size,
-    }
-    words += [f"{option}={value}" for option, value in options.items() if value is not None]
-    return shlex.join(["tdahub", "evaluate", *words])
+        method += ["--set", f"{run.explainer}.{key}={_typed(value)}"]
+    batches = [f"--batch-size={run.batch_size}"] if run.batch_size else []
+    commands = []
+    for (most, eval_seed), sources in by_draw.items():
+        options = [f"--max-eval-n={most}", f"--eval-seed={eval_seed}", f"--seed={run.seed}"]
+        commands.append(shlex.join(["tdahub", "evaluate", *sources, *method, *options, *batches]))
+    return "\n".join(commands)
 
 
 def _typed(value: Any) -> str:
@@ -118,19 +118,12 @@ def _can_be_typed(argument: tuple[str, Any]) -> bool:
 
 
 def board_readme(board: Board, place: Place) -> bytes:
-    rows = [
-        f"| {pin.id} | {pin.kind} | {' × '.join(f'{size:,}' for size in pin.shape)} | "
-        f"{pin.max_bytes:,} | {f'{pin.repo_id}@{pin.commit}' if pin.repo_id else 'copied here'} |"
-        for pin in board.benchmarks
-    ]
     lines = [
         *([] if place.folder else ["---", "tags: [tdahub-leaderboard]", "viewer: false", "---"]),
         f"# {markdown(board.title)}\n",
         "A leaderboard for training data attribution. Entries submit attributions, and "
-        "`tdahub leaderboard review` recomputes every score. Never merge a pull request here.\n",
-        "| benchmark | truth | attributions | most bytes | version |",
-        "|---|---|---|---|---|",
-        *rows,
+        "`tdahub leaderboard review` recomputes every score. Never merge a pull request here. "
+        "`board.json` pins its benchmarks, and `tdahub leaderboard show` prints its tables.",
     ]
     location, first = location_of(board, place), board.benchmarks[0]
     how = steps(location, board.install, not place.folder, first.id, first.shape)

@@ -41,7 +41,7 @@ def render(document: dict[str, Any], *, beside_files: bool = False) -> str:
         document=document,
         title=document["title"],
         views=views(document),
-        cost_plot=cost_plot,
+        cost_plots=cost_plots,
         flag_meaning=TERMS["flagged"],
         steps=steps(*where, bench_id, table["shape"]),
         beside_files=beside_files,
@@ -85,10 +85,13 @@ class CostPlot:
     levels: dict[str, tuple[str, float]]
 
 
-def cost_plot(view: View) -> CostPlot | None:
-    rows = [row for row in view.rows if None not in (row["seconds"], row["score"])]
-    if not rows:
-        return None
+def cost_plots(view: View) -> dict[str, CostPlot]:
+    """Return a plot for each hardware on which several entries ran."""
+    shared = {hardware: rows for hardware, rows in view.timed.items() if hardware and rows[1:]}
+    return {hardware: _cost_plot(view, rows) for hardware, rows in shared.items()}
+
+
+def _cost_plot(view: View, rows: list[dict[str, Any]]) -> CostPlot:
     powers = [math.log10(max(row["seconds"], _SHORTEST)) for row in rows]
     first = math.floor(min(powers))
     decades = max(math.ceil(max(powers)) - first, 1)
@@ -120,7 +123,7 @@ def _levels(view: View) -> dict[str, tuple[str, float]]:
     levels = {}
     if view.ceiling is not None:
         levels["ceiling"] = "noise ceiling", view.place(view.ceiling)
-    scored = [row for row in view.rows if row["baseline"] and row["score"] is not None]
+    scored = [row for row in view.rows if row["baseline"]]
     if scored and view.kind != "diagnostic":
         best = max(scored, key=lambda row: row["score"])
         levels["best"] = f"best baseline, {best['name'].split()[0]}", view.place(best["score"])

@@ -14,6 +14,7 @@ from textwrap import shorten
 from typing import Literal, TypeVar
 
 from tdahub._progress import notice, progress
+from tdahub.benchmarks.evaluate.stored_results import STORED
 from tdahub.errors import HubError, IntegrityError
 from tdahub.hub.repo import Content
 from tdahub.hub.transport import Conflict, Unreachable
@@ -318,6 +319,8 @@ def _check_owner(folder: str, author: str, entries: Entries) -> None:
 def check_name(entry: Description, author: str, entries: Entries) -> None:
     """Refuse a name that is another's, or that would replace an entry spelt otherwise."""
     _check_owner(entry.folder, author, entries)
+    if STORED.strip() in entry.name.casefold():
+        raise Rejection(f"{STORED.strip()} is kept for the results that benchmarks hold.")
     if (held := entries.get(entry.folder)) and held.submission.name != entry.name:
         raise Rejection(
             f"{entry.name!r} is too like your entry {held.submission.name!r}. Use that name to "

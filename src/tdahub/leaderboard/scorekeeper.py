@@ -21,12 +21,13 @@ from tdahub._progress import notice
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.evaluate import baselines, evaluation
+from tdahub.benchmarks.evaluate.compare import stored_for
 from tdahub.benchmarks.evaluate.evaluation import Options
+from tdahub.benchmarks.evaluate.stored_results import STORED
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.hub.transport import Conflict
 from tdahub.leaderboard.formats import (
     BASELINE,
-    RANKED_KINDS,
     Accepted,
     Board,
     Ledger,
@@ -108,6 +109,23 @@ def _jackknife(result: BenchmarkResult) -> tuple[int, float]:
     return len(changes), (len(changes) - 1) * float(changes.var())
 
 
+def stored_marks(pin: Pin, bench: LoadedBenchmark) -> dict[str, Marks]:
+    """Return the benchmark's stored results by their names on a board, if they answer its queries.
+
+    They have no score against sealed truth, and so no place beside entries that are ranked by it.
+    """
+    if pin.seal:
+        return {}
+    try:
+        held, _ = stored_for(bench, {"max_eval_n": pin.max_eval_n, "eval_seed": pin.eval_seed})
+    except (ConfigError, MetricError):
+        return {}
+    return {
+        name + (BASELINE if name in held.baselines else STORED): Marks(result)
+        for name, result in held.results.items()
+    }
+
+
 class _Official(LoadedBenchmark):
     """A benchmark with its official metric alone, whatever else this process has registered."""
 
@@ -153,6 +171,10 @@ class Judge:
         assert self._sealed is not None
         wanted = torch.isin(self.queries.ids, queries.ids)
         return SubsetTruth(self._sealed.masks, self._sealed.outcomes[:, :, wanted])
+
+    @cached_property
+    def stored(self) -> dict[str, Marks]:
+        return stored_marks(self.pin, self.bench)
 
     @cached_property
     def families(self) -> list[baselines.Family]:
@@ -220,24 +242,23 @@ class Scorekeeper:
     def ledger(self, entries: Mapping[str, Accepted], scored: Sequence[str], tree: Tree) -> Ledger:
         """Return the ledger of `entries`, in which the folders `scored` are ranked."""
         submissions = [entries[folder].submission for folder in scored]
-        marks, rankings = {}, {}
-        for bench_id, judge in self._judges.items() if submissions else ():
+        rankings = {}
+        for bench_id, judge in self._judges.items():
             taking_part = [each for each in submissions if bench_id in each.attributions]
-            marks[bench_id] = self._baselines(judge)
-            marks[bench_id] |= {each.name: self.marks(each, bench_id, tree) for each in taking_part}
+            marks = judge.stored | (self._baselines(judge) if submissions else {})
+            marks |= {each.name: self.marks(each, bench_id, tree) for each in taking_part}
             hashes = {each.name: each.attributions[bench_id].sha256 for each in taking_part}
-            rankings[bench_id] = ranking([marks[bench_id]], hashes)
-        suites = {
-            kind: ranking(members, {})
-            for kind in RANKED_KINDS
-            if (members := [marks[i] for i in marks if self._judges[i].pin.kind == kind])
-        }
+            if marks:
+                rankings[bench_id] = ranking(marks, hashes)
         ordered = dict(sorted(entries.items()))
-        return Ledger(board=self.board.key, entries=ordered, benchmarks=rankings, suites=suites)
+        return Ledger(board=self.board.key, entries=ordered, benchmarks=rankings)
 
     def _baselines(self, judge: Judge) -> dict[str, Marks]:
+        """Return those that the benchmark has not stored."""
         found = {}
         for family in judge.families:
+            if family.name + BASELINE in judge.stored:
+                continue
             with suppress(*evaluation.REFUSALS):  # as a constant has no rank correlation
                 score = partial(judge.score_baseline, family)
                 found[family.name + BASELINE] = self._once(judge, family.name, score)
@@ -253,35 +274,33 @@ class Scorekeeper:
         return self._known[key]
 
 
-def ranking(benchmarks: Sequence[Mapping[str, Marks]], hashes: Mapping[str, str]) -> Ranking:
-    """Return the table of the names that every one of `benchmarks` has, by their mean score."""
-    ranked = Standings([[{name: m.ranked for name, m in each.items()}] for each in benchmarks])
-    public = Standings([[{name: m.public for name, m in each.items()}] for each in benchmarks])
+def ranking(marks: Mapping[str, Marks], hashes: Mapping[str, str]) -> Ranking:
+    """Return the table of one benchmark. `hashes` are those of the entries' files."""
+    standings = Standings([[{name: each.ranked for name, each in marks.items()}]])
     rows, ceiling = [], None
-    for name in ranked.ranks or sorted(ranked.runs):
-        marks = [each[name] for each in benchmarks]
-        score, ci, *_ = ranked.score(name)
-        public_score, public_ci = None, None
-        if marks[0].sealed:
-            public_score, public_ci, *_ = public.score(name)
+    for name in standings.ranks or sorted(marks):
+        own, places = marks[name], standings.places.get(name)
+        score, ci = own.ranked[SCORE], own.ranked.ci[SCORE]
+        if own.sealed:
             score = round(score, SEALED_DIGITS)
             ci = ci and (round(ci[0], SEALED_DIGITS), round(ci[1], SEALED_DIGITS))
-        if CEILING in ranked.keys(name):
-            ceiling = round(ranked.score(name, CEILING).value, SEALED_DIGITS)
-        arguments = marks[0].public.expl_kwargs if len(marks) == 1 else {}
+        if CEILING in own.ranked:
+            ceiling = round(own.ranked[CEILING], SEALED_DIGITS)
         row = LedgerRow(
             name=name,
-            rank=ranked.ranks.get(name),
+            rank=places.best if places else None,
+            worst_place=places.worst if places else None,
             score=score,
             ci=ci,
-            public_score=public_score,
-            public_ci=public_ci,
-            flagged=any(each.flagged for each in marks),
+            public_score=own.public[SCORE] if own.sealed else None,
+            public_ci=own.public.ci[SCORE] if own.sealed else None,
+            flagged=own.flagged,
             baseline=name.endswith(BASELINE),
+            stored=own.public.tdahub_version if own.public.stored else None,
             sha256=hashes.get(name),
-            constant=all(each.constant for each in marks) or None,
-            arguments=arguments or None,
-            caveats=ranked.caveats(name) or None,
+            constant=own.constant or None,
+            arguments=own.public.expl_kwargs or None,
+            caveats=own.ranked.caveats or None,
         )
         rows.append(row)
     return Ranking(rows=rows, noise_ceiling=ceiling)

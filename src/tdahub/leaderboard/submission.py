@@ -1,7 +1,6 @@
 """A submission: an entry that is made, described, checked as review will, and proposed."""
 
 import inspect
-import os
 import platform
 import shlex
 import shutil
@@ -21,7 +20,7 @@ from tdahub._progress import notice
 from tdahub._version import __version__
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
-from tdahub.benchmarks.core.provenance import described, qualified_name
+from tdahub.benchmarks.core.provenance import described, hardware, qualified_name
 from tdahub.benchmarks.core.user_objects import UserObjects
 from tdahub.benchmarks.evaluate import evaluation
 from tdahub.benchmarks.evaluate.attribution_file import (
@@ -222,18 +221,12 @@ def _measured(method: Method, seed: int, benches: Sequence[LoadedBenchmark]) -> 
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if package != "tdahub":
         versions |= {name: version(name) for name in packages_distributions().get(package, ())}
-    device = benches[0].device
     return {
         "method": qualified_name(method.cls),
         "hyperparameters": described(_in_force(method, seed)),
         "run": _run(method, seed),
         "versions": versions | {"tdahub": __version__},
-        "hardware": (
-            torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"{platform.machine()} {device.type}, {torch.get_num_threads()} of "
-            f"{os.cpu_count()} threads"
-        ),
+        "hardware": hardware(benches[0].device),
         # Of another's class, nobody here can tell.
         "models_trained": _ensemble_size(method, benches) if package == "tdahub" else None,
     }

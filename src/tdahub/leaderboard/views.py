@@ -5,16 +5,18 @@ from functools import cached_property
 from typing import Any
 
 from tdahub._progress import notice
-from tdahub.leaderboard.formats import RANKED_KINDS, Accepted, Pin, Ranking
+from tdahub.leaderboard.formats import Accepted, Pin, Ranking
 from tdahub.leaderboard.instructions import command_of, location_of
 from tdahub.leaderboard.place import BoardState, Place
 from tdahub.results.escaping import one_line
 from tdahub.results.glossary import AUDITS_OWN, KINDS, TERMS, TOP_K, in_a_sentence, words_in
 from tdahub.results.layout import Cell, Layout, number, seconds
+from tdahub.results.overall import Standing, mean_places
 
 Plain = dict[str, Any]
-FORMAT_VERSION = 1
-_IF_SET = ("beaten_by", "constant", "arguments", "caveats")
+FORMAT_VERSION = 2
+_IF_SET = ("worst_place", "stored", "beaten_by", "constant", "arguments", "caveats")
+_MOST_PARTS = 8  # benchmarks that get a column in the overall table
 
 
 def board_document(state: BoardState, place: Place) -> Plain:
@@ -25,14 +27,8 @@ def board_document(state: BoardState, place: Place) -> Plain:
     benchmarks: Plain = {
         pin.id: pin.model_dump(exclude={"id": True, "audit": {"format_version"}})
         | {"max_bytes": pin.max_bytes}
-        | _table(ledger.benchmarks.get(pin.id, Ranking()), entries, [pin])
+        | _table(ledger.benchmarks.get(pin.id, Ranking()), entries, pin)
         for pin in pins
-    }
-    suites = {
-        kind: {"benchmarks": [pin.id for pin in members]}
-        | _table(ledger.suites.get(kind, Ranking()), entries, members)
-        for kind in RANKED_KINDS
-        if (members := [pin for pin in pins if pin.kind == kind])
     }
     for key, table in benchmarks.items():
         _mark_copies(table["rows"], {name: e.since.get(key, 0) for name, e in entries.items()})
@@ -43,7 +39,7 @@ def board_document(state: BoardState, place: Place) -> Plain:
         "location": location,
         "install": state.board.install,
         "on_hub": not place.folder,
-        "suites": suites,
+        "overall": _overall(benchmarks),
         "benchmarks": benchmarks,
         "entries": {name: _entry(entry, state, location) for name, entry in entries.items()},
     }
@@ -67,29 +63,45 @@ def report_withheld(state: BoardState) -> None:
         )
 
 
-def _table(ranking: Ranking, entries: dict[str, Accepted], pins: list[Pin]) -> Plain:
-    kept = [row for row in ranking.rows if row.baseline or row.name in entries]
+def _table(ranking: Ranking, entries: dict[str, Accepted], pin: Pin) -> Plain:
+    kept = [row for row in ranking.rows if not row.sha256 or row.name in entries]
     rows = [
         row.model_dump(mode="json", exclude={key for key in _IF_SET if not getattr(row, key)})
         # Entries may have been taken away since the last review, which will count the ranks again.
         | {"rank": row.rank and min(row.rank, place)}
-        | _cost(entries.get(row.name), pins)
+        | _cost(entries.get(row.name), pin)
         for place, row in enumerate(kept, 1)
     ]
     return {"noise_ceiling": ranking.noise_ceiling, "rows": rows}
 
 
-def _cost(entry: Accepted | None, pins: list[Pin]) -> Plain:
-    """Return the seconds on all of `pins` and, where all of them give it, their split."""
-    parts = [entry.submission.attributions.get(pin.id) for pin in pins] if entry else [None]
-    totals = [part.seconds for part in parts if part and part.seconds is not None]
-    setups = [part.setup_seconds for part in parts if part and part.setup_seconds is not None]
-    if len(totals) < len(parts):
-        return {"seconds": None}
-    if len(setups) < len(parts):
-        return {"seconds": sum(totals)}
-    each = max(sum(totals) - sum(setups), 0) / sum(len(pin.query_ids) for pin in pins)
-    return {"seconds": sum(totals), "setup_seconds": sum(setups), "query_seconds": each}
+def _cost(entry: Accepted | None, pin: Pin) -> Plain:
+    """Return the seconds on a benchmark and, if the entry gives it, their split."""
+    part = entry.submission.attributions.get(pin.id) if entry else None
+    if part is None or part.seconds is None or part.setup_seconds is None:
+        return {"seconds": part.seconds if part else None}
+    each = max(part.seconds - part.setup_seconds, 0) / len(pin.query_ids)
+    return {"seconds": part.seconds, "setup_seconds": part.setup_seconds, "query_seconds": each}
+
+
+def _overall(benchmarks: Plain) -> Plain | None:
+    """Return the mean places on the ranked benchmarks that have scores, if there are several."""
+    ranked = {
+        key: {
+            # A board that was last reviewed before format 4 does not know whom a row beats.
+            row["name"]: Standing(row["score"], row["rank"], row.get("worst_place", len(rows)))
+            for row in rows
+        }
+        for key, table in benchmarks.items()
+        if (rows := table["rows"]) and table["kind"] != "diagnostic"
+    }
+    if len(ranked) < 2:
+        return None
+    places = mean_places(list(ranked.values()))
+    return {
+        "benchmarks": list(ranked),
+        "rows": [{"name": name, **place._asdict()} for name, place in places.items()],
+    }
 
 
 def _mark_copies(rows: list[Plain], since: dict[str, int]) -> None:
@@ -106,7 +118,7 @@ def _mark_copies(rows: list[Plain], since: dict[str, int]) -> None:
 
 @dataclass(frozen=True)
 class View:
-    """One table. A suite has `members`, and each of its rows their scores as ``parts``.
+    """One table. The overall one has `members`, and its rows their scores as ``parts``.
 
     A row's ``flag`` and ``doubts`` are sentences about its entry on the whole board.
     """
@@ -127,6 +139,28 @@ class View:
     def meaning(self) -> str:
         return KINDS[self.kind]
 
+    @cached_property
+    def timed(self) -> dict[str | None, list[Plain]]:
+        """The rows that have seconds, by the hardware that they report."""
+        found: dict[str | None, list[Plain]] = {}
+        for row in self.rows:
+            if row["seconds"] is not None:
+                found.setdefault(row["hardware"], []).append(row)
+        return found
+
+    @property
+    def times_compare(self) -> bool:
+        return len(self.timed) == 1 and None not in self.timed
+
+    @property
+    def columns(self) -> list[str]:
+        """The members that have a column."""
+        return self.members if len(self.members) <= _MOST_PARTS else []
+
+    @property
+    def decimals(self) -> int:
+        return 1 if self.members else 3
+
     @property
     def terms(self) -> dict[str, str]:
         """What the words in this table mean."""
@@ -140,12 +174,12 @@ class View:
             "Public score": self.kind == "sealed" and TERMS["public score"],
             "Noise ceiling": self.ceiling is not None and TERMS["noise_ceiling"],
             "Baseline": some("baseline") and TERMS["baseline"],
+            "Stored": some("stored") and TERMS["stored"],
             "Flagged": some("flag") and TERMS["flagged"],
             "‡": some("doubts") and TERMS["caveat"],
             "Identical": some("same_as") and TERMS["identical"],
-            "Seconds": f"{TERMS['seconds']} They are self-reported.",
-            # A suite's table has no room for the split of the cost.
-            "Set-up": some("setup_seconds") and not self.members and TERMS["set-up s"],
+            "Seconds": self.timed and f"{TERMS['seconds']} {TERMS['machines']}",
+            "Set-up": some("setup_seconds") and TERMS["set-up s"],
         }
         used = {term: text for term, text in terms.items() if text and self.rows}
         words = words_in([*self.about, self.audit])
@@ -155,7 +189,7 @@ class View:
     @cached_property
     def span(self) -> tuple[float, float]:
         """The range of an axis that shows 0, the ceiling and every interval."""
-        ends = [end for row in self.rows for end in row["ci"] or [row["score"] or 0]]
+        ends = [end for row in self.rows for end in row["ci"] or [row["score"]]]
         low, high = min([0, *ends]), max([0, self.ceiling or 0, *ends])
         return low, high if high > low else low + 1
 
@@ -173,13 +207,17 @@ class View:
 def views(document: Plain) -> list[View]:
     """Return the tables, those first that are hardest to win without attributing."""
     benchmarks = document["benchmarks"]
-    # A suite of one would repeat its benchmark.
-    several = {kind: s for kind, s in document["suites"].items() if len(s["benchmarks"]) > 1}
-    found = [_suite(kind, suite, benchmarks) for kind, suite in several.items()]
-    found += [_benchmark(key, table) for key, table in benchmarks.items()]
-    marked = _marked_rows(benchmarks)
+    found = [_benchmark(key, table) for key, table in benchmarks.items()]
+    if overall := _overall(benchmarks):
+        found.append(_overall_view(overall, benchmarks))
+    marked, entries = _marked_rows(benchmarks), document["entries"]
+
+    def described(row: Plain) -> Plain:
+        said = entries[row["name"]]["self_reported"] if row["name"] in entries else {}
+        return row | _marks(row, marked.get(row["name"], {})) | {"hardware": said.get("hardware")}
+
     return [
-        replace(view, rows=[row | _marks(row, marked.get(row["name"], {})) for row in view.rows])
+        replace(view, rows=list(map(described, view.rows)))
         for view in sorted(found, key=_place_on_page)
     ]
 
@@ -232,30 +270,34 @@ def _benchmark(bench_id: str, table: Plain) -> View:
     )
 
 
-def _suite(kind: str, suite: Plain, benchmarks: Plain) -> View:
-    members = suite["benchmarks"]
-    scores = [{row["name"]: row for row in benchmarks[key]["rows"]} for key in members]
-    rows = {row["name"]: row for row in suite["rows"]}
-    missing = dict.fromkeys(["rank", "score", "ci", "public_score", "public_ci", "seconds"])
-    for name in sorted({name for each in scores for name in each} - rows.keys()):
-        baseline = any(each[name]["baseline"] for each in scores if name in each)
-        rows[name] = {"name": name, "baseline": baseline, **missing}
-    with_parts = [
-        row | {"parts": [each[name]["score"] if name in each else None for each in scores]}
-        for name, row in rows.items()
-    ]
-    about = [
-        f"Score: the mean over these {len(members)} benchmarks. An entry that skips one of them "
-        "has no mean and no rank."
-    ]
-    passed, audit = _suite_audit({key: benchmarks[key]["audit"] for key in members})
+def _overall_view(overall: Plain, benchmarks: Plain) -> View:
+    members, rows = overall["benchmarks"], []
+    tables = [{row["name"]: row for row in benchmarks[key]["rows"]} for key in members]
+    for place in overall["rows"]:
+        own = [table.get(place["name"]) for table in tables]
+        first = next(filter(None, own))
+        rows.append(
+            {
+                "name": place["name"],
+                "baseline": first["baseline"],
+                "stored": first.get("stored"),
+                "rank": None,
+                "score": place["mean"],
+                "ci": [place["best"], place["worst"]],
+                "seconds": None,
+                "parts": [row["score"] if row else None for row in own],
+            }
+        )
+    passed, audit = _overall_audit({key: benchmarks[key]["audit"] for key in members})
+    fitted = ", ".join(key for key in members if benchmarks[key]["kind"] == "open")
     return View(
-        f"{kind}-suite", f"{kind.title()} suite", kind, with_parts, suite["noise_ceiling"], about,
-        passed, audit, members=members,
+        "overall", f"All {len(members)} benchmarks", "overall", rows, None, [TERMS["mean place"]],
+        passed, audit, fitted and f"Open, so an entry could be fitted to the truth: {fitted}.",
+        members,
     )  # fmt: skip
 
 
-def _suite_audit(audits: Plain) -> tuple[bool | None, str]:
+def _overall_audit(audits: Plain) -> tuple[bool | None, str]:
     if failed := [key for key, audit in audits.items() if audit and audit["passed"] is False]:
         return False, f"The audit fails on {', '.join(failed)}. Each one's table says why."
     if unknown := [key for key, audit in audits.items() if not (audit and audit["passed"])]:
@@ -264,33 +306,33 @@ def _suite_audit(audits: Plain) -> tuple[bool | None, str]:
 
 
 def text_table(view: View) -> Layout:
-    sealed = view.kind == "sealed"
-    header = ["entry", "rank", *(["sealed", "public"] if sealed else ["score"]), "seconds"]
-    rows = [
-        [
-            Cell(row["name"] + " (flagged)" * bool(row["flag"]) + " ‡" * bool(row["doubts"])),
-            Cell(str(row["rank"] or "")),
-            _estimate(row["score"], row["ci"], "incomplete", view.tiny),
-            *([_estimate(row["public_score"], None, "", view.tiny)] if sealed else []),
-            Cell("" if row["seconds"] is None else seconds(row["seconds"])),
-        ]
-        for row in view.rows
-    ]
-    title = f"{view.title} ({', '.join(view.members) or view.kind})"
+    def cells(row: Plain) -> dict[str, Cell]:
+        name = row["name"] + " (flagged)" * bool(row["flag"]) + " ‡" * bool(row["doubts"])
+        score = Cell("", row["score"], row["ci"], tiny=view.tiny, decimals=view.decimals)
+        scored = sum(part is not None for part in row.get("parts", ()))
+        return {
+            "entry": Cell(name),
+            "rank": Cell(str(row["rank"] or "")),
+            **dict.fromkeys(["score", "sealed", "mean place"], score),
+            "public": Cell("", row.get("public_score"), tiny=view.tiny),
+            "benchmarks": Cell(f"{scored} of {len(view.members)}"),
+            "seconds": Cell("" if row["seconds"] is None else seconds(row["seconds"])),
+            "hardware": Cell(row["hardware"] or ""),
+        }
+
+    scores = {"sealed": ["rank", "sealed", "public"], "overall": ["mean place", "benchmarks"]}
+    costs = ["seconds"] if view.times_compare else ["seconds", "hardware"]
+    header = ["entry", *scores.get(view.kind, ["rank", "score"]), *(costs if view.timed else [])]
+    rows = [[found[heading] for heading in header] for found in map(cells, view.rows)]
+    title = f"{view.title} ({view.kind})"
     notes = [view.description, *view.about, view.meaning, view.audit]
     if view.ceiling is not None:
         notes.append(f"The noise ceiling is {number(view.ceiling)}.")
-    notes += [view.terms.get("Rank", "")]
+    notes += [view.terms.get(term, "") for term in ("Rank", "Stored")]
     notes += [f"‡ {row['name']}: {text}." for row in view.rows for text in row["doubts"]]
     notes += [f"{row['name']} is flagged. {row['flag']}." for row in view.rows if row["flag"]]
     notes.append(view.source)
     return Layout(title, header, rows, list(filter(None, notes)))
-
-
-def _estimate(value: float | None, ci: list[float] | None, otherwise: str, tiny: bool) -> Cell:
-    if value is None:
-        return Cell(otherwise)
-    return Cell("", value, (ci[0], ci[1]) if ci else None, tiny=tiny)
 
 
 def _k_text(summary: str, k: list[int]) -> str | None:

@@ -22,7 +22,8 @@ def bibtex(cards: Iterable[Card], methods: Iterable[str] = ()) -> str:
         if own := card.citation or _entry_of(card):
             cited.setdefault(own, []).append(f"benchmark: {card.id}")
     for role, name in dict.fromkeys([*uses, *(("method", method) for method in methods)]):
-        found = [entry for pattern, entry in _entries()[role] if fnmatchcase(name, pattern)]
+        known = _entries().get(role, [])
+        found = [entry for pattern, entry in known if fnmatchcase(name, pattern)]
         for entry in found or ["% tdahub has no entry for the above."]:
             cited.setdefault(entry, []).append(f"{role}: {name}")
     blocks = ([*map(_comment, reasons), entry] for entry, reasons in cited.items())

@@ -158,6 +158,15 @@ class SuiteComparison(_Tables):
         """Benchmark -> name -> rank, as in `Comparison.ranks`."""
         return {name: dict(column.ranks) for name, column in self._columns.items()}
 
+    @property
+    def overall(self) -> dict[str, tuple[float, float, float]]:
+        """Name -> ``(mean, best, worst)`` of its places on the ranked benchmarks, first to last.
+
+        Methods with no result on a benchmark share its last places. `best` and `worst` are what
+        the paired tests allow. It is empty unless several benchmarks are ranked.
+        """
+        return dict(tables.overall(list(self._columns.values())))
+
     def plot(self, benchmark: str, kind: str = "scores") -> "Figure":
         """Draw a `kind` of `Comparison.plot`, with the pooled scores of one `benchmark`."""
         return report.plot(self._column(benchmark), kind)
@@ -169,7 +178,7 @@ class SuiteComparison(_Tables):
         return self._columns[benchmark]
 
     def to_dict(self) -> dict[str, Any]:
-        """Return plain data: every seed's comparison, and the pooled ``scores``."""
+        """Return plain data: every seed's comparison, the pooled ``scores``, and ``overall``."""
         return {
             "format_version": stored.FORMAT_VERSION,
             "comparisons": {
@@ -179,6 +188,7 @@ class SuiteComparison(_Tables):
                 benchmark: {name: _plain_scores(column, name) for name in column.runs}
                 for benchmark, column in self._columns.items()
             },
+            "overall": self.overall,
         }
 
     @classmethod

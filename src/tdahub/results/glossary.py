@@ -35,6 +35,9 @@ TERMS = {
     "score": "The benchmark's official score. Brackets hold 95 % intervals.",
     "rank": "A method's rank is one plus the number of methods that beat it beyond noise, in a "
     "paired test.",
+    "mean place": "Mean place is the place by score, averaged over the ranked benchmarks; methods "
+    "with no result on a benchmark share its last places. Its brackets hold the best and the worst "
+    "mean place that the paired tests allow.",
     "gap to first": "The score less that of the first row, paired on the same queries.",
     "seconds": "The time to set the method up and explain all queries, on the machine that ran it.",
     "set-up s": "The seconds until the method has answered a first query, as a warm-up.",
@@ -55,6 +58,10 @@ TERMS = {
     "public score": "The score against the published truth, which anyone can compute, and fit.",
     "baseline": "A trivial score that ignores the model or the query, added by the board: the best "
     "of its family on other queries. A method has shown something only if it beats them all.",
+    "stored": "A stored result came with the benchmark, on the same queries. The board did not "
+    "recompute it, and the command tdahub results has an option that does.",
+    "machines": "They are self-reported, and are sorted or drawn together only if they name the "
+    "same hardware.",
     "flagged": "On a sealed benchmark, its public score exceeds its sealed score beyond noise, as "
     "it would if it had been fitted to the public truth. Its scores on open benchmarks may then be "
     "fitted too. It keeps its rank.",
@@ -72,8 +79,9 @@ _WORDS = {
     "audit": "A test of whether a listed trivial score wins a benchmark. It is passed if the "
     "truth is causal, and a built-in method beats each of them beyond noise.",
 }
-# The kinds of benchmark on a board, from the hardest to win without attributing.
+# The kinds of table on a board: all benchmarks, then from the hardest to win without attributing.
 KINDS = {
+    "overall": "Every ranked benchmark counts alike, and a lower mean place is better.",
     "sealed": "Ranked against retrained models that are not published, so nobody can fit them.",
     "retrained": "Review retrains on the rows that an entry chose, so there is no truth to fit.",
     "open": "The truth is public, so an entry could be fitted to it without attributing.",

@@ -26,17 +26,20 @@ class Cell:
     rank: int | None = None
     strong: bool = False
     tiny: bool = False  # its whole column would round to nothing at three decimals
+    decimals: int = 3
     spans: bool = False  # this is the second cell of its row, and the last
 
     @property
     def value_text(self) -> str:
         if self.value is None:
             return ""
-        return number(self.value, self.tiny) + (f" #{self.rank}" if self.rank else "")
+        return number(self.value, self.tiny, self.decimals) + (
+            f" #{self.rank}" if self.rank else ""
+        )
 
     @property
     def interval_text(self) -> str:
-        ends = [number(end, self.tiny) for end in self.interval or ()]
+        ends = [number(end, self.tiny, self.decimals) for end in self.interval or ()]
         return f"[{', '.join(ends)}]" if ends else ""
 
 
@@ -53,11 +56,11 @@ class Layout:
     caption: Sequence[str] = ()  # the notes that a reader of a paper needs
 
 
-def number(value: float, tiny: bool = False) -> str:
-    """Three decimals, unless that would hide a small value or pad a large one."""
+def number(value: float, tiny: bool = False, decimals: int = 3) -> str:
+    """That many `decimals`, unless that would hide a small value or pad a large one."""
     if (tiny and value) or abs(value) >= 1e15:
         return f"{value:.2e}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.3f}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.{decimals}f}"
 
 
 def seconds(value: float) -> str:
@@ -121,7 +124,8 @@ def _lines(cell: Cell, stacked: bool, digits: int) -> list[str]:
         return [f"{cell.value_text:>{digits}} {cell.interval_text}".rstrip()]
     if cell.interval is None:
         return [cell.value_text]
-    return [cell.value_text, cell.interval_text if cell.tiny else _short(cell.interval)]
+    is_long = cell.decimals > 2 and not cell.tiny
+    return [cell.value_text, _short(cell.interval) if is_long else cell.interval_text]
 
 
 def _short(interval: tuple[float, float]) -> str:

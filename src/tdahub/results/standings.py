@@ -15,13 +15,12 @@ from tdahub.errors import MetricError
 from tdahub.metrics.intervals import UNLIMITED, Interval, is_binary, mean, paired_interval, within
 from tdahub.metrics.outputs import SCORE, Output
 from tdahub.metrics.registry import available_metrics, metric_class
+from tdahub.results.overall import ROUNDING, Standing
 from tdahub.results.result import BenchmarkResult
 from tdahub.results.verdict import Verdict
 
 Results = Mapping[str, BenchmarkResult]  # by method, on one build of a benchmark
 
-# Two perfect scores may differ by this much, on every query alike.
-_ROUNDING = 1e-12
 # A table of more methods than this has too many pairs to test the obvious ones.
 _ALL_PAIRS = 40
 # A gap of fewer standard errors than this is obviously noise.
@@ -157,7 +156,7 @@ class Standings:
     def beats(self, a: str, b: str) -> bool:
         """Return whether the score of `a` is better than that of `b` beyond noise."""
         first, second = self.merits[a], self.merits[b]
-        if first < second or math.isclose(first, second, rel_tol=_ROUNDING):
+        if first < second or math.isclose(first, second, rel_tol=ROUNDING):
             return False
         interval = self.gap(a, b).interval
         return interval is not None and not interval[0] <= 0 <= interval[1]
@@ -165,6 +164,11 @@ class Standings:
     @cached_property
     def ranks(self) -> dict[str, int]:
         """Method -> one plus the number of methods that beat it, from the best score down."""
+        return {name: standing.best for name, standing in self.places.items()}
+
+    @cached_property
+    def places(self) -> dict[str, Standing]:
+        """Method -> its places: after those that beat it, and before those that it beats."""
         names = [name for name in self.merits if self.runs[name][0].ranked]
         # Both are [worse, better].
         beaten, in_doubt = np.zeros((len(names),) * 2, bool), np.tri(len(names), k=-1, dtype=bool)
@@ -173,7 +177,11 @@ class Standings:
             in_doubt &= ~(beaten | tied)
         for worse, better in np.argwhere(in_doubt).tolist():
             beaten[worse, better] = self.beats(names[better], names[worse])
-        return dict(zip(names, (1 + beaten.sum(1)).tolist(), strict=True))
+        best, worst = (1 + beaten.sum(1)).tolist(), (len(names) - beaten.sum(0)).tolist()
+        return {
+            name: Standing(self.merits[name], best[row], worst[row])
+            for row, name in enumerate(names)
+        }
 
     def _obvious(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return the pairs whose intervals do not overlap, and those too close to differ."""
@@ -184,7 +192,7 @@ class Standings:
         sign = -1 if self.runs[names[0]][0].higher_is_better[SCORE] is False else 1
         intervals = np.array([self.score(name).interval or UNLIMITED for name in names])
         worst, best = np.sort(sign * intervals).T
-        is_apart = worst - best[:, None] > _ROUNDING * abs(merits).max()
+        is_apart = worst - best[:, None] > ROUNDING * abs(merits).max()
         points = np.array([np.concatenate([*map(_point, self.runs[name])]) for name in names])
         errors = cdist(points, points) / len(self.results)
         return is_apart, leads <= _NOISE * errors

@@ -11,11 +11,13 @@ from tdahub.errors import ConfigError, suggest
 from tdahub.metrics.outputs import SCORE
 from tdahub.results import escaping, glossary, layout, pages
 from tdahub.results.layout import Cell, Layout
+from tdahub.results.overall import MeanPlace, mean_places
 from tdahub.results.result import BenchmarkResult
 from tdahub.results.standings import Score, Standings
 
 FORMATS = ("markdown", "latex", "csv", "html", "text")
 
+_PLACE = "mean place"
 _ONE_MODEL = "The 95 % intervals hold for this one trained model; another training seed may differ."
 _SEEDS = (
     "Scores are means over card seeds, and the 95 % intervals include the spread between seeds."
@@ -56,6 +58,12 @@ def scored_rows(standings: Standings) -> list[str]:
     return list(dict.fromkeys([*standings.ranks, *standings.runs]))
 
 
+def overall(columns: Sequence[Standings]) -> dict[str, MeanPlace]:
+    """Return the mean places over the ranked benchmarks, if there are several."""
+    ranked = [column.places for column in columns if column.places]
+    return mean_places(ranked) if len(ranked) > 1 else {}
+
+
 def marks(standings: Standings, name: str) -> str:
     return " †" * (name in standings.baselines) + " ‡" * bool(standings.caveats(name))
 
@@ -79,12 +87,14 @@ def scores_table(standings: Standings) -> Layout:
         rows.append([Cell(name + marks(standings, name)), Cell(f"refused: {reason}", spans=True)])
     caption, sources = [], []
     if first := standings.first:
-        origin = f"published commit {first.commit[:12]}" if first.commit else "local build"
+        origin = "shipped with tdahub" if first.shipped else "local build"
+        origin = f"published commit {first.commit[:12]}" if first.commit else origin
         caption += [f"Score: {first.measure}."] if SCORE in keys else []
         caption += [] if first.ranked else [glossary.DIAGNOSTIC]
         sample = f"Sample: {_sample(standings)}; {origin}, fingerprint {first.fingerprint[:12]}."
         sources = [standings.audit.note_on(), sample] if standings.audit else [sample]
     remarks, key = _remarks(standings), _key([standings])
+    sources += _stored([standings])
     notes = [*caption, *sources, *remarks, *_edges([standings], [_label(standings)]), *key]
     if standings.audit and standings.audit.passed is False and ranks:
         caption.append("This benchmark fails its audit.")
@@ -94,15 +104,15 @@ def scores_table(standings: Standings) -> Layout:
 
 
 def overview_table(columns: Sequence[Standings]) -> Layout:
-    """Explainers by benchmarks: the official score, its rank and its interval."""
+    """Explainers by benchmarks: the mean place, and each score with its rank and interval."""
     labels = _labels(columns)
     baselines = {name for column in columns for name in column.baselines}
     # A baseline that applies nowhere gets no row, and one that is refused no note.
     everyone = {
         name for each in columns for name in [*each.runs, *(each.refusals.keys() - baselines)]
     }
-    # No column speaks for the others, so rows are in the order of their names.
-    names = sorted(everyone, key=lambda name: (name in baselines, name))
+    places = overall(columns)
+    names = [*places, *sorted(everyone - {*places}, key=lambda name: (name in baselines, name))]
     reasons: dict[str, int] = {}
 
     def cell(column: Standings, name: str) -> Cell:
@@ -118,7 +128,8 @@ def overview_table(columns: Sequence[Standings]) -> Layout:
     for row, name in enumerate(names):
         title = Cell(name + max((marks(column, name) for column in columns), key=len))
         scores = [cell(column, name) for column in columns]
-        rows.append([title, *scores, *(cells[row] for cells in costs.values())])
+        place = [_place_cell(places.get(name))] if places else []
+        rows.append([title, *place, *scores, *(cells[row] for cells in costs.values())])
     urgent = [f"({note}) {reason}" for reason, note in reasons.items()]
     if any(label.endswith("*") for label in labels):
         urgent.append(f"* {glossary.DIAGNOSTIC}")
@@ -128,17 +139,18 @@ def overview_table(columns: Sequence[Standings]) -> Layout:
         remark if len(where) == len(labels) else f"{remark[:-1]} (on {', '.join(where)})."
         for remark, where in _places(map(_remarks, columns), labels).items()
     ]
-    notes = [*urgent, *edges, *remarks, *_key(columns), *([_COSTS] if costs else [])]
+    key = [*([glossary.TERMS[_PLACE]] if places else []), *_key(columns)]
+    notes = [*urgent, *edges, *remarks, *key, *([_COSTS] if costs else [])]
     for label, column in zip(labels, columns, strict=True):
         notes += [f"{label}: {column.first.measure}."] if column.first else []
     return Layout(
         "Official scores, with their ranks (#) and intervals",
-        ["explainer", *labels, *costs],
+        ["explainer", *([_PLACE] if places else []), *labels, *costs],
         layout.scaled(rows),
-        notes + _sources(columns),
+        [*notes, *_sources(columns), *_stored(columns)],
         stacked=True,
-        brief=[*urgent, *edges, *_caveats(remarks), " ".join(_key(columns)), _MORE],
-        caption=[*urgent, *_caveats(remarks), *_key(columns)],
+        brief=[*urgent, *edges, *_caveats(remarks), *_stored(columns), " ".join(key), _MORE],
+        caption=[*urgent, *_caveats(remarks), *key],
     )
 
 
@@ -207,6 +219,10 @@ def _gap_to_first(standings: Standings, name: str) -> Score | None:
 
 def _cell(estimate: Score | None, rank: int | None = None, strong: bool = False) -> Cell:
     return Cell("", estimate.value, estimate.interval, rank, strong) if estimate else Cell()
+
+
+def _place_cell(place: MeanPlace | None) -> Cell:
+    return Cell("", place.mean, (place.best, place.worst), decimals=1) if place else Cell()
 
 
 def _score_cell(standings: Standings, name: str, key: str, rank: int | None = None) -> Cell:
@@ -326,8 +342,22 @@ def _sources(columns: Sequence[Standings]) -> list[str]:
         if first := column.first:
             pin = f"@{first.commit[:8]}" if first.commit else ""
             source = f"{first.bench_id}{pin} ({first.fingerprint[:8]}, {_sample(column)})"
-            sources.setdefault("Published" if pin else "Built locally", []).append(source)
+            origin = "Shipped with tdahub" if first.shipped else "Built locally"
+            sources.setdefault("Published" if pin else origin, []).append(source)
     return [f"{origin}, with fingerprints: {', '.join(ids)}." for origin, ids in sources.items()]
+
+
+def _stored(columns: Sequence[Standings]) -> list[str]:
+    """Say which rows were read from the benchmarks, and what computed them."""
+    firsts = [(name, runs[0]) for column in columns for name, runs in column.runs.items()]
+    origins = dict.fromkeys(
+        f"tdahub {run.tdahub_version} on {run.hardware or 'unknown hardware'}"
+        for _, run in firsts
+        if run.stored
+    )
+    new = ", ".join(dict.fromkeys(name for name, run in firsts if not run.stored))
+    rows = f"All rows but {new}" if new else "All rows"
+    return [f"{rows} are stored results, of {' or '.join(origins)}."] if origins else []
 
 
 def _key(columns: Sequence[Standings]) -> list[str]:

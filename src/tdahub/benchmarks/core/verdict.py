@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from tdahub.benchmarks.core.provenance import data_hashes
 from tdahub.benchmarks.core.registry import recipe_differences
-from tdahub.config.builtin import builtin_cards, cards_folder
+from tdahub.config.builtin import AUDITS, builtin_cards
 from tdahub.config.card import Card, load_card
 from tdahub.config.documents import read_json
 from tdahub.errors import IntegrityError
@@ -15,7 +15,6 @@ from tdahub.results.verdict import Verdict
 from tdahub.store.bundle import AUDIT, EVIDENCE, Bundle, attach, attached_name
 from tdahub.store.manifest import read_manifest
 
-SHIPPED = cards_folder() / "core" / "audits.json"
 _OTHER_BUILD = "The audit was of another build of this card."
 # With any of these in its origin, a build is not of the card's own model.
 _USERS = {"checkpoints", "model", "registered_model", "train_fn", "objective", "task"}
@@ -69,4 +68,4 @@ def shipped_verdict(card: Card) -> Verdict | None:
 
 @cache
 def _shipped() -> dict[str, Verdict]:
-    return {name: Verdict(**each) for name, each in read_json(SHIPPED, SHIPPED.name).items()}
+    return {name: Verdict(**each) for name, each in read_json(AUDITS, AUDITS.name).items()}

@@ -52,7 +52,7 @@ function show() {
 }
 
 function filter(section, options) {
-  const { search, baselines, flagged, untrained } = filters.elements;
+  const { search, baselines, stored, flagged, untrained } = filters.elements;
   search.value = options.get("search") ?? "";
   for (const box of boxes) box.checked = options.has(box.name) ? options.get(box.name) === "true" : box.defaultChecked;
   const words = search.value.toLowerCase().split(/\s+/);
@@ -60,7 +60,8 @@ function filter(section, options) {
     const entry = entries.get(row.dataset.name);
     const text = `${row.dataset.name} ${entry?.dataset.words ?? ""}`.toLowerCase();
     if (!words.every((word) => text.includes(word))) return false;
-    if (!entry) return baselines.checked;
+    if (row.matches(".baseline")) return baselines.checked;
+    if (!entry) return stored.checked && !untrained.checked;
     return (flagged.checked || !row.matches(".flagged")) && (!untrained.checked || entry.dataset.models === "0");
   };
   const rows = $$("tbody tr", section);
