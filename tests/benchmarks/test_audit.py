@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 from tdahub import Benchmark, Comparison
 from tdahub.benchmarks.audit import best_blind_ranking
 from tdahub.benchmarks.benchmark import loaded_of
-from tdahub.benchmarks.core.stages import retrainer
 from tdahub.benchmarks.core.verdict import save_verdict, shipped_verdict, verdict_of
 from tdahub.cli import app
 from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites
@@ -92,11 +91,9 @@ def test_a_method_that_replays_training_passes_against_ekfac_on_the_initial_weig
     assert audit.passed
     assert "unrolled" in bench.audit(max_eval_n=10, tune=False).scores
     assert "beats all 8 trivial scores that were tried" in audit.reasons[0]
-    start, queries = loaded_of(bench).once(retrainer), bench.queries(10)
-    model = copy.deepcopy(bench.model)
-    model.load_state_dict(
-        Trainer(start.retraining, bench.config.seed, Workers(1)).main_run.start().weights
-    )
+    trainer = Trainer(loaded_of(bench).retraining, bench.config.seed, Workers(1))
+    model, queries = copy.deepcopy(bench.model), bench.queries(10)
+    model.load_state_dict(trainer.main_run.start().weights)
     scores = EKFAC(model, bench.train_dataset).explain(queries.inputs, queries.targets)
     expected = bench.score(scores, max_eval_n=10)["score"]
     assert audit.scores["untrained_ekfac"]["score"] == pytest.approx(expected, abs=1e-3)

@@ -215,11 +215,12 @@ def _untrained(
     if not (winners and bench.bundle.checkpoints):
         return {}
     seed = derive_seed(bench.card.seed, "model")
-    architecture = bench.architecture.to_retrain(bench.written.model, bench.offline)
-    # Where the weights were given, the card's model may be the trained one.
-    make = architecture.random if bench.adopted else architecture.fresh
+    if bench.adopted or bench.user.copies_a_module:  # A fresh model may be the trained one.
+        model = bench.architecture.random(seed)
+    else:
+        model = bench.architecture.to_retrain(bench.written.model, bench.offline).fresh(seed)
     with tempfile.TemporaryDirectory(prefix="tdahub-") as folder:
-        save_checkpoint(path := Path(folder, "untrained.safetensors"), make(seed), 1.0)
+        save_checkpoint(path := Path(folder, "untrained.safetensors"), model, 1.0)
         for name in dict.fromkeys([*winners, "ekfac"]):
             method = Method(resolve_explainer(name), untrained=path)
             if found := _best_method(bench, {UNTRAINED + name: method}, options, tune):
