@@ -36,7 +36,7 @@ def standings(text="tracin", **fields):
         text: result(0.9 + WOBBLE, (0.85, 0.93), more={text: 12345.6}, seconds=0.4, **fields),
         "random": result([-0.002] * 200, (-0.021, 0.013), seconds=0.01, **fields),
     }
-    return Standings([[results]], {"ekfac": f"no layer in {text}"}, ["random"])
+    return Standings([results], {"ekfac": f"no layer in {text}"}, ["random"])
 
 
 @dataclass
@@ -71,6 +71,6 @@ def with_pictures(text="tracin", **fields):
         format_version=2, passed=False, reasons=[text], figures={}, scores={}, fingerprint=""
     )
     found = standings(text, bench_id=text, label=text, summary=text, audit=audit, **fields)
-    ((results,),) = found.results
+    (results,) = found.results
     drawn = {name: replace(results[name], _sample=Drawn(text)) for name in (text, "random")}
-    return replace(found, results=[[results | drawn]])
+    return replace(found, results=[results | drawn])

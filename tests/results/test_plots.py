@@ -26,7 +26,7 @@ def test_scores_are_drawn_with_their_intervals_and_against_their_cost():
 
 
 def test_a_split_cost_gets_a_panel_for_the_set_up_and_one_for_a_query():
-    timed = Standings([[{"a": result([0.91234] * 2, setup_seconds=2, seconds_per_query=0.01)}]])
+    timed = Standings([{"a": result([0.91234] * 2, setup_seconds=2, seconds_per_query=0.01)}])
     for narrow in (False, True):
         _, setup, query = scores_plot(timed, {}, narrow).axes
         points = [axes.lines[-1].get_xydata().tolist() for axes in (setup, query)]
@@ -37,7 +37,7 @@ def test_one_size_is_drawn_with_its_interval_beside_a_line_of_random_rows():
     removal = result([0.5, 0.7], (0.4, 0.8), metric="removal_fall")
     random = replace(removal.outputs["score"], values=np.array([0.1, 0.1]), interval=(0.0, 0.2))
     removal.outputs |= {"score@6": removal.outputs["score"], "random_removal@6": random}
-    (axes,) = plot(Standings([[{"a": removal}]]), "curves").axes
+    (axes,) = plot(Standings([{"a": removal}]), "curves").axes
     bar, band = (drawn.get_paths()[0].get_extents() for drawn in axes.collections)
     assert (bar.y0, bar.y1, band.y0, band.y1, band.width) == (0.4, 0.8, 0, 0.2, 1)
     assert axes.lines[1].get_xydata().tolist() == [[-0.5, 0.1], [0.5, 0.1]]
@@ -67,7 +67,7 @@ def test_a_drawn_gallery_counts_its_hits_and_keeps_images_upright():
 
 def test_nothing_to_draw_is_an_error():
     with pytest.raises(MetricError, match="No explainer has a score"):
-        plot(Standings([[{}]], {"a": "too big"}), "scores")
+        plot(Standings([{}], {"a": "too big"}), "scores")
 
 
 def test_plots_save_for_a_paper_whatever_the_names_and_leave_settings_alone():

@@ -23,7 +23,7 @@ def test_numbers_keep_what_matters_of_their_size(value, text):
 
 
 def test_a_column_of_small_values_does_not_round_to_nothing():
-    small = Standings([[{"a": result([2.1e-5] * 2, (1e-5, 3e-5))}]])
+    small = Standings([{"a": result([2.1e-5] * 2, (1e-5, 3e-5))}])
     assert "2.10e-05 [1.00e-05, 3.00e-05]" in to_text(scores_table(small))
     assert "[1.00e-05, 3.00e-05]" in to_text(overview_table([small]))
 
@@ -42,13 +42,13 @@ def test_a_table_gives_scores_ranks_gaps_refusals_and_the_limit_of_its_intervals
 
 
 def test_a_table_of_refusals_alone_still_gives_the_reasons():
-    table = scores_table(Standings([[{}]], {"a": "too big"}))
+    table = scores_table(Standings([{}], {"a": "too big"}))
     assert all("refused: too big" in write(table) for write in (to_text, to_markdown, to_latex))
 
 
 def test_the_overview_rounds_intervals_outwards_and_marks_diagnostics_and_refusals():
     alone = {"grad_dot": result([1, 1], (0.998, 1), label="top-k", ranked=False)}
-    table = overview_table([standings(), Standings([[alone]])])
+    table = overview_table([standings(), Standings([alone])])
     text = to_text(table)
     assert re.search(r"explainer +class +top-k\*\n", text)
     assert re.search(r"grad_dot +0.912 #1 +1.000\n +\[.86,.95\] +\[.99,1\]\n", text)
@@ -115,7 +115,7 @@ def crowded(names, label="fixed LDS", **fields):
         more = {"noise_ceiling": 0.886} | {f"random_removal_{n}": -place for n in range(4)}
         results[name] = result(WOBBLE - place, more=more, label=label, **costs, **fields)
     results[names[0]].caveats = ["50 % of it is in doubt"]
-    return Standings([[results]], {"trak": "it needs more memory than there is. " * 4}, names[-1:])
+    return Standings([results], {"trak": "it needs more memory than there is. " * 4}, names[-1:])
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
@@ -129,7 +129,7 @@ def test_latex_tables_compile_and_fit_a_page_five_and_a_half_inches_wide(tmp_pat
     columns = [crowded(short, label) for label in ("LDS", "fixed LDS", "LOO", "removal", "x", "y")]
     by_id = [crowded(long, bench_id=f"digits_multi_shortcut_detection_{n}") for n in range(4)]
     tables = [overview_table(columns), overview_table(by_id)]
-    tables += map(scores_table, [columns[0], by_id[0], standings(), Standings([[{}]], {"a": "b"})])
+    tables += map(scores_table, [columns[0], by_id[0], standings(), Standings([{}], {"a": "b"})])
     start = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\begin{document}"
     # A caption may have a line that TeX cannot break well, which is not the table's width.
     text = "\n".join([start, r"\sloppy", *map(to_latex, tables), r"\end{document}"])

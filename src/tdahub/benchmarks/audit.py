@@ -249,7 +249,7 @@ def _lead(
     if not scores or not trivials:
         return _Finding(False, f"None of {tried} can be set against a trivial score.")
     ((name, result),) = scores.items()
-    standings = Standings([[scores | trivials]])
+    standings = Standings([scores | trivials])
     unbeaten = [other for other in trivials if not standings.beats(name, other)]
     rival = max(unbeaten or trivials, key=standings.merits.__getitem__)
     ours, theirs = f"{result[SCORE]:.3f}", f"{trivials[rival][SCORE]:.3f}"

@@ -276,7 +276,7 @@ class Scorekeeper:
 
 def ranking(marks: Mapping[str, Marks], hashes: Mapping[str, str]) -> Ranking:
     """Return the table of one benchmark. `hashes` are those of the entries' files."""
-    standings = Standings([[{name: each.ranked for name, each in marks.items()}]])
+    standings = Standings([{name: each.ranked for name, each in marks.items()}])
     rows, ceiling = [], None
     for name in standings.ranks or sorted(marks):
         own, places = marks[name], standings.places.get(name)

@@ -73,7 +73,7 @@ class Comparison(_Tables):
         self.results, self.refusals = dict(results), dict(refusals or {})
         self.baselines, self.reference = tuple(baselines), reference
         self._standings = Standings(
-            [[self.results]], self.refusals, self.baselines, reference, _untitled
+            [self.results], self.refusals, self.baselines, reference, _untitled
         )
         self._columns = {"": self._standings}
 
@@ -229,7 +229,7 @@ def comparison_table(
 def _pooled(seeds: Sequence[Comparison]) -> Standings:
     first = seeds[0]._standings
     refusals = {name: reason for seed in seeds for name, reason in seed.refusals.items()}
-    results = [[seed.results for seed in seeds]]
+    results = [seed.results for seed in seeds]
     return Standings(results, refusals, first.baselines, first.reference, first.untitled)
 
 

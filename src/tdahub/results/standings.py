@@ -1,4 +1,4 @@
-"""Results by benchmark, card seed and method: their means, their paired gaps and their ranks."""
+"""One benchmark's results by card seed and method: their means, paired gaps and ranks."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -42,10 +42,10 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Standings:
-    """What every table, plot, audit and board compares: ``results[benchmark][seed][method]``.
+    """What every table, plot, audit and board compares: ``results[seed][method]``.
 
-    A score is the mean over seeds, and then over benchmarks. A method that lacks a result anywhere
-    has none, since its other results would flatter it.
+    A score is the mean over seeds. A method that lacks a result under any seed has none, since its
+    other results would flatter it.
 
     Attributes
     ----------
@@ -59,22 +59,21 @@ class Standings:
         What to call a table that has no result to name its benchmark.
     """
 
-    results: Sequence[Sequence[Results]]
+    results: Sequence[Results]
     refusals: Mapping[str, str] = field(default_factory=dict)
     baselines: Sequence[str] = ()
     reference: str | None = None
     untitled: str = "No results"
 
     def __post_init__(self) -> None:
-        for seeds in self.results:
-            for results in seeds:
-                _check_comparable(results)
-            _check_poolable([next(iter(results.values())) for results in seeds if results])
+        for results in self.results:
+            _check_comparable(results)
+        _check_poolable([next(iter(results.values())) for results in self.results if results])
 
     @cached_property
     def runs(self) -> dict[str, list[BenchmarkResult]]:
         """Method -> all its results, for the methods that have a score."""
-        builds = [results for seeds in self.results for results in seeds]
+        builds = self.results
         names = (name for name in builds[0] if all(name in results for results in builds))
         return {name: [results[name] for results in builds] for name in names}
 
@@ -89,7 +88,7 @@ class Standings:
 
     @property
     def seeds(self) -> int:
-        return len(self.results[0])
+        return len(self.results)
 
     @property
     def audit(self) -> Verdict | None:
@@ -122,7 +121,7 @@ class Standings:
         return self._pooled(estimate, lambda results: _limits(results[name], key))
 
     def gap(self, a: str, b: str, key: str = SCORE) -> Score:
-        """Return `a` less `b`, paired by benchmark, seed and query."""
+        """Return `a` less `b`, paired by seed and query."""
 
         def estimate(results: Results) -> Score:
             first, second = results[a].sorted_output(key), results[b].sorted_output(key)
@@ -137,14 +136,11 @@ class Standings:
     def _pooled(
         self, estimate: Callable[[Results], Score], limits: Callable[[Results], Interval]
     ) -> Score:
-        scores = []
-        for seeds in self.results:
-            found = [estimate(results) for results in seeds]
-            if len(found) > 1:
-                least, most = zip(*map(limits, seeds), strict=True)
-                found = [over_seeds(found, (min(least), max(most)))]
-            scores += found
-        return over_benchmarks(scores) if len(scores) > 1 else scores[0]
+        found = [estimate(results) for results in self.results]
+        if len(found) == 1:
+            return found[0]
+        least, most = zip(*map(limits, self.results), strict=True)
+        return over_seeds(found, (min(least), max(most)))
 
     @cached_property
     def merits(self) -> dict[str, float]:
@@ -193,9 +189,8 @@ class Standings:
         intervals = np.array([self.score(name).interval or UNLIMITED for name in names])
         worst, best = np.sort(sign * intervals).T
         is_apart = worst - best[:, None] > ROUNDING * abs(merits).max()
-        points = np.array([np.concatenate([*map(_point, self.runs[name])]) for name in names])
-        errors = cdist(points, points) / len(self.results)
-        return is_apart, leads <= _NOISE * errors
+        points = np.array([_point(self.runs[name][0]) for name in names])
+        return is_apart, leads <= _NOISE * cdist(points, points)
 
 
 def _estimate(
@@ -290,20 +285,6 @@ def over_seeds(seeds: Sequence[Score], limits: Interval = UNLIMITED) -> Score:
     # Seeds that agree by luck must not make a noisy score look exact.
     half = max(math.sqrt(welch * banerjee), _Z / 2 * math.sqrt(own / count))
     return seeds[0]._replace(value=centre, interval=within((centre - half, centre + half), limits))
-
-
-def over_benchmarks(scores: Sequence[Score]) -> Score:
-    """Return the mean of `scores`, whose margins on each side add as their queries correlate."""
-    count, centre = len(scores), fmean(score.value for score in scores)
-    margins = [np.subtract(score.interval, score.value) for score in scores if score.interval]
-    if len(margins) < count:
-        return Score(centre, None)
-    correlations = np.eye(count)
-    for (i, a), (j, b) in combinations(enumerate(scores), 2):
-        if scale := math.sqrt(_covariance(a, a) * _covariance(b, b)):
-            correlations[i, j] = correlations[j, i] = max(_covariance(a, b) / scale, 0.0)
-    below, above = (math.sqrt(side @ correlations @ side) / count for side in np.abs(margins).T)
-    return Score(centre, (centre - below, centre + above))
 
 
 def _covariance(a: Score, b: Score) -> float:
