@@ -157,8 +157,9 @@ def _check_fit(pin: Pin, place: Place, earlier: dict[str, Pin]) -> None:
         raise ConfigError(f"{pin.id} is given twice. A board holds one version of a benchmark.")
     if not (place.folder or pin.repo_id):
         raise ConfigError(
-            f"{pin.id} is a local build, which submitters to {place.name} could not load. Publish "
-            "it with `tdahub push` and give its repo, or start the path of a folder board with ./"
+            f"{pin.id} is a local build or a shipped bundle, and {place.name} pins commits on the "
+            "Hub. Publish it with `tdahub push` or push_to_hub and give its repo, or start the "
+            "path of a folder board with ./"
         )
     if pin.max_bytes > MAX_FILE_BYTES:
         raise ConfigError(
