@@ -14,3 +14,6 @@ text_core:
   - sst2_tiny_fixed_lds_99
   - sst2_tiny_leave_one_out
   - sst2_tiny_removal_8
+diffusion_core:
+  - digits_diffusion_lds
+  - mnist_diffusion_lds

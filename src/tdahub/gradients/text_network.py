@@ -367,7 +367,7 @@ def network_for(
         return DrawnNetwork(model, dataset, chosen, **options)
     if draws is not None:
         raise ExplainerError("draws is for an objective that draws, such as 'diffusion'.")
-    rows = text_rows(model, dataset, chosen and chosen.name)
+    rows = text_rows(model, dataset, None if chosen is None else chosen.name)
     return (
         Network(model, dataset, **options) if rows is None else TextNetwork(model, rows, **options)
     )
