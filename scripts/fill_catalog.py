@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from tdahub.benchmarks.core.provenance import described
 from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.evaluate import baselines
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options
-from tdahub.benchmarks.evaluate.grid_search import TunedMethod, choose, declared_points
+from tdahub.benchmarks.evaluate.grid_search import Points, TunedMethod, choose, declared_points
 from tdahub.benchmarks.evaluate.stored_results import save_comparison
 from tdahub.benchmarks.explain.attribution import Attribution
 from tdahub.benchmarks.explain.explanations import Caching
@@ -121,27 +122,37 @@ class ComputedOnce(Caching):
 
 
 def tuned(bench: LoadedBenchmark, method: Method, options: Options) -> TunedMethod:
-    """Return the best of the method's grid, which grows beyond an edge where that is the best."""
-    points = list(declared_points(method))
-    best = choose(bench, method, points, options)
+    points = declared_points(method)
+    return widened(bench, choose(bench, method, points, options), points, options)
+
+
+def widened(
+    bench: LoadedBenchmark, best: TunedMethod, grid: Points, options: Options
+) -> TunedMethod:
+    """Return the `best` of a `grid`, or a better point beyond the edge that it lies at."""
+    points = list(grid)
     for _ in range(MOST_WIDENINGS):
-        chosen = {name: best.method.kwargs[name] for name in points[0]}
-        wider = [chosen | {name: beyond(name, chosen, points)} for name in best.at_edge]
-        if not (wider := [point for point in wider if point not in points]):
-            return replace(best, at_edge=[])  # There is no value beyond, or it is no better.
+        chosen = dict(best.method.kwargs or {})
+        values = {name: beyond(name, chosen[name], points) for name in best.at_edge}
+        if not (wider := [chosen | {name: x} for name, x in values.items() if x != chosen[name]]):
+            return replace(best, at_edge=[])
         points += wider
-        narrow, best = best, choose(bench, method, points, options)
+        # Only arguments that no point sets are fixed.
+        fixed = {name: x for name, x in chosen.items() if all(name not in point for point in grid)}
+        narrow, best = best, choose(bench, replace(best.method, kwargs=fixed), points, options)
         if best.merit - narrow.merit < LEVEL * abs(narrow.merit):
             return replace(narrow, trials=best.trials, at_edge=[])
     return best
 
 
-def beyond(name: str, chosen: dict[str, Any], points: list[Any]) -> float:
-    """Return the next value outwards from the `chosen` one, by the step that led to it."""
-    edge = chosen[name]
-    nearest = min({point[name] for point in points} - {edge}, key=lambda value: abs(value - edge))
+def beyond(name: str, edge: float, points: Points) -> float:
+    """Return the next value outwards, by the ratio that led to `edge`, or `edge` if there is none."""
+    others = {point[name] for point in points if name in point} - {edge}
+    nearest = min(others, key=lambda value: abs(value - edge))
+    if min(edge, nearest) <= 0:
+        return edge
     value = float(f"{edge * edge / nearest:.1g}")
-    return max(round(value), 1) if isinstance(edge, int) else value
+    return max(round(value), 1) if all(isinstance(x, int) for x in {edge, *others}) else value
 
 
 def place_to_tune(bench: LoadedBenchmark) -> LoadedBenchmark:
@@ -181,7 +192,11 @@ class Filling:
 
     def trivial_scores(self) -> None:
         for family in baselines.audited_families(self.bench):
-            self.add(family.name, lambda f=family: f.best(self.bench, self.options), baseline=True)
+            self.add(family.name, partial(self._best_member, family), baseline=True)
+
+    def _best_member(self, family: baselines.Family) -> TunedMethod:
+        best = family.best(self.bench, self.options)
+        return widened(self.bench, best, family.members, self.options)
 
     def method(self, name: str, method: Method, tune: bool) -> None:
         is_trivial = baselines.is_trivial(method)
