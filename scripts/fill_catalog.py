@@ -146,7 +146,7 @@ def widened(
 
 
 def beyond(name: str, edge: float, points: Points) -> float:
-    """Return the next value outwards, by the ratio that led to `edge`, or `edge` if there is none."""
+    """Return the next value outwards, by the ratio that led to `edge`, or else `edge` itself."""
     others = {point[name] for point in points if name in point} - {edge}
     nearest = min(others, key=lambda value: abs(value - edge))
     if min(edge, nearest) <= 0:
