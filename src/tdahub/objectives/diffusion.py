@@ -8,7 +8,6 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from tdahub.config.strict import Strict
-from tdahub.data.table import Labels
 from tdahub.errors import ConfigError
 from tdahub.models.denoisers import TIME_STEPS, signal_and_noise
 from tdahub.objectives.base import register_objective, widened
@@ -26,7 +25,7 @@ class Diffusion(Drawing):
     """The mean squared error of the predicted noise. `run` gives both as ``[B, draws, ...]``."""
 
     name = "diffusion"
-    labels: Labels = "unused"
+    labels = "unused"  # type: ignore[assignment]
     measurements = ("neg_denoising_loss", "output_norm")
 
     def __init__(self, **args: Any) -> None:
