@@ -332,5 +332,5 @@ def test_the_first_build_of_a_built_in_benchmark_has_the_given_workers(home, mon
 
     monkeypatch.setattr(Workers, "run", stop)
     with pytest.raises(KeyboardInterrupt) as stopped:
-        Benchmark.load_pretrained("digits_linear_datamodeling", workers=7)
+        Benchmark.load_pretrained("diabetes_linear_datamodeling", workers=7)
     assert stopped.value.args == (Workers(7),)

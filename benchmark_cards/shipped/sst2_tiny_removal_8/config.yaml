@@ -1,0 +1,48 @@
+id: sst2_tiny_removal_8
+description: BERT-Tiny (Turc et al.) on 400 sentences of SST-2 (Socher et al.), whose
+  run is repeated without each query's top 8 rows. Only its pooler and head are trained.
+task: counterfactual_removal
+task_args:
+  seeds: 1
+  run: fixed
+  k:
+  - 8
+seed: 42
+model:
+  name: transformers
+  args:
+    pretrained: google/bert_uncased_L-2_H-128_A-2
+    revision: 30b0a37ccaaa32f332884b96992754e246e48c5f
+    head: classification
+    freeze: 2
+    max_length: 32
+    dropout: 0
+training:
+  optimizer: adamw
+  lr: 0.002
+  scheduler: linear
+  epochs: 2
+  batch_size: 10
+  num_checkpoints: 2
+  optimizer_kwargs:
+    eps_root: 1.0e-08
+  scheduler_kwargs:
+    interval: step
+train_dataset:
+  source: SetFit/sst2
+  split: train
+  input: text
+  label: label
+  offset: 0
+  limit: 400
+  transforms: []
+eval_dataset:
+  source: SetFit/sst2
+  split: test
+  input: text
+  label: label
+  offset: 0
+  limit: 25
+  transforms: []
+explanations_group: sst2_tiny
+auto_build: true
