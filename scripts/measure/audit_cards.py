@@ -26,7 +26,7 @@ def row(name: str, verdict: dict) -> list[str]:
     rival, theirs = max(trivials, key=lambda item: item[1])
     return [
         f"`{name}`",
-        f"{verdict['queries']:,}",
+        f"{verdict['queries']:,}" if verdict["queries"] > 1 else "",  # Mislabeling has none.
         f"{score:.3f} `{method}`",
         f"{theirs:.3f} `{rival}`",
         f"{score - theirs:+.3f}".replace("-", "−"),
