@@ -45,8 +45,8 @@ tdahub evaluate digits_core -e mine:Mine --with-results
 ```
 
 Rows are in the order of their [mean place](reference/scores.md#the-overall-standing), where lower
-is better. † marks a trivial score, and # a rank. A tuned row has the arguments that did best on the
-tune split. `tdahub cite SUITE` prints the papers of the data, the tasks and the methods. Scores
+is better. † marks a trivial score, ‡ a caveat, and # a rank. A tuned row has the best arguments on
+a tune split. `tdahub cite SUITE` prints the papers of the data, the tasks and the methods. Scores
 under an id that [quanda also has](reference/quanda.md) do not compare with quanda's."""
 
 

@@ -2,13 +2,17 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from tdahub import Benchmark
 from tdahub.cli import app
+from tdahub.config.builtin import builtin_suites
 from tdahub.explainers import GradDot, Random
 from tdahub.hub.repo import Repo
 from tdahub.hub.resources import published_benchmarks
+from tdahub.leaderboard import Leaderboard
+from tdahub.store.catalog import unpacked
 
 ROOT = Path(__file__).parents[2]
 
@@ -42,6 +46,24 @@ def test_built_in_cards_are_published_once_under_their_names(hub, monkeypatch):
     assert [Repo(name).tags() for name in found] == [["v1"], ["v1"]]
     monkeypatch.setenv("TDAHUB_NAMESPACE", "lab")
     assert Benchmark.load_pretrained("digits_class_detection").repo_id == found[0]
+
+
+def test_shipped_bundles_are_published_as_they_are_with_a_board_that_can_grow(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "alice")
+    publish, first, later = script("publish_builtin.py"), *builtin_suites()["digits_core"][:2]
+    assert publish(["lab", first]) == 0
+    assert Benchmark.load_pretrained(f"lab/{first}").fingerprint == unpacked(first).fingerprint
+    board = Leaderboard("lab/board")
+    Leaderboard("lab/board", token="bob").submit("mine", GradDot)
+    assert [verdict.status for verdict in board.review()] == ["accepted"]
+    assert publish(["lab", first, later]) == 0
+    scores = {row["name"]: row["score"] for row in board.show(baselines=True)[first]}
+    assert scores["mine"] == pytest.approx(scores["grad_dot (stored)"], abs=1e-3)
+    assert board.to_dict()["overall"]["benchmarks"] == [first, later]
+    assert Repo(f"lab/{first}").tags() == ["v1"]
+    space = Repo("lab/leaderboard", kind="space")
+    listed = space.files(head := space.resolve())["index.html"]
+    assert b"All 2 benchmarks" in space.read(head, "index.html", listed)
 
 
 def test_the_hubs_listing_gives_the_best_stored_score_and_survives_a_strange_repo(hub, make_card):
