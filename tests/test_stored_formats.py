@@ -140,6 +140,16 @@ def test_a_comparison_of_format_3_keeps_its_memory_and_stored_bytes():
     assert result["score"] == close(stored["score"])
 
 
+def test_a_slim_bundles_stored_result_is_that_of_a_new_run_also_on_fewer_queries():
+    bench = bench_of(FIXTURES / "v6_slim/results/slim")
+    table = bench.compare(
+        {"now": RUNS["grad_dot"]}, with_results=True, baselines=False, max_eval_n=5
+    )
+    now, then = table.results["now"], table.results["dot"]
+    assert (then["score"], then.n_queries) == (close(now["score"]), 5)
+    assert then.ci["score"] == pytest.approx(now.ci["score"], abs=1e-3)
+
+
 def lasting_scores(rows):
     """Review replaces input similarity by the best of its family."""
     return {row["name"]: row["score"] for row in rows if "input_similarity" not in row["name"]}
