@@ -106,6 +106,14 @@ def test_times_of_different_machines_are_never_in_one_table(copy):
     }
 
 
+def test_a_stored_method_that_one_benchmark_lacks_gets_no_mean_place(copy, tmp_path):
+    other = build("leave_one_out", tmp_path / "other", id="other")
+    other.save_results(other.compare({"dot": GradDot}, baselines=False))
+    suite = compare_suite([copy, other], {"mine": GradCos}, with_results=True, baselines=False)
+    assert suite.overall.keys() == {"mine", "dot"}
+    assert "hot" in str(suite)
+
+
 def test_saving_adds_and_replaces_and_leaves_no_file_behind(copy):
     before = copy.results()
     copy.save_results(copy.compare({"dot": GradCos, "new": Similarity}, with_results=True))

@@ -59,9 +59,15 @@ def scored_rows(standings: Standings) -> list[str]:
 
 
 def overall(columns: Sequence[Standings]) -> dict[str, MeanPlace]:
-    """Return the mean places over the ranked benchmarks, if there are several."""
-    ranked = [column.places for column in columns if column.places]
-    return mean_places(ranked) if len(ranked) > 1 else {}
+    """Return the mean places over the ranked benchmarks, if there are several.
+
+    A stored method that was left out of one has none, since a last place there would be untrue.
+    """
+    ranked = [column for column in columns if column.places]
+    stored = {name for column in ranked for name, runs in column.runs.items() if runs[0].stored}
+    left_out = {name for each in ranked for name in stored - {*each.runs, *each.refusals}}
+    places = mean_places([column.places for column in ranked]) if len(ranked) > 1 else {}
+    return {name: place for name, place in places.items() if name not in left_out}
 
 
 def marks(standings: Standings, name: str) -> str:
