@@ -2,7 +2,8 @@
 
     python scripts/fill_leaderboard.py ./board [--suite mnist] [--fitted] [--picture FILE]
 
-A new board pins the suite's benchmarks, its LDS benchmark with sealed subsets added.
+A new board pins the suite's shipped benchmarks, and shows their stored results. With --fitted, its
+LDS benchmark is built here with sealed subsets, and so has none.
 A board that exists, such as one on the Hub, is filled as it is.
 """
 
@@ -36,7 +37,7 @@ def sealed_benchmark(name: str, workers: int | None) -> Benchmark:
 
 
 def draw(page: Path, picture: Path) -> None:
-    """Save the page as Chromium shows it."""
+    """Save the top of the page as Chromium shows it."""
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
@@ -44,7 +45,7 @@ def draw(page: Path, picture: Path) -> None:
     with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
         tab = browser.new_page(viewport={"width": 1120, "height": 800}, offline=True)
         tab.goto(page.absolute().as_uri())
-        tab.screenshot(path=picture, full_page=True)
+        tab.screenshot(path=picture)
 
 
 def fitted_to_public_truth(board: Leaderboard) -> dict[str, Any]:
@@ -63,7 +64,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("board", help="a folder, or a Hub repo that is a board")
     parser.add_argument("--suite", choices=["digits", "mnist"], default="digits")
-    parser.add_argument("--max-eval-n", type=int, default=50, help="queries of a new board")
     parser.add_argument("--explainers", nargs="+", choices=explainers.__all__, default=EXPLAINERS)
     parser.add_argument("--fitted", action="store_true", help="add an entry that cheats")
     parser.add_argument("--sealed", action="append", help="as for tdahub leaderboard review")
@@ -73,9 +73,10 @@ def main() -> None:
 
     if not (names_a_repo(args.board) or Path(args.board, "board.json").expanduser().exists()):
         lds, names = f"{args.suite}_linear_datamodeling", builtin_suites()[f"{args.suite}_core"]
-        suite = [sealed_benchmark(name, args.workers) if name == lds else name for name in names]
+        sealed = {lds: sealed_benchmark(lds, args.workers)} if args.fitted else {}
+        suite = [sealed.get(name, name) for name in names]
         title = f"Training data attribution on {args.suite}_core"
-        Leaderboard.init(args.board, suite, title=title, max_eval_n=args.max_eval_n)
+        Leaderboard.init(args.board, suite, title=title)
     board = Leaderboard(args.board)
     there = board.to_dict()["entries"]
     for name in (name for name in args.explainers if name not in there):

@@ -63,7 +63,7 @@ def test_shipped_bundles_are_published_as_they_are_with_a_board_that_can_grow(hu
     assert Repo(f"lab/{first}").tags() == ["v1"]
     space = Repo("lab/leaderboard", kind="space")
     listed = space.files(head := space.resolve())["index.html"]
-    assert b"All 2 benchmarks" in space.read(head, "index.html", listed)
+    assert b"Mean of 2 benchmarks" in space.read(head, "index.html", listed)
 
 
 def test_the_hubs_listing_gives_the_best_stored_score_and_survives_a_strange_repo(hub, make_card):

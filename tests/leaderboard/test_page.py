@@ -119,7 +119,7 @@ def test_without_scripts_every_table_shows(board, browser):
         tab.goto(board.render().as_uri())
         assert tab.locator("section h2:visible").all_inner_texts() == [
             "lds",
-            "All 2 benchmarks",
+            "Mean of 2 benchmarks",
             "classes",
             "How to take part",
         ]
@@ -328,7 +328,7 @@ def test_the_page_opens_on_what_is_sealed_or_audited_and_gives_each_verdict(boar
     (tmp_path / "page.html").write_text(page.render(document))
     tab = visit(tmp_path / "page.html").page
     assert [text.strip() for text in tab.locator("nav a").all_inner_texts()] == [
-        "lds sealed", "passed audited", "unknown", "All 4 benchmarks fails audit",
+        "lds sealed", "passed audited", "unknown", "Mean of 4 benchmarks fails audit",
         "failed fails audit",
     ]  # fmt: skip
     assert tab.inner_text("section.current h2") == "lds"

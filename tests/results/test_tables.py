@@ -41,6 +41,15 @@ def test_a_table_gives_scores_ranks_gaps_refusals_and_the_limit_of_its_intervals
     )
 
 
+def test_a_table_says_which_rows_are_stored_and_that_a_bundle_is_shipped():
+    held = result(WOBBLE, shipped=True, stored=True, hardware="one core", tdahub_version="0.0.1")
+    found = Standings([{"new": result(WOBBLE, shipped=True), "old": held}])
+    for table in (scores_table(found), overview_table([found, found])):
+        notes = " ".join(table.notes)
+        assert "All rows but new are stored results, of tdahub 0.0.1 on one core." in notes
+        assert "shipped with tdahub" in notes.lower()
+
+
 def test_a_table_of_refusals_alone_still_gives_the_reasons():
     table = scores_table(Standings([{}], {"a": "too big"}))
     assert all("refused: too big" in write(table) for write in (to_text, to_markdown, to_latex))
@@ -128,11 +137,12 @@ def test_latex_tables_compile_and_fit_a_page_five_and_a_half_inches_wide(tmp_pat
     ]
     columns = [crowded(short, label) for label in ("LDS", "fixed LDS", "LOO", "removal", "x", "y")]
     by_id = [crowded(long, bench_id=f"digits_multi_shortcut_detection_{n}") for n in range(4)]
-    tables = [overview_table(columns), overview_table(by_id)]
+    tall = [crowded([f"method {n}" for n in range(36)], label) for label in "ab"]
+    tables = [overview_table(columns), overview_table(by_id), overview_table(tall)]
     tables += map(scores_table, [columns[0], by_id[0], standings(), Standings([{}], {"a": "b"})])
-    start = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\begin{document}"
+    start = r"\documentclass{article}\usepackage{booktabs}\textwidth=5.5in\textheight=9in"
     # A caption may have a line that TeX cannot break well, which is not the table's width.
-    text = "\n".join([start, r"\sloppy", *map(to_latex, tables), r"\end{document}"])
+    text = "\n".join([start, r"\begin{document}\sloppy", *map(to_latex, tables), r"\end{document}"])
     (tmp_path / "paper.tex").write_text(text)
     command = ["pdflatex", "-interaction=nonstopmode", "-draftmode", "paper.tex"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout

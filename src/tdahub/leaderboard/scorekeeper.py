@@ -254,11 +254,11 @@ class Scorekeeper:
         return Ledger(board=self.board.key, entries=ordered, benchmarks=rankings)
 
     def _baselines(self, judge: Judge) -> dict[str, Marks]:
-        """Return those that the benchmark has not stored."""
+        """Return none if the benchmark has stored its own, as a comparison with results does."""
+        if any(name.endswith(BASELINE) for name in judge.stored):
+            return {}
         found = {}
         for family in judge.families:
-            if family.name + BASELINE in judge.stored:
-                continue
             with suppress(*evaluation.REFUSALS):  # as a constant has no rank correlation
                 score = partial(judge.score_baseline, family)
                 found[family.name + BASELINE] = self._once(judge, family.name, score)

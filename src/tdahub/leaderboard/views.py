@@ -290,11 +290,9 @@ def _overall_view(overall: Plain, benchmarks: Plain) -> View:
         )
     passed, audit = _overall_audit({key: benchmarks[key]["audit"] for key in members})
     fitted = ", ".join(key for key in members if benchmarks[key]["kind"] == "open")
-    return View(
-        "overall", f"All {len(members)} benchmarks", "overall", rows, None, [TERMS["mean place"]],
-        passed, audit, fitted and f"Open, so an entry could be fitted to the truth: {fitted}.",
-        members,
-    )  # fmt: skip
+    source = fitted and f"Open, so an entry could be fitted to the truth: {fitted}."
+    title, about = f"Mean of {len(members)} benchmarks", [TERMS["mean place"]]
+    return View("overall", title, "overall", rows, None, about, passed, audit, source, members)
 
 
 def _overall_audit(audits: Plain) -> tuple[bool | None, str]:

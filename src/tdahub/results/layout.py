@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from rich.cells import cell_len
@@ -14,6 +15,7 @@ from tdahub.results.escaping import one_line
 # The text block of NeurIPS and ICLR is 5.5 in wide. These are in points, at \footnotesize.
 _PAPER, _COLUMN_GAP, _CHARACTER, _LONGEST_NAME = 397, 5, 4.5, 110
 _TINY = 0.71  # the width of \tiny text, as a share of that
+_LINES = 48  # of a table that fit under its caption, on a page 9 in high
 
 
 @dataclass(frozen=True)
@@ -179,20 +181,22 @@ def _markdown_cell(cell: Cell, stacked: bool) -> str:
 def to_latex(table: Layout) -> str:
     """A booktabs ``table`` for a page 5.5 in wide. The notes that its caption lacks are comments.
 
-    Where one line a row is too wide, intervals go under their values, and then further columns go
-    in a further table, since one float cannot break across pages.
+    Where one line a row is too wide, intervals go under their values. Further columns and further
+    rows go in a further table, since one float cannot break across pages.
     """
     table = _without_constants(table)
     if len(_latex_blocks(table)) > 1:
         table = replace(table, stacked=True)
     lines: list[str] = []
-    for columns in _latex_blocks(table):
+    most = _LINES // 2 if table.stacked else _LINES
+    for columns, start in product(_latex_blocks(table), range(0, len(table.rows) or 1, most)):
+        part = replace(table, rows=table.rows[start : start + most])
         caption = [f"{table.title}, continued."] if lines else [f"{table.title}.", *table.caption]
         lines += [
             r"\begin{table}",
             rf"\caption{{{escaping.latex(' '.join(caption))}}}",
             rf"\smallskip\centering\footnotesize\setlength{{\tabcolsep}}{{{_COLUMN_GAP / 2}pt}}",
-            *_tabular(table, columns),
+            *_tabular(part, columns),
             r"\end{table}",
         ]
     lines += [f"% {escaping.latex(note)}" for note in table.notes if note not in table.caption]
