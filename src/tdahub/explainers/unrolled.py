@@ -14,7 +14,7 @@ from tdahub._randomness import derive_seed, permutation
 from tdahub.config.training import Training
 from tdahub.data.batches import Inputs, take
 from tdahub.errors import ExplainerError
-from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries
+from tdahub.explainers.base import Checkpoints, LoadCheckpoint, reads_queries, row_indices
 from tdahub.explainers.gradient_explainer import GradientExplainer
 from tdahub.gradients.budget import count, positive
 from tdahub.gradients.caveats import caveat
@@ -24,6 +24,7 @@ from tdahub.gradients.plain_run import plain_run, twice_differentiable
 from tdahub.gradients.unrolling.optimizer import dots
 from tdahub.gradients.unrolling.reverse_pass import ReversePass, Weights
 from tdahub.gradients.unrolling.segments import check_replay_gap, replay_gap
+from tdahub.objectives.generation import Generation
 from tdahub.training.fixed_run import FixedRun
 from tdahub.training.trainer import Trainer, required
 
@@ -68,7 +69,7 @@ class Unrolled(GradientExplainer):
         `temperature` and `precision` apply to the measurement, and `batch_size` counts queries.
     """
 
-    _loads_checkpoints = True
+    _loads_checkpoints = has_token_scores = True
 
     @takes_options
     def __init__(
@@ -108,6 +109,7 @@ class Unrolled(GradientExplainer):
             recipe = self._trainer.main_run.recipe.model_dump() | changes
             self._recipe = Training.parse(recipe, "member_training")
         self._dtype = self.gradients.network.dtype
+        self.has_token_scores &= type(self._trainer.main_run.objective) is Generation
         with self._differentiating():
             budget = self.gradients.plan.budget
             self._pass = ReversePass(self._run(0)[1], budget, options.get("batch_size"))
@@ -121,21 +123,35 @@ class Unrolled(GradientExplainer):
             yield
 
     @reads_queries
-    @torch.inference_mode(False)
     def explain(self, test_data: Inputs, targets: Tensor) -> Tensor:
+        return self._explained(test_data, targets, 0)[..., 0]
+
+    @reads_queries
+    def explain_tokens(self, test_data: Inputs, targets: Tensor, rows: Any = None) -> Tensor:
+        if not self.has_token_scores:
+            raise ExplainerError("Unrolled has scores by token only for generation. Use explain.")
+        data = self._trainer.main_run.data
+        rows = row_indices(rows, len(data))
+        widths = torch.tensor([len(data[row][1]) for row in range(len(data))])
+        shares = self._explained(test_data, targets, int(widths.max()))
+        return shares[:, rows, : max([0, *widths[rows].tolist()])]
+
+    @torch.inference_mode(False)
+    def _explained(self, test_data: Inputs, targets: Tensor, tokens: int) -> Tensor:
+        """Return ``[Q, N, tokens]``, or without `tokens` the rows' scores as ``[Q, N, 1]``."""
         inputs, targets, order = self.gradients.network.queries(test_data, targets)
         asked = inputs, self.gradients.derivatives.targets(inputs, targets)
         runs = max(1, self._members)
-        total = torch.zeros(len(order), len(self.train_dataset), dtype=self._dtype)
+        total = torch.zeros(len(order), len(self.train_dataset), tokens or 1, dtype=self._dtype)
         if not len(order):
             return total
         lengths = total.new_zeros(runs, len(order))
         with self._differentiating(), progress("Runs", runs) as advance:
             for member in range(runs):
                 rows, run = self._run(member)
-                scores, slopes = self._unrolled(member, run, asked)
-                length = _finite(scores.norm(dim=1))
-                total[:, rows] += scores.div_(length.masked_fill(length == 0, 1)[:, None])
+                scores, slopes = self._unrolled(member, run, asked, tokens)
+                length = _finite(scores.sum(2).norm(dim=1))
+                total[:, rows] += scores.div_(length.masked_fill(length == 0, 1)[:, None, None])
                 lengths[member] = length * slopes
                 advance(1)
         runs_a_row = math.ceil(runs / 2)
@@ -146,7 +162,7 @@ class Unrolled(GradientExplainer):
                 "scores is noise.",
                 f"They miss most of the change in a trial run. {_CURES}",
             )
-        total *= lengths.quantile(0.5, 0)[:, None] / runs_a_row
+        total *= lengths.quantile(0.5, 0)[:, None, None] / runs_a_row
         return total[order.argsort()]
 
     def _run(self, member: int) -> tuple[Tensor, FixedRun]:
@@ -158,26 +174,28 @@ class Unrolled(GradientExplainer):
         seed = derive_seed(self._seed, "member", member)
         return rows, self._trainer.own_run(rows, seed, self._recipe, self._smoothing)
 
-    def _unrolled(self, member: int, run: FixedRun, asked: Labelled) -> tuple[Tensor, Tensor]:
-        """Return the scores ``[Q, n]`` and the slopes ``[Q]`` that scale them.
+    def _unrolled(
+        self, member: int, run: FixedRun, asked: Labelled, tokens: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return the scores ``[Q, n, tokens or 1]`` and the slopes ``[Q]`` that scale them.
 
         The first time, it also tries the probes' scores on a run with nudged row weights.
         """
         if member >= _TRIED_RUNS or member in self._trials:
-            return self._derive(run, [asked], None)[:2]
+            return self._derive(run, [asked], None, tokens)[:2]
         rows = permutation(len(self.train_dataset), 0, "probes")[:_PROBES]
         probes = take(self.gradients.dataset, rows)
         signs = 1 - 2 * (permutation(len(run.data), 0, "nudge") % 2)
         nudge = _NUDGE * signs.to(self._dtype)
         nudged = run.end(1 + nudge.to(run.device)).weights
         self._trainer.models_trained += 1
-        scores, slopes, changes = self._derive(run, [asked, probes], nudged)
+        scores, slopes, changes = self._derive(run, [asked, probes], nudged, tokens)
         count = len(asked[1])
-        self._trials[member] = torch.stack([scores[count:] @ nudge, changes[count:]])
+        self._trials[member] = torch.stack([scores[count:].sum(2) @ nudge, changes[count:]])
         return scores[:count], slopes[:count]
 
     def _derive(
-        self, run: FixedRun, asked: list[Labelled], nudged: Weights | None
+        self, run: FixedRun, asked: list[Labelled], nudged: Weights | None, tokens: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the scores, the slopes, and how much `nudged` weights change each query."""
         scores, slopes, changes = [], [], [torch.empty(0)]
@@ -199,7 +217,7 @@ class Unrolled(GradientExplainer):
 
         for block in even_spans(sum(len(targets) for _, targets in asked), self._pass.block_size):
             size = block.stop - block.start
-            scores.append(self._pass.scores(run, size, partial(gradients, block.start)))
+            scores.append(self._pass.scores(run, size, partial(gradients, block.start), tokens))
             self._trainer.models_trained += 1
         return torch.cat(scores), torch.cat(slopes), torch.cat(changes)
 

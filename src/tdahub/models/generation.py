@@ -101,18 +101,26 @@ def answer_tokens(targets: Tensor) -> tuple[Tensor, Tensor]:
 
 def summed_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
     """Return ``[B]`` from the answers' `logits` ``[A, V]``."""
-    return _by_row(_log_probs(logits, answer_tokens(targets)[1]), targets)
+    return _by_position(_log_probs(logits, answer_tokens(targets)[1]), targets).sum(1)
 
 
 def answer_log_probs(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
     """Return ``[B]``: the summed log-probability of each row's answer."""
+    return token_log_probs(model, inputs, targets).sum(1)
+
+
+def token_log_probs(model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+    """Return the log-probability of each target that is predicted, or 0 outside the answer.
+
+    A causal model predicts all but the first of `targets` ``[B, T]``, and an encoder-decoder all.
+    """
     logits, targets = answer_logits(model, inputs, targets), after_start(model, targets)
-    return _by_row(_LogProbs.apply(logits, answer_tokens(targets)[1]), targets)
+    return _by_position(_LogProbs.apply(logits, answer_tokens(targets)[1]), targets)
 
 
-def _by_row(values: Tensor, targets: Tensor) -> Tensor:
+def _by_position(values: Tensor, targets: Tensor) -> Tensor:
     answer = targets[:, 1:] != IGNORE
-    return values.new_zeros(answer.shape).masked_scatter(answer, values).sum(1)
+    return values.new_zeros(answer.shape).masked_scatter(answer, values)
 
 
 def _log_probs(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from tdahub.models.generation import (
     answer_logits,
     answer_tokens,
     summed_log_probs,
+    token_log_probs,
 )
 from tdahub.objectives.base import FullObjective, register_objective
 
@@ -44,3 +45,14 @@ class Generation(FullObjective):
     def quality(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         tokens = int((targets != IGNORE).sum())
         return {"perplexity": math.exp(min(-outputs.double().sum().item() / tokens, 700))}
+
+
+class GenerationByToken(Generation):
+    """The same loss, with an output for each target, ``[B, T]``, so that each can have a weight."""
+
+    def forward(self, model: nn.Module, inputs: Inputs, targets: Tensor) -> Tensor:
+        terms = token_log_probs(model, inputs, targets)
+        return nn.functional.pad(terms, (targets.shape[1] - terms.shape[1], 0))
+
+    def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -outputs.sum(1).mean()

@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM
 
 from tdahub import Benchmark, Explainer
 from tdahub.errors import ConfigError, MetricError
-from tdahub.explainers import BM25, GradDot
+from tdahub.explainers import BM25, GradDot, Unrolled
 from tdahub.leaderboard import Leaderboard
 from tests.benchmarks.pretrained_cards import build
-from tests.tiny_models import reviews, tiny_llama
+from tests.tiny_models import reviews, tiny_llama, tiny_t5
 
 ROWS, K, LR, EPOCHS, QUERIES = 12, 3, 0.02, 3, 2
 PAIRS = [{"prompt": text[:3].strip(), "completion": text[3:].strip()} for text, _ in reviews(20)]
@@ -180,3 +180,53 @@ def test_an_audit_sets_the_winner_against_token_counts_and_the_pretrained_weight
     terms = GradDot(start, bench.train_dataset).explain_tokens(queries.inputs, queries.targets)
     expected = bench.score(terms[:, bench.train_dataset.loss_terms()], max_eval_n=1)["score"]
     assert audit.scores["untrained_grad_dot"]["score"] == pytest.approx(expected)
+
+
+def unrolled(bench, **arguments):
+    trainers = []
+
+    class Asks(ByRow):
+        def __init__(self, trainer, **given):
+            super().__init__(**given)
+            trainers.append(trainer)
+
+        def explain(self, test_data, targets):
+            return torch.rand(len(targets), ROWS)
+
+    bench.evaluate(Asks, max_eval_n=1)
+    options = {"trainer": trainers[0], "measurement": "log_prob", **arguments}
+    return Unrolled(bench.model, bench.train_dataset, **options)
+
+
+def test_unrolled_gives_each_token_the_derivative_in_its_weight(tmp_path, llama):
+    bench = removal(tmp_path, llama, {"micro_batch_size": 5})
+    rows, queries = bench.train_dataset.take(torch.arange(ROWS)), bench.queries(QUERIES)
+    model = AutoModelForCausalLM.from_pretrained(llama, attn_implementation="eager")
+    weights, shares = dict(model.named_parameters()), torch.ones(rows[1].shape, requires_grad=True)
+
+    def call(**inputs):
+        return torch.func.functional_call(model, weights, (), inputs)
+
+    for _ in range(EPOCHS):
+        loss = (terms_of(call, *rows) * shares).sum(1).mean()
+        grads = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+        weights = {n: w - LR * grad for (n, w), grad in zip(weights.items(), grads, strict=True)}
+    measured = -terms_of(call, queries.inputs, queries.targets).sum(1)
+    expected = torch.stack([torch.autograd.grad(x, shares, retain_graph=True)[0] for x in measured])
+    found = unrolled(bench).explain_tokens(queries.inputs, queries.targets)
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+    top = expected.flatten(1).topk(K).indices
+    removed = torch.zeros_like(found).flatten(1).scatter(1, top, 1).bool().view_as(found)
+    result = bench.evaluate(Unrolled, max_eval_n=QUERIES)
+    assert result.per_query["score"].tolist() == pytest.approx(
+        falls(bench, llama, removed), abs=1e-4
+    )
+
+
+def test_unrolled_members_shares_of_an_encoder_decoders_row_add_up_to_its_score(tmp_path):
+    bench = removal(tmp_path, tiny_t5(tmp_path / "t5"), head="seq2seq_lm", unit="row")
+    method, queries = unrolled(bench, members=2), bench.queries(QUERIES)
+    shares = method.explain_tokens(queries.inputs, queries.targets, rows=[7, 2])
+    scores = method.explain(queries.inputs, queries.targets)[:, [7, 2]]
+    assert shares.shape[1:] == bench.train_dataset.take(torch.tensor([7, 2]))[1].shape
+    assert (shares.sum(2) - scores).norm() < 1e-3 * scores.norm()

@@ -1,5 +1,6 @@
 """A run's final weights, differentiated in its row weights within a budget of memory."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from tdahub._progress import progress
 from tdahub.gradients.budget import Budget
 from tdahub.gradients.network import even_spans
 from tdahub.gradients.unrolling.optimizer import WEIGHT, OptimizerStep
+from tdahub.objectives.generation import GenerationByToken
 from tdahub.training.devices import attempt, repeatable
 from tdahub.training.fixed_run import Batch, FixedRun, State
 
@@ -27,23 +29,31 @@ _LEAST_CHUNK = 8  # fewer queries do not repay the work that a chunk shares
 class Hessian:
     """Autograd goes through the gradient's graph, once for a block of queries.
 
+    Each row has a weight or, with `tokens`, each of that many targets of a row has one.
+
     Attributes
     ----------
-    rows : Tensor
-        ``[B]``: the batch's training rows, in the order that `pull` gives them in.
+    columns : Tensor
+        ``[B]``: which of all rows' weights the batch has, in the order that `pull` gives them in.
     grads : dict
         The gradients of the batch's loss.
     """
 
-    def __init__(self, run: FixedRun, state: State, batch: Batch) -> None:
-        self._run, self.rows = run, torch.cat([part.rows for part in batch.parts])
+    def __init__(self, run: FixedRun, state: State, batch: Batch, tokens: int = 0) -> None:
+        own = [part.rows for part in batch.parts]
+        if tokens:
+            run = copy.copy(run)
+            run.objective = GenerationByToken()
+            positions = torch.arange(tokens, device=run.device)
+            own = [p.rows[:, None] * tokens + positions[: p.targets.shape[1]] for p in batch.parts]
+        self._run, self.columns = run, torch.cat([each.flatten() for each in own])
         self._weights = {name: w.detach().requires_grad_() for name, w in state.weights.items()}
         like = next(iter(self._weights.values()))
-        self._row_weights = like.new_ones(len(self.rows), requires_grad=True)
+        self._row_weights = like.new_ones(len(self.columns), requires_grad=True)
         # Numbered within the batch, or every step would give a derivative in all N weights.
-        places = torch.arange(len(self.rows), device=run.device)
-        groups = places.split([len(part.rows) for part in batch.parts])
-        parts = [part._replace(rows=own) for own, part in zip(groups, batch.parts, strict=True)]
+        places = torch.arange(len(self.columns), device=run.device)
+        groups = map(Tensor.view_as, places.split([each.numel() for each in own]), own)
+        parts = [part._replace(rows=at) for at, part in zip(groups, batch.parts, strict=True)]
         with run.drawing_from(state):
             self.grads = run.gradients(
                 self._weights, replace(batch, parts=parts), self._row_weights
@@ -52,7 +62,7 @@ class Hessian:
     def pull(self, vectors: Weights, totals: Weights) -> Tensor:
         """Add the Hessian times `vectors` ``[Q, ...]`` to `totals`.
 
-        Return ``[Q, B]``: the product of each vector with each row's share of the gradient.
+        Return ``[Q, B]``: the product of each vector with each weight's share of the gradient.
         """
         names = [name for name, grad in self.grads.items() if grad.requires_grad]
         leaves = [self._row_weights, *(self._weights[name] for name in self.grads)]
@@ -117,9 +127,9 @@ class ReversePass:
         self._chunk = min(quarter // work, batch_size or suited)
 
     def scores(
-        self, run: FixedRun, size: int, gradients: Callable[[Weights, slice], Weights]
+        self, run: FixedRun, size: int, gradients: Callable[[Weights, slice], Weights], tokens: int
     ) -> Tensor:
-        """Return ``[size, N]``: the derivative of each query in the weight of each row.
+        """Return ``[size, N, tokens or 1]``: each query's derivative in each `Hessian` weight.
 
         ``gradients(weights, queries)`` gives theirs in the final weights, ``[Q, ...]`` by name.
         """
@@ -134,17 +144,19 @@ class ReversePass:
                         {name: {WEIGHT: x} for name, x in gradients(final, chunk).items()}
                         for chunk in chunks
                     ]
-                    scores = next(iter(final.values())).new_zeros(len(run.data), size)
-                hessian = Hessian(run, state, batch)
+                    scores = next(iter(final.values())).new_zeros(
+                        len(run.data) * (tokens or 1), size
+                    )
+                hessian = Hessian(run, state, batch, tokens)
                 update = OptimizerStep(run, state, batch, hessian.grads)
                 for chunk, adjoint in zip(chunks, adjoints, strict=True):
                     vectors = update.pull(adjoint)
                     found = hessian.pull(vectors, {n: x[WEIGHT] for n, x in adjoint.items()})
-                    scores[:, chunk].index_add_(0, hessian.rows, found.T)
+                    scores[:, chunk].index_add_(0, hessian.columns, found.T)
                     del vectors
                 del hessian, update  # before the next are made
                 advance(1)
-        return scores.T.cpu()
+        return scores.T.unflatten(1, (len(run.data), -1)).cpu()
 
 
 def _require_second_derivatives(hessian: Hessian) -> None:
