@@ -11,9 +11,17 @@ from typing import Any
 from tdahub._progress import notice, progress
 from tdahub.benchmarks.benchmark import Benchmark, Device, front_of, loaded_of
 from tdahub.benchmarks.core.provenance import recipe_of
-from tdahub.benchmarks.evaluate.compare import UnfinishedComparison, check_request, stored_for
+from tdahub.benchmarks.evaluate.compare import (
+    UnfinishedComparison,
+    check_request,
+    on_stored_queries,
+)
 from tdahub.benchmarks.evaluate.grid_search import declared_points
-from tdahub.benchmarks.evaluate.stored_results import on_first_queries, stored_comparison
+from tdahub.benchmarks.evaluate.stored_results import (
+    on_first_queries,
+    one_result,
+    stored_comparison,
+)
 from tdahub.benchmarks.loader import load, reseeded
 from tdahub.benchmarks.location import PathLike, locate, locate_built
 from tdahub.config.builtin import expand_suites
@@ -70,7 +78,7 @@ def compare_suite(
     loading = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     columns = load_columns(benchmarks, card_seeds, **loading)
     for build in chain(*columns.values()) if with_results else ():
-        stored_for(loaded_of(build), {key: options[key] for key in options.keys() - {"baselines"}})
+        on_stored_queries(loaded_of(build), {k: v for k, v in options.items() if k != "baselines"})
     options |= {"tune": tune, "cost": cost, "with_results": with_results}
     found: dict[str, list[Comparison]] = {}
     try:
@@ -94,8 +102,9 @@ def stored_suite(
     found = {}
     for name in expand_suites(benchmarks):
         located = locate(name, offline=offline)
+        one_result(located.bundle)  # which says why there is none
         held = stored_comparison(located.bundle, located.repo_id, located.commit)
-        found[os.fspath(name)] = [on_first_queries(held, located.bundle, max_eval_n)]
+        found[os.fspath(name)] = [on_first_queries(held, max_eval_n)]
     return SuiteComparison(found)
 
 

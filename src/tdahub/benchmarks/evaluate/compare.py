@@ -13,7 +13,12 @@ from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.evaluate.baselines import families, is_trivial
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options, Reference
 from tdahub.benchmarks.evaluate.grid_search import TunedMethod, choose, declared_points
-from tdahub.benchmarks.evaluate.stored_results import STORED, on_first_queries, stored_comparison
+from tdahub.benchmarks.evaluate.stored_results import (
+    STORED,
+    on_first_queries,
+    one_result,
+    stored_comparison,
+)
 from tdahub.benchmarks.explain.explanations import Caching
 from tdahub.errors import ConfigError, MetricError
 from tdahub.results.comparison import Comparison
@@ -39,9 +44,8 @@ def compare(
     if with_results:
         held, options = stored_for(bench, options)
         baselines = baselines and not held.baselines
-        return _beside(
-            compare(bench, methods, baselines=baselines, tune=tune, cost=cost, **options), held
-        )
+        live = compare(bench, methods, baselines=baselines, tune=tune, cost=cost, **options)
+        return _beside(live, held)
     shared, named = check_request(methods, tune=tune, **options)
     asked = {name: replace(method, warms_up=cost) for name, method in named.items()}
     runs: dict[str, tuple[Callable[[], TunedMethod], Options]] = {}
@@ -94,12 +98,16 @@ def compare(
 def stored_for(
     bench: LoadedBenchmark, options: Mapping[str, Any]
 ) -> tuple[Comparison, dict[str, Any]]:
-    """Return the stored results on the queries that `options` ask for, by default on their own.
-
-    The options come back with those queries.
-    """
+    """Return the stored results on the queries of `options`, and the options of a run on those."""
+    options = on_stored_queries(bench, options)
+    queries = bench.queries(Options.named("compare", **options).draw)
     held = stored_comparison(bench.bundle, bench.repo_id, bench.commit)
-    first = next(iter(on_first_queries(held, bench.bundle, None).results.values()))
+    return on_first_queries(held, len(queries)), options
+
+
+def on_stored_queries(bench: LoadedBenchmark, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `options` with the stored results' queries, unless they ask for the first of those."""
+    first = one_result(bench.bundle)
     options = {"max_eval_n": first.max_eval_n, "eval_seed": first.eval_seed, **options}
     draw = Options.named("compare", **options).draw
     ids = bench.queries(draw).ids.tolist()
@@ -109,7 +117,7 @@ def stored_for(
             f"eval_seed={first.eval_seed}. Leave out split, eval_seed and max_eval_n, or ask for "
             "fewer queries."
         )
-    return on_first_queries(held, bench.bundle, len(ids)), options
+    return dict(options)
 
 
 def _beside(live: Comparison, held: Comparison) -> Comparison:

@@ -38,17 +38,22 @@ def stored_comparison(
     return Comparison(results, refusals, baselines=baselines, _untitled=bundle.card.id)
 
 
-def on_first_queries(held: Comparison, bundle: Bundle, max_eval_n: int | None) -> Comparison:
-    """Return the stored comparison `held` on its first queries, or refuse one without results."""
-    if not held.results:
-        name = bundle.card.id
-        advice = "Run methods with `tdahub evaluate`; bench.save_results stores a comparison."
-        if name in shipped_names() and not is_shipped(bundle):
-            advice = (
-                f"It is a local build, whose scores compare with no others. The shipped {name} is "
-                "loaded by that name, with its card and seed as they are."
-            )
-        raise ConfigError(f"{name} has no stored results. {advice}")
+def one_result(bundle: Bundle) -> BenchmarkResult:
+    """Return a stored result, whose queries are those of all, or refuse a bundle without any."""
+    for method, entry in listed_results(bundle.path).items():
+        if entry.file:
+            return _read(bundle, method, entry)
+    name = bundle.card.id
+    advice = "Run methods with `tdahub evaluate`; bench.save_results stores a comparison."
+    if name in shipped_names() and not is_shipped(bundle):
+        advice = (
+            f"It is a local build, whose scores compare with no others. The shipped {name} is "
+            "loaded by that name, with its card and seed as they are."
+        )
+    raise ConfigError(f"{name} has no stored results. {advice}")
+
+
+def on_first_queries(held: Comparison, max_eval_n: int | None) -> Comparison:
     results = {name: result.first(max_eval_n) for name, result in held.results.items()}
     return Comparison(results, held.refusals, baselines=held.baselines)
 
