@@ -31,7 +31,7 @@ from tdahub.training.stack import predict_each, stack_size, train_stack
 from tdahub.training.train_fn import TrainFn, train_by
 
 # Raise this with any change that moves the bits of a retrained model: it empties the caches.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @dataclass(frozen=True, eq=False)
