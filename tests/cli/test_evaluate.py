@@ -76,22 +76,15 @@ def test_nothing_but_refusals_is_a_failure_whatever_the_baselines_score(run):
         run("-e", REFUSES)
 
 
-def test_all_eight_tasks_make_one_table_of_100_columns(run, digits):
+def test_all_eight_tasks_fit_100_columns_with_the_ranked_ones_in_one_table(run, digits):
     tasks = list(TaskType)[:8]
     lines = run("-e", "grad_dot", tasks=tasks).splitlines()
-    (header,) = [line.split() for line in lines if line.startswith("explainer")]
-    assert header[1:] == [
-        "class",
-        "subclass",
-        "mislabel",
-        "shortcut",
-        "mixed",
-        "LDS",
-        "top-k*",
-        "rand.*",
-    ]
+    first, second = [line.split()[1:] for line in lines if line.startswith("explainer")]
+    ranked = ["class", "subclass", "mislabel", "shortcut", "mixed", "LDS"]
+    assert first[:8] == ["mean", "place", *ranked]
+    assert first[8:] + second == ["top-k*", "rand.*"]
     assert max(map(len, lines)) <= 100
-    (row,) = [line.split() for line in lines if line.startswith("grad_dot")]
+    row = [cell for line in lines if line.startswith("grad_dot") for cell in line.split()[1:]]
     expected = [digits(task).evaluate(GradDot, max_eval_n=20)["score"] for task in tasks]
     assert [float(cell) for cell in row[1:] if cell[0] != "#"] == pytest.approx(expected, abs=6e-4)
     assert sum(cell[0] == "#" for cell in row) == 6

@@ -42,15 +42,15 @@ def test_the_older_flags_are_overruled_and_restored_too():
     assert cudnn.allow_tf32
 
 
-def test_on_a_gpu_attention_has_only_the_kernel_that_a_replay_can_differentiate():
+def test_attention_has_only_the_kernel_that_a_replay_can_differentiate():
     def kernels():
         fused = [cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled]
         return [cuda.math_sdp_enabled(), any(is_enabled() for is_enabled in fused)]
 
-    with repeatable(torch.device("cuda")):
-        assert kernels() == [True, False]
-    with repeatable(torch.device("cpu")):
-        assert kernels() == [True, True]
+    for device in ("cuda", "cpu"):
+        with repeatable(torch.device(device)):
+            assert kernels() == [True, False]
+    assert kernels() == [True, True]
 
 
 def test_an_attempt_lets_a_lack_of_memory_through():

@@ -224,7 +224,8 @@ def test_review_retrains_from_the_card_within_a_limit(train, home, tmp_path, job
         expected = bench.evaluate(Influence, max_eval_n=6)
         assert row["score"] == pytest.approx(expected["score"]) == receipt.scores[bench.config.id]
         assert row["ci"] == pytest.approx(list(expected.ci["score"]))
-    assert list(board.to_dict()["suites"]) == ["retrained", "open"]  # The flipped rows are public.
+    kinds = {name: table["kind"] for name, table in board.to_dict()["benchmarks"].items()}
+    assert kinds == {"removal": "retrained", "selection": "open"}  # The flipped rows are public.
     monkeypatch.setattr(pins, "MAX_RETRAININGS", 22)
     with pytest.raises(ConfigError, match="up to 23 models, over a board's limit of 22"):
         Leaderboard.init(tmp_path / "other", benches[:1], max_eval_n=6)
