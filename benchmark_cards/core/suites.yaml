@@ -17,3 +17,7 @@ text_core:
 diffusion_core:
   - digits_diffusion_lds
   - mnist_diffusion_lds
+lm_core:
+  - pythia_fixed_lds_99
+  - pythia_removal_3
+  - pythia_token_removal_80

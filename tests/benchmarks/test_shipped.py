@@ -1,8 +1,10 @@
 """The bundles that the package carries, and the results that are stored with them."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -22,19 +24,21 @@ from tdahub.store.results import listed_results
 SMALL = "digits_fixed_lds_99"
 REFILL = "If the change is meant, run scripts/fill_catalog.py with --redo."
 RECOMPUTE = """
+import sys
 from tdahub.benchmarks.suites import recompute
 from tdahub.hub.transport import Unreachable
 
 try:
-    found = recompute([name := "sst2_tiny_fixed_lds_99"], "ekfac")
+    found = recompute([name := sys.argv[1]], method := sys.argv[2])
 except Unreachable:
     raise SystemExit(75)
-print(*found.difference(name, "ekfac", "ekfac again"))
+print(*found.difference(name, method, f"{method} again"))
 """
 
 
 def test_the_suites_are_shipped_in_25_megabytes():
-    assert shipped_names() == sorted(expand_suites(builtin_suites()))
+    suites = expand_suites(builtin_suites())
+    assert shipped_names() == sorted([*suites, "gsm8k_linear_datamodeling"])
     assert sum(path.stat().st_size for path in CATALOG.rglob("*") if path.is_file()) <= 25e6
 
 
@@ -95,9 +99,17 @@ def test_every_method_still_gives_its_stored_scores(name, methods):
     assert len(tried) >= (len(methods) if methods else 30)
 
 
-def test_a_method_on_a_pretrained_model_still_gives_its_stored_scores(mirror, users_environment):
+@pytest.mark.parametrize(
+    "result", [("sst2_tiny_fixed_lds_99", "ekfac"), ("pythia_fixed_lds_99", "grad_dot")], ids=str
+)
+def test_a_method_on_a_pretrained_model_still_gives_its_stored_scores(
+    mirror, users_environment, result
+):
     run = subprocess.run(
-        [sys.executable, "-c", RECOMPUTE], env=users_environment, text=True, capture_output=True
+        [sys.executable, "-c", RECOMPUTE, *result],
+        env=users_environment,
+        text=True,
+        capture_output=True,
     )
     if run.returncode == 75:
         pytest.skip("The Hub cannot be reached")
@@ -112,3 +124,13 @@ def test_the_index_is_read_without_torch():
     )
     count, has_torch = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert (int(count) > 30, has_torch) == (True, "False")
+
+
+def test_the_readme_shows_the_stored_scores():
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    rows = re.findall(r"^\| `(\w+)`(?: †)? \| ([\d. |−]+) \|$", readme, re.MULTILINE)
+    listed = [listed_results(CATALOG / name) for name in builtin_suites()["lm_core"]]
+    assert len(rows) > 3
+    for method, cells in rows:
+        shown = [float(cell.replace("−", "-")) for cell in cells.split("|")]
+        assert shown == [round(each[method].score, 2) for each in listed]

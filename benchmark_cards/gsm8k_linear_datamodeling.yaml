@@ -1,0 +1,18 @@
+id: gsm8k_linear_datamodeling
+description: >-
+  SmolLM2-135M-Instruct (Allal et al.) tuned with LoRA on 256 short problems of GSM8K (Cobbe et
+  al.), and again twice on each of 64 halves. Its top four blocks have adapters.
+task: linear_datamodeling
+task_args: {subsets: 64, alpha: 0.5, seeds: 2}
+seed: 42
+model:
+  name: transformers
+  args:
+    pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+    head: causal_lm
+    freeze: 26
+    lora: {r: 16}
+training: {optimizer: adamw, lr: 0.001, scheduler: linear, scheduler_kwargs: {interval: step}, epochs: 1, batch_size: 4}
+train_dataset: {source: openai/gsm8k, config: main, split: train, max_tokens: 96, limit: 256}
+eval_dataset: {source: openai/gsm8k, config: main, split: test, max_tokens: 112, limit: 125}
