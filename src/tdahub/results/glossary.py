@@ -36,8 +36,9 @@ TERMS = {
     "rank": "A method's rank is one plus the number of methods that beat it beyond noise, in a "
     "paired test.",
     "mean place": "Mean place is the place by score, averaged over the ranked benchmarks; methods "
-    "with no result on a benchmark share its last places. Its brackets hold the best and the worst "
-    "mean place that the paired tests allow.",
+    "with no result on a benchmark share its last places, but a stored one that was not run has "
+    "no mean place. Its brackets hold the best and the worst mean place that the paired tests "
+    "allow.",
     "gap to first": "The score less that of the first row, paired on the same queries.",
     "seconds": "The time to set the method up and explain all queries, on the machine that ran it.",
     "set-up s": "The seconds until the method has answered a first query, as a warm-up.",
