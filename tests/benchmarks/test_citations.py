@@ -13,7 +13,7 @@ from tdahub.config.builtin import builtin_cards
 from tdahub.config.card import load_card
 from tdahub.errors import ConfigError
 from tdahub.explainers import GradDot
-from tdahub.explainers.registry import EXPLAINERS, resolve_explainer
+from tdahub.explainers.registry import _BUILT_IN, resolve_explainer
 from tdahub.results.citations import bibtex
 from tests.hub.faults import hub  # noqa: F401
 
@@ -54,7 +54,7 @@ def keys(text):
 
 
 def everything(*cards):
-    return bibtex([*cards, *map(load_card, builtin_cards().values())], EXPLAINERS.names())
+    return bibtex([*cards, *map(load_card, builtin_cards().values())], list(_BUILT_IN))
 
 
 def test_only_trivial_scores_and_leaving_a_prompts_example_out_have_no_entry():
