@@ -55,8 +55,8 @@ class EKFAC(GradientExplainer):
         self.set_damping(damping)
         gradients, self._ranks = self.gradients, {}
         rank = None if rank is None else count("rank", rank)
-        # A query's factors are held twice, rotated and not.
-        per_query = gradients.plan.row_bytes // gradients.network.dtype.itemsize
+        # One layer of a query's factors at a time is held twice, rotated and not.
+        per_query = gradients.plan.largest_layer_bytes // gradients.network.dtype.itemsize
         for name, (height, width) in gradients.layers.items():
             if name in gradients.engine.dense:
                 per_query += 2 * height * width

@@ -1,7 +1,7 @@
 """The gradients of a batch of rows, layer by layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -51,6 +51,11 @@ class GradientBatch:
     def directions(self) -> dict[str, Matrices]:
         """Return each layer's matrices, or their factors, without the `scales`."""
         return {name: _formed(part) for name, part in self._parts.items()}
+
+    def emptied(self) -> Iterator[tuple[str, Matrices]]:
+        """Yield what `directions` returns, and let go of each layer, so that none is held twice."""
+        for name in list(self._parts):
+            yield name, _formed(self._parts.pop(name))
 
     def factors(self, layer: str) -> tuple[Tensor, Tensor, Tensor]:
         """Return a layer's inputs and output gradients ``[K, ...]``, and their rows ``[K]``.
@@ -136,10 +141,10 @@ def join(batches: Sequence[GradientBatch]) -> GradientBatch:
     """Join `batches`, and empty them: each layer is freed as soon as it is copied."""
     if len(batches) == 1:
         return batches[0]
-    parts: dict[str, Matrices | Deferred] = {
-        name: cat([_formed(batch._parts.pop(name)) for batch in batches])
-        for name in list(batches[0]._parts)
-    }
+    parts: dict[str, Matrices | Deferred] = {}
+    for layer in zip(*(batch.emptied() for batch in batches), strict=True):
+        names, matrices = zip(*layer, strict=True)
+        parts[names[0]] = cat(matrices)
     return GradientBatch(parts, torch.cat([batch.scales for batch in batches]))
 
 

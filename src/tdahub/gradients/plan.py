@@ -30,11 +30,29 @@ class Cost(NamedTuple):
         return self.row + sizes[:, 0].double() * self.token + sizes[:, 1].double() * self.answer
 
 
+def _cost_of(matrices: Matrices, network: Network) -> Cost:
+    """Return the size of one layer's gradients, from those of the network's sample."""
+    rows, item = len(network.sample_targets), network.dtype.itemsize
+    if isinstance(matrices, Tensor):
+        return Cost(matrices.nbytes / rows, 0, 0)
+    is_head = network.by_token and matrices.height == network.sample_outputs[0].numel()
+    row = token = answer = 0
+    for term in matrices.terms:
+        size = item * matrices.shape[2] + (8 if term.one_hot else item * matrices.height)
+        if is_head and not term.one_hot:
+            answer += size
+        elif network.by_token or (max(term.counts) > 1 and network.sample_tokens > rows):
+            token += size
+        else:
+            row += size * max(term.counts)
+    return Cost(row, token, answer)
+
+
 class Plan:
     """Measures the `gradients` and `uses` of the network's sample, whose graph `saved` some bytes.
 
-    A quarter of the budget is for a pass, an eighth for a chunk of training gradients, and an
-    eighth for the queries. They also get what is left of the half that is for keeping things.
+    Three eighths of the budget are for a pass and a chunk of training gradients, and an eighth is
+    for the queries. They also get what is left of the half that is for keeping things.
 
     Attributes
     ----------
@@ -42,8 +60,8 @@ class Plan:
         The bytes that a method has set aside, and those of kept gradients and frozen outputs.
     per_row : int
         The bytes that a method makes of each gradient that it is given.
-    row_bytes : int
-        The mean size of a training row's gradient.
+    row_bytes, largest_layer_bytes : int
+        The mean size of a training row's gradient, and of its largest layer.
     """
 
     def __init__(
@@ -57,31 +75,27 @@ class Plan:
     ) -> None:
         self._network, self.budget, self._batch_size = network, budget, batch_size
         self.held = self.kept = self.per_row = 0
-        rows, tokens = len(network.sample_targets), network.sample_tokens
+        tokens = network.sample_tokens
         item, classes = network.dtype.itemsize, network.sample_outputs[0].numel()
-        row = token = answer = 0.0
-        for matrices in gradients.values():
-            if isinstance(matrices, Tensor):
-                row += matrices.nbytes / rows
-                continue
-            for term in matrices.terms:
-                size = item * matrices.shape[2] + (8 if term.one_hot else item * matrices.height)
-                if network.by_token and matrices.height == classes and not term.one_hot:
-                    answer += size
-                elif network.by_token or (max(term.counts) > 1 and tokens > rows):
-                    token += size
-                else:
-                    row += size * max(term.counts)
-        self.row_bytes = int(Cost(row, token, answer).of(network.row_sizes).mean())
+        layers = [_cost_of(matrices, network) for matrices in gradients.values()]
+        whole = Cost(*map(sum, zip(*layers, strict=True)))
+        mean_sizes = network.row_sizes.double().mean(0, keepdim=True)
+        self.row_bytes = int(whole.of(mean_sizes))
+        self.largest_layer_bytes = max(int(layer.of(mean_sizes)) for layer in layers)
         # The head runs on one row of all the answers' tokens, and is counted with those.
         outputs = sum(use.output_bytes for use in uses if len(use.arguments["input"]) > 1)
         # A token has the graph, with room to work in, and the gradients at the layers' outputs.
         # An answer's token has its logits, their probabilities and the gradient at the head.
         self._pass = Cost(
-            2 * row, (1.5 * saved + outputs) / tokens + token, 3 * item * classes * network.by_token
+            2 * whole.row,
+            (1.5 * saved + outputs) / tokens + whole.token,
+            3 * item * classes * network.by_token,
         )
         inputs = sum(use.arguments["input"].nbytes for use in uses) // tokens
         self._most_tokens = network.pass_tokens(inputs)
+        self._pass_bytes = budget.bytes / 4
+        if network.device.type == "cpu":
+            self._pass_bytes = min(self._pass_bytes, _CPU_PASS_BYTES)
         self.require(network.row_sizes)
 
     def require(self, sizes: Tensor) -> None:
@@ -109,9 +123,7 @@ class Plan:
 
     def passes(self, sizes: Tensor, room: float, per_row: float) -> list[slice]:
         """Cut rows into passes, whose gradients fit in `room` with `per_row` more bytes each."""
-        limit = self.budget.bytes / 4
-        if self._network.device.type == "cpu":
-            limit = min(limit, _CPU_PASS_BYTES)
+        limit = self._pass_bytes
         cost = self._pass._replace(token=max(self._pass.token, limit / self._most_tokens))
         most = int(min(self._batch_size, max(1, room / (self.row_bytes + per_row))))
         return self._network.cut(sizes, cost.of(sizes), limit, most)
@@ -120,7 +132,9 @@ class Plan:
         return self.passes(sizes, self.budget.bytes / 8, per_row + self.per_row)
 
     def training_chunks(self, parts: Iterable[Chunk]) -> Iterator[Chunk]:
-        return joined(parts, self.budget.bytes / 8, self.per_row, _CHUNK_ROWS)
+        """Join passes into chunks. The larger they are, the less often queries are expanded."""
+        room = self.budget.bytes * 3 / 8 - self._pass_bytes
+        return joined(parts, room, self.per_row, _CHUNK_ROWS)
 
 
 def joined(parts: Iterable[Chunk], room: float, per_row: float, enough: float) -> Iterator[Chunk]:

@@ -219,10 +219,13 @@ class KroneckerInverse:
             layer.damp(self.shift, ranks.get(name))
 
     def times(self, queries: GradientBatch) -> GradientBatch:
-        """Apply it. Queries become dense where that fits, and spares rotating the training rows."""
+        """Apply it to `queries`, which it empties.
+
+        They become dense where that fits, and spares rotating the training rows.
+        """
         gradients, parts = self._gradients, {}
         room = gradients.plan.query_bytes - queries.nbytes - len(queries) * gradients.plan.per_row
-        for name, matrices in queries.directions().items():
+        for name, matrices in queries.emptied():
             size, height, width = matrices.shape
             defer = False
             if isinstance(matrices, Factors):
