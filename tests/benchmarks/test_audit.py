@@ -9,9 +9,9 @@ import torch
 from typer.testing import CliRunner
 
 from tdahub import Benchmark, Comparison
-from tdahub.benchmarks.audit import best_blind_ranking
 from tdahub.benchmarks.benchmark import loaded_of
 from tdahub.benchmarks.core.verdict import save_verdict, shipped_verdict, verdict_of
+from tdahub.benchmarks.evaluate.baselines import best_blind_ranking
 from tdahub.cli import app
 from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites
 from tdahub.config.card import load_card

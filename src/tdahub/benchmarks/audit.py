@@ -4,14 +4,10 @@ import tempfile
 import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from tdahub._randomness import derive_seed, permutation
+from tdahub._randomness import derive_seed
 from tdahub.benchmarks.core.loaded import LoadedBenchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.provenance import data_hashes
@@ -19,14 +15,9 @@ from tdahub.benchmarks.core.rows import Draw, Queries
 from tdahub.benchmarks.core.verdict import save_verdict, saved_verdict, verdict_of
 from tdahub.benchmarks.evaluate import baselines, evaluation, grid_search
 from tdahub.benchmarks.evaluate.evaluation import REFUSALS, Options
+from tdahub.benchmarks.evaluate.retraining import effects_of_rows
 from tdahub.errors import ConfigError, ExplainerError
 from tdahub.explainers.registry import resolve_explainer
-from tdahub.metrics.builtin.retrieval import (
-    AveragePrecision,
-    ReciprocalRank,
-    TopKPrecision,
-    TopKRecall,
-)
 from tdahub.metrics.intervals import paired_interval
 from tdahub.metrics.outputs import SCORE
 from tdahub.metrics.truth import RelevanceTruth, StepTruth, SubsetTruth, Truth
@@ -40,8 +31,6 @@ from tdahub.store.tensors import save_checkpoint
 METHODS = ("similarity", "grad_dot", "grad_cos", "ekfac")
 BLIND = "best_query_blind"
 UNTRAINED = "untrained_"  # and the name of the method
-_MOST_TO_PERMUTE = 7
-_MOST_MODELS = 4
 
 
 class Audit:
@@ -182,7 +171,7 @@ def _trivial_scores(
         with suppress(*REFUSALS):
             scores[family.name] = family.best(bench, options).run(bench, options)
     if isinstance(truth, RelevanceTruth):
-        ranking = best_blind_ranking(bench.suite()._official, truth.relevant)
+        ranking = baselines.best_blind_ranking(bench.suite()._official, truth.relevant)
         if ranking is not None:
             matrix = ranking.expand(truth.shape)
             scores[BLIND] = evaluation.score(bench, matrix, None, options.draw, None)
@@ -197,6 +186,7 @@ def _best_method(
     if len(methods) == 1 and not any(grids.values()):
         with suppress(*REFUSALS):
             return {name: evaluation.run(bench, each, options) for name, each in methods.items()}
+        return {}
     choices = {}
     for name, method in methods.items():
         with suppress(ExplainerError):
@@ -275,7 +265,7 @@ def _causality(
     if not retrain:
         return _Finding(False, unknown)
     try:
-        effects = _effects(bench, queries, truth.relevant)
+        effects = effects_of_rows(bench, queries, truth.relevant)
     except ConfigError as error:
         return _Finding(False, f"{unknown} {error}")
     main, own, others = (float(effect.mean()) for effect in effects)
@@ -289,76 +279,3 @@ def _causality(
         f"{100 * main:.0f} % to {100 * own:.0f} % without a query's rows, and to "
         f"{100 * others:.0f} % without as many others.",
     )
-
-
-def best_blind_ranking(metric: object, relevant: Tensor) -> Tensor | None:
-    """Return scores ``[N]`` that no other beats over the queries of `relevant` ``[Q, N]``.
-
-    It is None where that is not known: for other metrics, and for sets that overlap in part.
-    """
-    if type(metric) is TopKPrecision:
-        return relevant.sum(0).double()
-    sets, counts = relevant.unique(dim=0, return_counts=True)
-    if sets.sum(0).max() > 1:
-        return None
-    if type(metric) in (ReciprocalRank, TopKRecall):  # Only a set's first row counts.
-        return counts.double() @ (sets & (sets.cumsum(1) == 1)).double()
-    if type(metric) is not AveragePrecision:
-        return None
-    # A row's precision grows with those of its set above it, so each set stays in one piece.
-    sizes = sets.sum(1).tolist()
-    if len(set(sizes)) == 1:
-        order = counts.argsort(descending=True, stable=True).tolist()
-    elif len(sets) <= _MOST_TO_PERMUTE:
-        orders = permutations(range(len(sets)))
-        order = list(max(orders, key=lambda order: _summed_precision(order, sizes, counts)))
-    else:
-        return None
-    return torch.arange(len(sets), 0, -1).double() @ sets[order].double()
-
-
-def _summed_precision(order: tuple[int, ...], sizes: list[int], counts: Tensor) -> float:
-    total, above = 0.0, 0
-    for index in order:
-        places = torch.arange(1, sizes[index] + 1, dtype=torch.float64)
-        total += float(counts[index] * (places / (above + places)).mean())
-        above += sizes[index]
-    return total
-
-
-def _effects(bench: LoadedBenchmark, queries: Queries, relevant: Tensor) -> tuple[Tensor, ...]:
-    """Return how far each query has its target: as trained, without its rows, and without others.
-
-    A few models are trained, each without the `relevant` ``[Q, N]`` rows of a part of the queries.
-    One of them lacks a query's own rows, and the others are its controls. Rows that no query
-    needs make up the numbers, so that all lack as many. Queries with one truth are all one part,
-    and their control lacks only such rows.
-    """
-    sets, own_set = relevant.unique(dim=0, return_inverse=True)
-    models = min(max(len(sets), 2), _MOST_MODELS)
-    part = own_set % models
-    dropped = torch.stack([relevant[part == each].any(0) for each in range(models)])
-    order = permutation(relevant.shape[1], bench.card.seed, "audit")
-    spare, most = order[~relevant.any(0)[order]], int(dropped.sum(1).max())
-    for rows in dropped:
-        rows[spare[: most - int(rows.sum())]] = True
-    if dropped.all(1).any():
-        raise ConfigError("Without the relevant rows there is nothing to train on.")
-    classifies = bench.objective.labels == "classes"
-    measurement = bench.objective.measurement("margin" if classifies else "log_prob")
-    found = bench.retrained(~dropped, queries.ids.expand(models, -1), 1, False, measurement)
-    if found.classes is None:
-        effects = found.measurements[0].double().exp()
-    else:
-        effects = (found.classes[0] == queries.targets.flatten()).double()
-    own = effects[part, torch.arange(len(queries))]
-    main = _effect(bench, bench.truth["logits"][queries.ids], queries)
-    return main, own, (effects.sum(0) - own) / (models - 1)
-
-
-def _effect(bench: LoadedBenchmark, outputs: Tensor, queries: Queries) -> Tensor:
-    """Return whether each target is predicted or, without classes, its probability."""
-    objective = bench.objective
-    if objective.labels == "classes":
-        return (objective.classes(outputs) == queries.targets.flatten()).double()
-    return objective.outcomes(outputs[None, None], queries.targets, "log_prob")[0, 0].double().exp()

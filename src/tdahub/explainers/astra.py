@@ -29,7 +29,8 @@ class ASTRA(GradientExplainer):
     """`Influence`, solved by stochastic gradient descent from `EKFAC`'s solution and with its help.
 
     Each step multiplies by one minibatch's Gauss-Newton matrix, and is preconditioned by EK-FAC.
-    Unlike the paper, it sets the step size from the curvature, and averages the later steps.
+    Unlike the paper (Wang et al., 2025), it sets the step size from the curvature, averages the
+    later half of its steps, and has one ``λ`` for all layers. It refuses steps that have diverged.
 
     Parameters
     ----------
@@ -41,6 +42,7 @@ class ASTRA(GradientExplainer):
         How many training rows a step reads: by default 64 or, of text, about 256 tokens.
     step_size : float
         As a multiple of the inverse of the largest preconditioned curvature that a query has met.
+        The default was chosen on a tune split of digits.
     seed : int
         Of the minibatches, which all queries share, and of EK-FAC's random directions.
     **options

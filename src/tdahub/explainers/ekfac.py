@@ -17,7 +17,8 @@ class EKFAC(GradientExplainer):
     """`Influence`, with each layer's curvature taken as diagonal in a Kronecker eigenbasis.
 
     That is for linear layers and ungrouped convolutions; other parameters, and a vocabulary head,
-    get the plain diagonal.
+    get the plain diagonal. A side of a LoRA matrix that is over 1,024 wide gets its 128 leading
+    eigenvectors in place of all.
 
     Parameters
     ----------

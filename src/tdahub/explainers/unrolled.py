@@ -57,6 +57,7 @@ class Unrolled(GradientExplainer):
         By default it is 8 with `fresh_runs`, and else 0.
     smoothing : float
         The least ``eps_root`` of a member's Adam, as a share of its first gradient's mean square.
+        The default was chosen on a tune split of digits.
     member_training : dict, optional
         Keys of the card's ``training`` that members have otherwise. A rate that falls to 0 makes
         their scores less noisy, and fewer ``epochs`` buy more members in the same time.

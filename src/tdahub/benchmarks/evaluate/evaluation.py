@@ -67,8 +67,8 @@ class Options:
     @classmethod
     def named(cls, function: str, /, **given: Any) -> "Options":
         """Return the options that a user gave to `function` by the keywords of `evaluate`."""
-        draw, caching, own = ([each.name for each in fields(part)] for part in (Draw, Caching, cls))
-        known = [*draw, *caching, *own[2:-1]]
+        draw, caching = ([each.name for each in fields(part)] for part in (Draw, Caching))
+        known = [*draw, *caching, "batch_size", "metrics", "repeats", "reducer", "seed"]
         for name in given.keys() - known:
             raise ConfigError(f"{function} has no option {name!r}. {suggest(name, known)}")
         # As a list, since an iterator of metrics would serve the first method only.
