@@ -3,10 +3,15 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from tdahub.explainers.gradient_explainer import TEMPERATURES, GradientExplainer, Scored, as_cosines
+from tdahub.explainers.gradient_explainer import (
+    TEMPERATURES,
+    GradientExplainer,
+    Scored,
+    as_cosines,
+    inverse_or_zero,
+)
 from tdahub.gradients.batch import GradientBatch
 
 
@@ -48,5 +53,4 @@ class GradCos(GradientExplainer):
 
 
 def _unit(batch: GradientBatch) -> GradientBatch:
-    lengths = batch.with_scales(1).norms()
-    return batch.with_scales(torch.where(lengths > 0, 1 / lengths, 0))
+    return batch.with_scales(inverse_or_zero(batch.with_scales(1).norms()))

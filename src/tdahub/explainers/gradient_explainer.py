@@ -167,6 +167,11 @@ def _as_slice(indices: Tensor) -> slice | Tensor:
     return slice(int(indices[0]), int(indices[-1]) + 1) if (indices.diff() == 1).all() else indices
 
 
+def inverse_or_zero(lengths: Tensor) -> Tensor:
+    """Return what scales vectors of these `lengths` to 1. One of no length stays as it is."""
+    return torch.where(lengths > 0, 1 / lengths, 0)
+
+
 def as_cosines(values: Tensor) -> Tensor:
     """Rounding errors in cosines of 1 would be scored as a ranking."""
     is_one = values.abs() >= 1 - 100 * torch.finfo(values.dtype).eps

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tdahub.explainers.gradient_explainer import as_cosines
+from tdahub.explainers.gradient_explainer import as_cosines, inverse_or_zero
 from tdahub.explainers.indexed import IndexedExplainer
 from tdahub.gradients.batch import GradientBatch
 
@@ -46,5 +46,4 @@ class TrackStar(IndexedExplainer):
 
 
 def _inverse_lengths(features: Tensor) -> Tensor:
-    lengths = features.norm(dim=1)
-    return torch.where(lengths > 0, 1 / lengths, 0)
+    return inverse_or_zero(features.norm(dim=1))
