@@ -219,6 +219,8 @@ def test_a_board_of_format_4_keeps_its_stored_results_and_its_overall_standing(t
     folder = FIXTURES / "v6_board"
     board = Leaderboard(shutil.copytree(folder / "board", tmp_path / "board"))
     stored = json.loads((folder / "standings.json").read_text())
+    # This one is stored with one benchmark only, and so has no mean place.
+    assert stored["overall"]["rows"].pop(4)["name"] == "grad_cos (stored)"
     assert_shown_as_stored(board.to_dict(), stored)
     board.review()
     assert board.to_dict()["overall"] == stored["overall"]

@@ -4,7 +4,7 @@ Each way trains the main model and the same number of subset models by one recip
 also compute all logits, which quanda leaves for later, and the plain loop is handed decoded
 tensors. Times are CPU seconds on one thread, or seconds on the clock for a GPU, averaged over the
 rounds. Give numbers of subsets that fill whole stacks, which hold 8 on a CPU. The data comes from
-TDAHUB_DATA_MIRROR; docs/results.md says how to install quanda.
+TDAHUB_DATA_MIRROR. quanda 0.5.0 needs an environment of its own, with omegaconf and NumPy 2.
 """
 
 import argparse

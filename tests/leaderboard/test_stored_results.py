@@ -53,6 +53,15 @@ def test_an_entry_stands_among_the_stored_results_as_it_does_in_a_suite(filled, 
         board.submit("EKFAC (Stored)", GradDot)
 
 
+def test_a_stored_method_is_not_put_last_on_a_benchmark_that_it_was_not_run_on(filled, tmp_path):
+    board = Leaderboard.init(tmp_path / "board", [filled[0], built("classes")])
+    board.submit("mine", GradDot)
+    board.review()
+    names = {row["name"] for row in board.to_dict()["overall"]["rows"]}
+    assert "dot (stored)" in by_name(board, "open").keys() - names
+    assert {"mine", "random (baseline)"} <= names
+
+
 def test_fewer_queries_keep_the_stored_results_and_other_queries_say_that_they_do_not(
     filled, tmp_path, capsys
 ):

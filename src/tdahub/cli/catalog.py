@@ -83,6 +83,7 @@ def _facts(bench_id: str) -> dict[str, Any]:
     from tdahub.config.card import load_card
     from tdahub.results.verdict import Verdict
     from tdahub.store.bundle import EVIDENCE
+    from tdahub.store.catalog import is_shipped
 
     def audit(verdict: Verdict | None) -> Any:
         return verdict.to_dict() if verdict else f"none; run `tdahub audit {bench_id}`"
@@ -96,8 +97,9 @@ def _facts(bench_id: str) -> dict[str, Any]:
         }
     located = locate(bench_id)
     evidence = located.bundle.read_json(EVIDENCE)
+    origin = "shipped with tdahub" if is_shipped(located.bundle) else "local build"
     return {
-        "origin": f"{located.repo_id}@{located.commit}" if located.commit else "local build",
+        "origin": f"{located.repo_id}@{located.commit}" if located.commit else origin,
         "fingerprint": located.bundle.fingerprint,
         "bytes": sum(entry.size for entry in located.bundle.manifest.files.values()),
         **{key: evidence.get(key) for key in ("rows", "sanity_check")},

@@ -74,6 +74,7 @@ AsFormat = Annotated[Format, _option(_OUTPUT, "How to print the table.", "--form
 Report = Annotated[
     Path | None, _option(_OUTPUT, "Write tables and pictures as one page.", metavar="FILE")
 ]
+WithResults = Annotated[bool, _option(_PAPER, "Rank among the stored results.", "--with-results")]
 Offline = Annotated[bool, Option("--offline", help="Load without the network.")]
 
 
@@ -90,9 +91,7 @@ def evaluate(
     baselines: Annotated[
         bool | None, Option(help="Add the trivial baselines. By default, to all but --json.")
     ] = None,
-    with_results: Annotated[
-        bool, _option(_PAPER, "Rank them among the stored results.", "--with-results")
-    ] = False,
+    with_results: WithResults = False,
     tune: Annotated[
         bool, _option(_PAPER, "Add each method at the best point of its grid.", "--tune")
     ] = False,
@@ -133,8 +132,7 @@ def evaluate(
 ) -> None:
     """Score and rank explainers on one benchmark, or on several in one table."""
     _check_output(as_json, form, report)
-    given = {"max_eval_n": max_eval_n, "eval_seed": eval_seed, "split": split}
-    draw: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    draw = options.chosen_draw(max_eval_n, eval_seed) | {"split": split}
     loading: dict[str, Any] = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     if estimate:
         return _estimate(expand_suites(ids), loading, draw)
@@ -229,17 +227,29 @@ def score(
     path: Annotated[Path, Argument(help="A file, or a score folder of bergson or kronfluence.")],
     query_ids: options.QueryOrder = None,
     negate: options.Negate = None,
-    max_eval_n: Annotated[int, Option(min=1, help="The most queries to score.")] = 1000,
-    eval_seed: Annotated[int, Option(help="Seeds the choice of queries.")] = 42,
+    with_results: WithResults = False,
+    max_eval_n: options.MostQueries = None,
+    eval_seed: options.QuerySeed = None,
     device: options.Device = "cpu",
     as_json: Annotated[bool, Option("--json", help="Print the whole result.")] = False,
+    form: AsFormat = Format.TEXT,
 ) -> None:
     """Score attributions that another program computed."""
-    from tdahub.benchmarks import Benchmark
+    _check_output(as_json, form, None)
+    from tdahub.benchmarks.benchmark import Benchmark, loaded_of
+    from tdahub.benchmarks.evaluate.compare import beside, stored_for
+    from tdahub.results.comparison import Comparison
 
     bench = Benchmark.load_pretrained(bench_id, device=device)
-    result = bench.score(path, max_eval_n, eval_seed, query_ids=query_ids, negate=negate)
-    print(result.to_json().rstrip() if as_json else result)
+    held, draw = Comparison({}), options.chosen_draw(max_eval_n, eval_seed)
+    if with_results:
+        held, draw = stored_for(loaded_of(bench), draw)
+    result = bench.score(path, **draw, query_ids=query_ids, negate=negate)
+    if with_results or form != Format.TEXT:
+        table = beside(Comparison({path.resolve().stem: result}), held)
+        print(table.to_json() if as_json else table.table(form), end="")
+    else:
+        print(result.to_json().rstrip() if as_json else result)
 
 
 def _estimate(ids: list[str], loading: dict[str, Any], draw: dict[str, Any]) -> None:

@@ -23,16 +23,6 @@ app = typer.Typer(no_args_is_help=True, help="Run a leaderboard whose scores are
 BoardName = Annotated[
     str, Argument(metavar="BOARD", help="A Hub repo (org/name), or a folder such as ./board.")
 ]
-MostQueries = Annotated[
-    int | None,
-    Option(min=1, help="The most queries of a benchmark: by default, the stored ones or 1000."),
-]
-QuerySeed = Annotated[int | None, Option(help="Seeds their choice: by default, as stored or 42.")]
-
-
-def _chosen(max_eval_n: int | None, eval_seed: int | None) -> dict[str, Any]:
-    draw = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
-    return {name: value for name, value in draw.items() if value is not None}
 
 
 @app.command()
@@ -46,8 +36,8 @@ def init(
     install: Annotated[
         str | None, Option(metavar="SOURCE", help="What they should give to pip install.")
     ] = None,
-    max_eval_n: MostQueries = None,
-    eval_seed: QuerySeed = None,
+    max_eval_n: options.MostQueries = None,
+    eval_seed: options.QuerySeed = None,
     private: Annotated[bool, Option("--private", help="Make the Hub repo private.")] = False,
 ) -> None:
     """Make a board that pins these versions of the benchmarks, and fixes their queries.
@@ -57,7 +47,7 @@ def init(
     from tdahub.leaderboard import Leaderboard
 
     said: dict[str, Any] = {"title": title, "location": location, "install": install}
-    draw = _chosen(max_eval_n, eval_seed)
+    draw = options.chosen_draw(max_eval_n, eval_seed)
     _print_pins(Leaderboard.init(board, ids, private=private or None, **said, **draw).to_dict())
 
 
@@ -65,14 +55,14 @@ def init(
 def add(
     board: BoardName,
     ids: options.BenchIds,
-    max_eval_n: MostQueries = None,
-    eval_seed: QuerySeed = None,
+    max_eval_n: options.MostQueries = None,
+    eval_seed: options.QuerySeed = None,
 ) -> None:
     """Add benchmarks to a board. Its entries keep their scores."""
     from tdahub.leaderboard import Leaderboard
 
     opened = Leaderboard(board)
-    opened.add(ids, **_chosen(max_eval_n, eval_seed))
+    opened.add(ids, **options.chosen_draw(max_eval_n, eval_seed))
     _print_pins(opened.to_dict())
 
 
@@ -175,7 +165,7 @@ def export(
     from tdahub.leaderboard.board import Leaderboard
     from tdahub.leaderboard.export import export_benchmark, is_board
 
-    given = _chosen(max_eval_n, eval_seed)
+    given = options.chosen_draw(max_eval_n, eval_seed)
     if not is_board(source):
         print(export_benchmark(source, Draw(**given), out))
     elif given:

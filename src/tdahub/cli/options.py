@@ -1,7 +1,7 @@
 """The arguments and options that several commands take."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -28,6 +28,17 @@ QueryOrder = Annotated[
     Option(metavar="ORDER", help="The attributions' order of queries: eval_dataset or queries."),
 ]
 Negate = Annotated[bool | None, Option(help="Whether a high score marks a row that harms.")]
+MostQueries = Annotated[
+    int | None,
+    Option(min=1, help="The most queries of a benchmark: by default, the stored ones or 1000."),
+]
+QuerySeed = Annotated[int | None, Option(help="Seeds their choice: by default, as stored or 42.")]
+
+
+def chosen_draw(max_eval_n: int | None, eval_seed: int | None) -> dict[str, Any]:
+    """Return those that were given, so that the others keep their defaults."""
+    draw = {"max_eval_n": max_eval_n, "eval_seed": eval_seed}
+    return {name: value for name, value in draw.items() if value is not None}
 
 
 def pairs(texts: Sequence[str] | None, usage: str) -> dict[str, str]:

@@ -97,7 +97,9 @@ def _overall(benchmarks: Plain) -> Plain | None:
     }
     if len(ranked) < 2:
         return None
-    places = mean_places(list(ranked.values()))
+    stored = {row["name"] for key in ranked for row in benchmarks[key]["rows"] if "stored" in row}
+    not_run = {name for rows in ranked.values() for name in stored - rows.keys()}
+    places = mean_places(list(ranked.values()), not_run)
     return {
         "benchmarks": list(ranked),
         "rows": [{"name": name, **place._asdict()} for name, place in places.items()],
@@ -251,7 +253,7 @@ def _place_on_page(view: View) -> tuple[bool, bool, bool, int]:
 
 
 def _benchmark(bench_id: str, table: Plain) -> View:
-    origin = f"{table['repo_id']} at {table['commit']}" if table["repo_id"] else "A local build"
+    origin = f"{table['repo_id']} at {table['commit']}" if table["repo_id"] else "The board's copy"
     shape = " × ".join(f"{size:,}" for size in table["shape"])
     score = f"Score: {in_a_sentence(table['summary'])}."
     about = [score, _k_text(table["summary"], table["k"])]

@@ -1,6 +1,6 @@
 """The overall standing: each method's mean place over benchmarks whose scores share no scale."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,17 +23,20 @@ class MeanPlace(NamedTuple):
     worst: float
 
 
-def mean_places(benchmarks: Sequence[Mapping[str, Standing]]) -> dict[str, MeanPlace]:
+def mean_places(
+    benchmarks: Sequence[Mapping[str, Standing]], not_run: Collection[str] = ()
+) -> dict[str, MeanPlace]:
     """Return the mean place of each method that any of `benchmarks` has, from the first down.
 
     Equal scores share their places. The methods that a benchmark lacks share its last places, so
-    that nobody gains by leaving one out.
+    that nobody gains by leaving one out. A stored method that was `not_run` on one has no mean
+    place, since a last place there would be untrue.
     """
     names = sorted({name for standings in benchmarks for name in standings})
     places = [_places(standings, names) for standings in benchmarks]
     means = np.mean(places, 0).tolist() if names else []
     found = zip(names, (MeanPlace(*row) for row in means), strict=True)
-    return dict(sorted(found, key=lambda item: item[1]))
+    return dict(sorted((item for item in found if item[0] not in not_run), key=lambda x: x[1]))
 
 
 def _places(standings: Mapping[str, Standing], names: Sequence[str]) -> list[list[float]]:

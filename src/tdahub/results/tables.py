@@ -59,15 +59,11 @@ def scored_rows(standings: Standings) -> list[str]:
 
 
 def overall(columns: Sequence[Standings]) -> dict[str, MeanPlace]:
-    """Return the mean places over the ranked benchmarks, if there are several.
-
-    A stored method that was left out of one has none, since a last place there would be untrue.
-    """
+    """Return the mean places over the ranked benchmarks, if there are several."""
     ranked = [column for column in columns if column.places]
     stored = {name for column in ranked for name, runs in column.runs.items() if runs[0].stored}
-    left_out = {name for each in ranked for name in stored - {*each.runs, *each.refusals}}
-    places = mean_places([column.places for column in ranked]) if len(ranked) > 1 else {}
-    return {name: place for name, place in places.items() if name not in left_out}
+    not_run = {name for each in ranked for name in stored - {*each.runs, *each.refusals}}
+    return mean_places([column.places for column in ranked], not_run) if len(ranked) > 1 else {}
 
 
 def marks(standings: Standings, name: str) -> str:

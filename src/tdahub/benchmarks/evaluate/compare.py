@@ -45,7 +45,7 @@ def compare(
         held, options = stored_for(bench, options)
         baselines = baselines and not held.baselines
         live = compare(bench, methods, baselines=baselines, tune=tune, cost=cost, **options)
-        return _beside(live, held)
+        return beside(live, held)
     shared, named = check_request(methods, tune=tune, **options)
     asked = {name: replace(method, warms_up=cost) for name, method in named.items()}
     runs: dict[str, tuple[Callable[[], TunedMethod], Options]] = {}
@@ -120,7 +120,7 @@ def on_stored_queries(bench: LoadedBenchmark, options: Mapping[str, Any]) -> dic
     return dict(options)
 
 
-def _beside(live: Comparison, held: Comparison) -> Comparison:
+def beside(live: Comparison, held: Comparison) -> Comparison:
     """Return one comparison of both. Stored times are of another machine, so they are left out."""
 
     def free(name: str) -> str:
