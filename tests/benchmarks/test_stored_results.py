@@ -4,11 +4,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from tdahub import Benchmark
 from tdahub.benchmarks import BenchmarkResult, Comparison, compare_suite
 from tdahub.benchmarks.suites import recompute, stored_suite
+from tdahub.cli import app
 from tdahub.errors import ConfigError, IntegrityError, MetricError
 from tdahub.explainers import GradCos, GradDot, Similarity
 
@@ -85,6 +88,16 @@ def test_a_new_method_gets_the_stored_queries_and_the_stored_baselines(copy):
 def test_other_queries_are_refused(copy, other):
     with pytest.raises(ConfigError, match="stored for 30 test queries, drawn with eval_seed=3"):
         copy.compare({"mine": GradCos}, with_results=True, **other)
+
+
+def test_a_file_from_another_program_is_ranked_among_the_stored_results(copy, tmp_path):
+    queries = copy.queries(None)  # more than are stored, and in another order
+    scores = GradDot(copy.model, copy.train_dataset).explain(queries.inputs, queries.targets)
+    np.savez(file := tmp_path / "mine.npz", attributions=scores, query_ids=queries.ids)
+    command = ["score", str(copy.path), str(file), "--with-results", "--json"]
+    found = json.loads(CliRunner().invoke(app, command).stdout)
+    assert found["results"]["mine"]["score"] == pytest.approx(copy.results()["dot"]["score"])
+    assert found["ranks"].keys() == {"mine", *copy.results()}
 
 
 def test_other_card_seeds_and_a_benchmark_without_results_are_refused(copy, tmp_path):
