@@ -222,5 +222,8 @@ def _commands(name, command):
 if __name__ == "__main__":
     if faults := broken(listed(), current()):
         sys.exit("\n".join(["The listing is unchanged, as this would break users:", *faults]))
-    lines = [f"{name}{signature}\n" for name, signature in shown().items()]
+    # What an earlier manual showed stays promised, though the present one may leave it out.
+    promised, now = listed(), shown()
+    promised |= {name: now[name] for name in now if broken({name: now[name]}, promised)}
+    lines = [f"{name}{signature}\n" for name, signature in promised.items()]
     LISTING.write_text("".join(lines), encoding="utf-8")

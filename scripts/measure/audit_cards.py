@@ -1,4 +1,9 @@
-"""Audit built-in cards, record their verdicts, or print the table of today's audit."""
+"""Audit built-in cards, record their verdicts, or print the table of today's audit.
+
+The recorded verdicts had --max-eval-n 100 -e ekfac. The LDS on halves of digits and SST-2 also had
+-e source, and their fixed runs -e unrolled. The pythia_ cards were audited by
+``scripts/fill_catalog.py CARD -e unrolled --audit``, which tunes removal on its model's LDS.
+"""
 
 import argparse
 import json

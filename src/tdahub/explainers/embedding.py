@@ -21,7 +21,7 @@ _MINILM_REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 class Embedding(Explainer):
     """The cosine of a query's text with each example's. It never runs the model.
 
-    Both are their whole inputs: for generation, the prompt and the answer.
+    Both are their whole inputs: for generation, the prompt and the answer. No prefix is put first.
 
     Parameters
     ----------

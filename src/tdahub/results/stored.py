@@ -13,6 +13,7 @@ from tdahub.errors import ConfigError, IntegrityError
 from tdahub.store.disk import write_text
 from tdahub.store.manifest import format_version
 
+# Version 2 added a result's summary, credit and recipe, and version 3 its sizes in bytes.
 FORMAT_VERSION = 3
 
 

@@ -129,7 +129,10 @@ class MemoryRise:
             done.wait(max(0.002, 50 * (time.thread_time() - start)))
 
     def during(self, blocks: Iterator[Tensor]) -> Iterator[Tensor]:
-        """Yield `blocks`, and watch only while they are made: scoring one may train models."""
+        """Yield `blocks`, and watch only while they are made: scoring one may train models.
+
+        This resets torch's statistics of peak memory on every GPU.
+        """
         while True:
             for gpu in _gpus():
                 torch.cuda.reset_peak_memory_stats(gpu)
