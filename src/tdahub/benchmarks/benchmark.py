@@ -355,7 +355,7 @@ class Benchmark:
             Names, classes or instances of metrics to add to the task's own.
         repeats, seed
             How often to run the explainer, under seeds from `seed` up. Each run is scored on its
-            own, and the score is their mean.
+            own, and the score is their mean. A ``seed`` in `expl_kwargs` is added to each run's.
         reducer
             ``"max"``, ``"median"``, ``"mode"`` or a function adds a key such as ``score_max``.
         split : {"test", "tune"}

@@ -86,7 +86,10 @@ def init(
 
 
 def schema() -> None:
-    """Print the JSON Schema of cards, for an editor to check and complete them."""
+    """Print the JSON Schema of cards, for an editor to check and complete them.
+
+    Save it, and start a card with: # yaml-language-server: $schema=card.schema.json
+    """
     from tdahub.scaffold.card_schema import card_schema
 
     print(json.dumps(card_schema(), indent=1))

@@ -41,6 +41,7 @@ def fitting(rows: Rows, spec: DatasetSpec, decode: Decode, model: Transformer | 
     while True:
         table = decode(spec.model_copy(update={"offset": 0, "limit": tried, "part": None}))
         tokens = model.examples(table, str(spec))
+        # Of an encoder-decoder's row only the prompt counts, and of choices the longest.
         fits = ((tokens.lengths <= spec.max_tokens) & ~tokens.truncated).numpy()
         if fits.sum() >= wanted or tried >= len(rows):
             break

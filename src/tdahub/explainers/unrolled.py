@@ -46,7 +46,8 @@ class Unrolled(GradientExplainer):
     """The derivative of the measurement in each row's weight, back through every optimizer step.
 
     One more run, with slightly changed row weights, checks the derivative. If that has blown up,
-    or misses what happens, there is a warning.
+    or misses what happens, there is a warning. Self-influence makes a query of every training row,
+    so it is slow on mislabeling.
 
     Parameters
     ----------

@@ -121,6 +121,7 @@ class Comparison(_Tables):
         """Draw the scores with their intervals, or another `kind` of picture.
 
         The others are ``"detection"``, ``"scatter"``, ``"curves"`` and ``"gallery"``.
+        For names in a script that matplotlib's font lacks, set ``rcParams["font.family"]``.
         """
         return report.plot(self._standings, kind)
 

@@ -45,7 +45,8 @@ class CodeHash(NamedTuple):
 def pin_code(*, version: str | int) -> Callable[[_Code], _Code]:
     """Let a class or function count as unchanged for as long as its `version` is the same.
 
-    Caches and builds then look at neither its code nor the values that it reads.
+    Caches and builds then look at neither its code nor the values that it reads. Pin it before its
+    first use, since the pin itself changes the hash.
     """
     if not isinstance(version, str | int) or version == "":
         raise ConfigError(f"version must be a name or a whole number, not {version!r:.60}.")

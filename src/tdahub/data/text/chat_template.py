@@ -46,6 +46,7 @@ class ChatTemplate:
         if self._is_first_format:
             messages = [{"content": ""} | message for message in messages]
         text = self._written(messages)
+        # As in transformers, a special token that a message spells is read as that token.
         options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
         encoded = self._tokenizer(text, return_offsets_mapping=True, **options)
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
