@@ -1,8 +1,8 @@
 """Audit built-in cards, record their verdicts, or print the table of today's audit.
 
-The recorded verdicts had --max-eval-n 100 -e ekfac. The LDS on halves of digits and SST-2 also had
--e source, and their fixed runs -e unrolled. The pythia_ cards were audited by
-``scripts/fill_catalog.py CARD -e unrolled --audit``, which tunes removal on its model's LDS.
+To repeat a row of the table, give its queries as --max-eval-n, and its best method as -e. The
+pythia_ cards were audited by ``scripts/fill_catalog.py CARD -e unrolled --audit``, which tunes
+removal on its model's LDS, and the gsm8k_ card by the same with ``-e source --no-tune``.
 """
 
 import argparse
