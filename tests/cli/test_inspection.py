@@ -47,6 +47,9 @@ def test_info_describes_a_bundle_and_builds_nothing(digits):
     assert facts["fingerprint"] == bench.fingerprint
     assert facts["sanity_check"] == bench.sanity_check()
     assert "not built yet" in output("info", "cifar_class_detection")
+    shipped = json.loads(output("info", "digits_removal_6", "--json"))
+    assert shipped["origin"] == "shipped with tdahub"
+    assert shipped["sanity_check"]["train_accuracy"] > 0.9
 
 
 def test_verify_reports_damage_in_one_message_with_status_one(digits, tmp_path):

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tdahub.cli.options import BenchId, BenchIds, Repeated
 from tdahub.config import settings
-from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites, is_built
+from tdahub.config.builtin import builtin_cards, builtin_folder, builtin_suites, expand_suites
 from tdahub.config.documents import to_yaml
 from tdahub.errors import ConfigError
 
@@ -83,12 +83,13 @@ def _facts(bench_id: str) -> dict[str, Any]:
     from tdahub.config.card import load_card
     from tdahub.results.verdict import Verdict
     from tdahub.store.bundle import EVIDENCE
-    from tdahub.store.catalog import is_shipped
+    from tdahub.store.catalog import is_shipped, shipped_names
 
     def audit(verdict: Verdict | None) -> Any:
         return verdict.to_dict() if verdict else f"none; run `tdahub audit {bench_id}`"
 
-    if bench_id in builtin_cards() and not settings.namespace() and not is_built(bench_id):
+    is_local_card = bench_id in builtin_cards().keys() - {*shipped_names()}
+    if is_local_card and not settings.namespace() and not builtin_folder(bench_id).is_dir():
         card = load_card(builtin_cards()[bench_id])
         return {
             "origin": "built-in card, not built yet",

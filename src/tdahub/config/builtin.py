@@ -48,7 +48,3 @@ def builtin_folder(name: str, cache_dir: str | PathLike[str] | None = None) -> P
     recipe = {key: value for key, value in card.items() if key not in CREDIT_KEYS}
     edition = hashlib.sha256(to_yaml(recipe).encode()).hexdigest()[:12]
     return Path(cache_dir or settings.home()).expanduser() / "benchmarks" / edition / name
-
-
-def is_built(name: str) -> bool:
-    return builtin_folder(name).is_dir()
