@@ -1,6 +1,7 @@
 """Results that are stored with a bundle, and new methods that are ranked among them."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -98,6 +99,13 @@ def test_a_file_from_another_program_is_ranked_among_the_stored_results(copy, tm
     found = json.loads(CliRunner().invoke(app, command).stdout)
     assert found["results"]["mine"]["score"] == pytest.approx(copy.results()["dot"]["score"])
     assert found["ranks"].keys() == {"mine", *copy.results()}
+
+
+def test_a_new_method_is_pointed_out_among_stored_ones_only(copy):
+    table = copy.compare({"mine": GradCos}, with_results=True)
+    assert set(re.findall(r"(\w+) ←", str(table))) == {"mine"}
+    assert re.findall(r'class="new"><th scope="row">(\w+)', table.table("html")) == ["mine"]
+    assert "←" not in str(Comparison(copy.results()))
 
 
 def test_other_card_seeds_and_a_benchmark_without_results_are_refused(copy, tmp_path):

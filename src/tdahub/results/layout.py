@@ -26,7 +26,7 @@ class Cell:
     value: float | None = None
     interval: tuple[float, float] | None = None
     rank: int | None = None
-    strong: bool = False
+    strong: bool = False  # a value of the first rank, or a new method's name among stored ones
     tiny: bool = False  # its whole column would round to nothing at three decimals
     decimals: int = 3
     spans: bool = False  # this is the second cell of its row, and the last
@@ -121,7 +121,7 @@ def to_text(table: Layout, width: int = 100) -> str:
 
 def _lines(cell: Cell, stacked: bool, digits: int) -> list[str]:
     if cell.value is None:
-        return [one_line(cell.text)]
+        return [one_line(cell.text) + " ←" * cell.strong]
     if not stacked:
         return [f"{cell.value_text:>{digits}} {cell.interval_text}".rstrip()]
     if cell.interval is None:

@@ -146,7 +146,8 @@ def _costs(standings: Standings, names: list[str]) -> dict[str, list[float | Non
     if is_cost_split([standings]):
         kinds = {"seconds to set up": "setup_seconds", "seconds a query": "seconds_per_query"}
     costs = {label: [standings.cost(name, kind) for name in names] for label, kind in kinds.items()}
-    return {label: seconds for label, seconds in costs.items() if any(seconds)}
+    least = min(2, len(names))  # One new method among stored ones has no time to compare with.
+    return {label: seconds for label, seconds in costs.items() if sum(map(bool, seconds)) >= least}
 
 
 def _log_seconds(axes: Axes, seconds: list[float]) -> None:

@@ -82,7 +82,7 @@ def scores_table(standings: Standings) -> Layout:
     columns += _costs([standings], names).items()
     columns = [column for column in columns if set(column[1]) - {Cell()}] or [(SCORE, [])]
     rows = [
-        [Cell(name + marks(standings, name)), *(cells[row] for _, cells in columns)]
+        [_name_cell([standings], name), *(cells[row] for _, cells in columns)]
         for row, name in enumerate(names)
     ]
     for name, reason in standings.refusals.items():
@@ -128,10 +128,11 @@ def overview_table(columns: Sequence[Standings]) -> Layout:
     costs = _costs(columns, names) if is_cost_split(columns) else {}
     rows = []
     for row, name in enumerate(names):
-        title = Cell(name + max((marks(column, name) for column in columns), key=len))
         scores = [cell(column, name) for column in columns]
         place = [_place_cell(places.get(name))] if places else []
-        rows.append([title, *place, *scores, *(cells[row] for cells in costs.values())])
+        rows.append(
+            [_name_cell(columns, name), *place, *scores, *(cells[row] for cells in costs.values())]
+        )
     urgent = [f"({note}) {reason}" for reason, note in reasons.items()]
     if any(label.endswith("*") for label in labels):
         urgent.append(f"* {glossary.DIAGNOSTIC}")
@@ -221,6 +222,12 @@ def _gap_to_first(standings: Standings, name: str) -> Score | None:
 
 def _cell(estimate: Score | None, rank: int | None = None, strong: bool = False) -> Cell:
     return Cell("", estimate.value, estimate.interval, rank, strong) if estimate else Cell()
+
+
+def _name_cell(columns: Sequence[Standings], name: str) -> Cell:
+    stored = {other for each in columns for other, runs in each.runs.items() if runs[0].stored}
+    is_new = bool(stored) and name not in stored and any(name in each.runs for each in columns)
+    return Cell(name + max((marks(each, name) for each in columns), key=len), strong=is_new)
 
 
 def _place_cell(place: MeanPlace | None) -> Cell:
