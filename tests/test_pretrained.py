@@ -49,9 +49,9 @@ GUIDES_CLAIMS = """
 assert set(gallery.top[0].tolist()) == {3, 17, 38, 60}
 assert len(set(suspects[0].tolist()) & {3, 17, 38, 60}) >= 3
 assert without_suspects < with_all - 10
-strongest = method.explain_tokens(first.inputs, first.targets, rows=[3]).argmax()
-word = bench.tokenizer.decode(bench.train_dataset[3][0]["input_ids"][strongest])
-assert word in " Send us your password"
+shares = method.explain_tokens(first.inputs, first.targets, rows=[3]).flatten()
+assert bench.tokenizer.decode(bench.train_dataset[3][0]["input_ids"][-5:]) == asked[0]["completion"]
+assert shares[-5:].sum() > shares.sum() / 2
 """
 
 

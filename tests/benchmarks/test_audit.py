@@ -180,15 +180,19 @@ def test_every_core_benchmark_has_passed_and_a_changed_card_has_no_verdict():
     assert shipped_verdict(card.model_copy(update={"seed": 1})) is None
 
 
+def as_another_build(bench, path):
+    bundle = loaded_of(bench).bundle
+    manifest = replace(bundle.manifest, fingerprint="0" * 64)
+    write_manifest(shutil.copytree(bundle.path, path), manifest)
+    return replace(bundle, path=path, manifest=manifest)
+
+
 def test_a_cards_verdict_says_if_it_is_of_another_build_and_is_not_for_other_weights(
     digits, tmp_path
 ):
     built = digits("class_detection")
-    bundle, shipped = loaded_of(built).bundle, shipped_verdict(built.config)
-    rebuilt = shutil.copytree(bundle.path, tmp_path / "rebuilt")
-    write_manifest(rebuilt, replace(bundle.manifest, fingerprint="0" * 64))
-    assert verdict_of(replace(bundle, path=rebuilt)).reasons == [
-        *shipped.reasons,
+    assert verdict_of(as_another_build(built, tmp_path / "rebuilt")).reasons == [
+        *shipped_verdict(built.config).reasons,
         "The audit was of another build of this card.",
     ]
     card = built.config.model_copy(update={"bench_save_dir": tmp_path})
@@ -199,11 +203,9 @@ def test_a_cards_verdict_says_if_it_is_of_another_build_and_is_not_for_other_wei
 def test_a_cards_verdict_is_not_for_a_build_on_other_rows_or_with_another_model(digits, tmp_path):
     built = digits("class_detection")
     card = built.config.model_copy(update={"bench_save_dir": tmp_path})
-    rebuilt = shutil.copytree(built.path, tmp_path / "rebuilt")
-    bundle = replace(loaded_of(built).bundle, path=rebuilt)
-    write_manifest(rebuilt, replace(bundle.manifest, fingerprint="0" * 64))
+    bundle = as_another_build(built, tmp_path / "rebuilt")
     assert verdict_of(bundle) is not None
-    (rebuilt / "data.json").write_text(json.dumps({"train": {"sha256": "1" * 64}}))
+    (bundle.path / "data.json").write_text(json.dumps({"train": {"sha256": "1" * 64}}))
     assert verdict_of(bundle) is None
     own = Benchmark.train(
         card, model=lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))

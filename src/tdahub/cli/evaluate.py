@@ -132,7 +132,7 @@ def evaluate(
 ) -> None:
     """Score and rank explainers on one benchmark, or on several in one table."""
     _check_output(as_json, form, report)
-    draw = options.chosen_draw(max_eval_n, eval_seed) | {"split": split}
+    draw: dict[str, Any] = options.chosen_draw(max_eval_n, eval_seed) | {"split": split}
     loading: dict[str, Any] = {"device": device, "offline": offline, "workers": workers, "ray": ray}
     if estimate:
         return _estimate(expand_suites(ids), loading, draw)
