@@ -1,4 +1,4 @@
-"""Publish the shipped benchmarks as NAMESPACE/<name>, a board on them, and the board's page.
+"""Publish the shipped benchmarks as NAMESPACE/<name>, a board on the suites, and its page.
 
 The bundles go as they are, with their fingerprints and stored results. The board is NAMESPACE/board
 and its Space is NAMESPACE/leaderboard. Unchanged content is not pushed again, and a board that
@@ -17,7 +17,7 @@ from tdahub import Benchmark
 from tdahub.benchmarks.location import build_target
 from tdahub.benchmarks.publication import push_bundle
 from tdahub.config import settings
-from tdahub.config.builtin import builtin_cards
+from tdahub.config.builtin import builtin_cards, builtin_suites, expand_suites
 from tdahub.config.card import load_card
 from tdahub.errors import HubError, TdahubError
 from tdahub.hub.versions import Destination
@@ -46,9 +46,9 @@ def publish(name: str, args: argparse.Namespace) -> str:
 
 
 def belongs_on_the_board(name: str) -> bool:
-    """A board takes attributions by row, and not by token."""
+    """Only the suites have passed their audits, and a board takes no attributions by token."""
     unit = load_card(builtin_cards()[name]).task_args.get("unit")
-    return name in shipped_names() and unit != "token"
+    return name in expand_suites(builtin_suites()) and unit != "token"
 
 
 def publish_board(benchmarks: list[str], args: argparse.Namespace) -> None:

@@ -66,6 +66,12 @@ def test_shipped_bundles_are_published_as_they_are_with_a_board_that_can_grow(hu
     assert b"Mean of 2 benchmarks" in space.read(head, "index.html", listed)
 
 
+def test_the_projects_board_leaves_out_a_benchmark_that_fails_its_audit():
+    belongs = runpy.run_path(str(ROOT / "scripts/publish_builtin.py"))["belongs_on_the_board"]
+    assert belongs("pythia_fixed_lds_99")
+    assert not belongs("gsm8k_linear_datamodeling")
+
+
 def test_the_hubs_listing_gives_the_best_stored_score_and_survives_a_strange_repo(hub, make_card):
     bench = Benchmark.train(make_card())
     found = bench.compare({"dot": GradDot, "noise": Random}, baselines=False, max_eval_n=20)
