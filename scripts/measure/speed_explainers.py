@@ -100,13 +100,8 @@ def contests(
             {"average_checkpoints": False},
             {"traker": (wrappers.TRAK, ample), "dattri": dattri("trak", **projection)},
         ),
-        "EKFAC": (
-            {},
-            {
-                "kronfluence": (wrappers.Kronfluence, damped),
-                "dattri": dattri("if_ekfac", damping=ridge),
-            },
-        ),
+        # dattri's if_ekfac does other work: see docs/reference/wrappers.md.
+        "EKFAC": ({}, {"kronfluence": (wrappers.Kronfluence, damped)}),
         "Influence": (last, {"dattri": dattri("if_explicit", regularization=ridge, **last)}),
         "RepresenterPoints": ({}, {"dattri": dattri("rps", epoch=100)}),
     }
