@@ -1,3 +1,7 @@
+import platform
+import subprocess
+import sys
+
 import psutil
 import pytest
 import torch
@@ -35,3 +39,27 @@ def test_a_thousand_queries_on_a_million_rows_are_one_block_if_their_scores_fit(
         explainer = GradDot(nn.Linear(2, 2), data)
         assert (explainer.query_block_size >= 1000) is fits
     assert len(list(explainer.gradients.queries(*data[:1000]))) == 1
+
+
+JOIN = """
+import psutil, torch
+from tdahub.gradients.batch import GradientBatch, join
+
+torch.ones(2**22)  # Once this is freed, glibc puts smaller tensors on its heap.
+passes, pins = [], []
+for _ in range(16):
+    layers = {str(layer): torch.ones(1, 512, 1024) for layer in range(24)}
+    passes.append(GradientBatch(layers, torch.ones(1)))
+    pins.append(torch.ones(2**20))  # so that the heap cannot shrink from its end
+del layers
+before = psutil.Process().memory_info().rss
+whole = join(passes)
+print((psutil.Process().memory_info().rss - before) / whole.nbytes)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc keeps what is freed.")
+def test_joined_passes_do_not_take_their_room_twice():
+    growth = subprocess.run([sys.executable, "-c", JOIN], capture_output=True, check=True).stdout
+    assert float(growth) < 0.4

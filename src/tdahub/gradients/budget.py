@@ -1,6 +1,8 @@
 """The memory that an explainer may use. It changes speed and rounding, never what is estimated."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from numbers import Real
@@ -63,6 +65,12 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - used for limit in _limits())])
+
+
+def release_freed() -> None:
+    """Return the pages of freed small tensors, which glibc keeps and gives to no large one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _limits() -> Iterator[int]:
