@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from tdahub.errors import ExplainerError, suggest
-from tdahub.gradients.budget import count, release_freed
+from tdahub.gradients.budget import RELEASE_BYTES, count, release_freed
 from tdahub.gradients.factors import Factors, Matrices, cat, dense
 from tdahub.gradients.inner_products import add_dots, paired_dots
 from tdahub.gradients.plain_run import full_precision
 from tdahub.gradients.projections import from_both_sides, sketch
-
-_RELEASE_BYTES = 2**27  # that a join may hold twice
 
 
 class Deferred(ABC):
@@ -149,7 +147,7 @@ def join(batches: Sequence[GradientBatch]) -> GradientBatch:
         names, matrices = zip(*layer, strict=True)
         parts[names[0]] = whole = cat(matrices)
         freed += whole.nbytes
-        if freed > _RELEASE_BYTES:
+        if freed > RELEASE_BYTES:
             release_freed()
             freed = 0
     return GradientBatch(parts, torch.cat([batch.scales for batch in batches]))

@@ -17,6 +17,7 @@ _GB = 2**30
 _SHARE_OF_FREE = 0.75
 _CPU = torch.device("cpu")
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+RELEASE_BYTES = 2**27  # Fewer freed bytes are not worth `release_freed`.
 FEWER_LAYERS = "name fewer layers with layers="
 
 

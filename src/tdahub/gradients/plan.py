@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tdahub.gradients.batch import GradientBatch, join
-from tdahub.gradients.budget import FEWER_LAYERS, Budget
+from tdahub.gradients.budget import FEWER_LAYERS, RELEASE_BYTES, Budget, release_freed
 from tdahub.gradients.factors import Matrices
 from tdahub.gradients.network import Network
 from tdahub.gradients.passes import Use
@@ -154,6 +154,8 @@ def joined(parts: Iterable[Chunk], room: float, per_row: float, enough: float) -
         del part  # so that nothing here holds it once it is joined
         if rows >= enough or size + added > room:
             yield emptied()
+            if size > RELEASE_BYTES:
+                release_freed()
             size = rows = 0
     if waiting:
         yield emptied()
