@@ -172,10 +172,11 @@ def _deviations(logits: Tensor) -> Tensor:
 
 def _softmax_hessian(logits: Tensor) -> Callable[[Tensor], Tensor]:
     p, top = logits.softmax(-1), logits.argmax(-1, keepdim=True)
+    reused = torch.empty_like(p)  # For a vocabulary, fresh pages cost more than the arithmetic.
 
     def product(vectors: Tensor) -> Tensor:
         # A shift changes nothing, and this one keeps 1 − p from being rounded away.
-        weighted = (vectors - vectors.gather(-1, top)).mul_(p)
+        weighted = torch.sub(vectors, vectors.gather(-1, top), out=reused).mul_(p)
         return weighted.addcmul_(p, weighted.sum(-1, keepdim=True), value=-1)
 
     return product

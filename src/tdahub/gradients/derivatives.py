@@ -77,7 +77,10 @@ class Derivatives:
         return torch.cat(parts)[:, 0]
 
     def hessian(self, outputs: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-        """Return what multiplies each row of ``[B, C]`` by its example's Hessian."""
+        """Return what multiplies each row of ``[B, C]`` by its example's Hessian.
+
+        Each product may write over the one before.
+        """
         factors = torch.stack([factor for factor, _ in self.hessian_factors(outputs, targets)], 1)
         return lambda vectors: (vectors[:, None] @ factors.mT @ factors)[:, 0]
 
