@@ -133,8 +133,13 @@ def widened(
     points = list(grid)
     for _ in range(MOST_WIDENINGS):
         chosen = dict(best.method.kwargs or {})
-        values = {name: beyond(name, chosen[name], points) for name in best.at_edge}
-        if not (wider := [chosen | {name: x} for name, x in values.items() if x != chosen[name]]):
+        wider = [
+            chosen | {name: value}
+            for name in best.at_edge
+            for end in sorted({chosen[name], *rising_ends(name, chosen, best.trials)})
+            if (value := beyond(name, end, points)) != end
+        ]
+        if not wider:
             return replace(best, at_edge=[])
         points += wider
         # Only arguments that no point sets are fixed.
@@ -143,6 +148,20 @@ def widened(
         if best.merit - narrow.merit < LEVEL * abs(narrow.merit):
             return replace(narrow, trials=best.trials, at_edge=[])
     return best
+
+
+def rising_ends(name: str, chosen: dict[str, Any], trials: Points) -> list[float]:
+    """Return the ends of the values tried for `name` that score more than the value beside them.
+
+    Where both do, the one that is behind may yet lead to the higher peak.
+    """
+    line = sorted(
+        (trial["expl_kwargs"][name], trial["score"])
+        for trial in trials
+        if "score" in trial and trial["expl_kwargs"] | {name: chosen[name]} == described(chosen)
+    )
+    pairs = [line[:2], line[:-3:-1]] if len(line) > 1 else []
+    return [end for (end, score), (_, beside) in pairs if score > beside]
 
 
 def beyond(name: str, edge: float, points: Points) -> float:
