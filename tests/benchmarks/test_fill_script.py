@@ -1,18 +1,21 @@
-"""The script that fills the catalog, on a catalog of its own."""
+"""The script that fills the catalog. It writes only to a catalog of its own."""
 
 import importlib
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tdahub import Benchmark
 from tdahub.benchmarks.core.method import Method
 from tdahub.benchmarks.core.rows import Draw
 from tdahub.benchmarks.evaluate.evaluation import Options
 from tdahub.benchmarks.explain.attribution import Attribution
+from tdahub.config.builtin import builtin_suites, expand_suites
 from tdahub.explainers import GradDot
 from tdahub.store import catalog
+from tdahub.store.catalog import CATALOG
 
 
 @pytest.fixture
@@ -62,6 +65,12 @@ def test_nothing_is_computed_twice_and_removal_is_tuned_apart_from_its_test_quer
     assert set(tuned_on) == set(tune) - set(test) != set(tune)
 
 
+@pytest.mark.parametrize("name", expand_suites(builtin_suites()))
+def test_a_suite_lacks_only_the_methods_that_refuse_it(script, monkeypatch, name):
+    monkeypatch.setattr(catalog, "CATALOG", CATALOG)
+    assert [line for line in script.left_out(name) if " refused: " not in line] == []
+
+
 def test_a_grid_grows_past_the_edge_that_is_best(script, make_card):
     class Cold(GradDot):
         grid = {"temperature": [0.01, 0.03, 0.1]}
@@ -73,3 +82,22 @@ def test_a_grid_grows_past_the_edge_that_is_best(script, make_card):
     assert narrow.at_edge == ["temperature"]
     assert wide.method.kwargs["temperature"] > 0.1
     assert wide.merit > max(trial["score"] for trial in narrow.trials)
+
+
+def test_a_grid_with_a_valley_grows_past_both_edges(script, make_card):
+    class Noisy(GradDot):
+        grid = {"knob": [1.0, 10.0, 100.0]}
+
+        def __init__(self, model, train_dataset, knob=10.0):
+            super().__init__(model, train_dataset)
+            self.noise = {1.0: 1, 100.0: 3, 1000.0: 0}.get(knob, 100)
+
+        def explain(self, test_data, targets):
+            scores = super().explain(test_data, targets)
+            noise = torch.randn(scores.shape, generator=torch.Generator().manual_seed(0))
+            return scores + self.noise * scores.std(1, keepdim=True) * noise
+
+    card = make_card(task="linear_datamodeling", task_args={"subsets": 30})
+    bench = Benchmark.train(card, workers=1)
+    assert bench.tune(Noisy).expl_kwargs == {"knob": 1.0}
+    assert script.tuned(bench._loaded, Method(Noisy), Options()).method.kwargs == {"knob": 1000.0}
